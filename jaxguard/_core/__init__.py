@@ -1,0 +1,1 @@
+"""What every area shares. Import from its modules: several of them load without JAX."""

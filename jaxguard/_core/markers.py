@@ -1,0 +1,101 @@
+"""The one marker primitive: an identity that leaves a tag in the jaxpr.
+
+A marker can change what autodiff saves, so it is bound only while someone listens for its tag.
+The listeners are part of JAX's cache key, so a marked trace never serves an unmarked call.
+
+Parameters of the equation:
+    tag: What was marked.
+    phase: `"value"`, or `"tangent"` and `"cotangent"` for tags that follow gradients.
+    mapped: For each operand, the axes that `vmap` added.
+"""
+
+import dataclasses
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar, TypeVar, cast
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+Value = TypeVar("Value")
+
+GUARD_SCOPE = "jaxguard.guard"
+"""The name scope of every equation of `guard`, its inner optimizer's included."""
+GUARD_UPDATES_SCOPE = "jaxguard.updates"
+"""The name scope of the equations that give the updates which `guard` returns."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Tag:
+    """The base of all tags. Subclasses add hashable fields."""
+
+    follows_gradient: ClassVar[bool] = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Named(Tag):
+    """A value that the user gave a name."""
+
+    follows_gradient: ClassVar[bool] = True
+    name: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Gradient(Tag):
+    """The gradient of the parameter at `path`, as a transform received it.
+
+    An absent gradient is marked too, on a scalar that stands in for it.
+    """
+
+    path: str
+    absent: bool = False
+
+
+_listeners = jax.make_user_context(frozenset())
+marker_p = Primitive("jaxguard_marker")
+
+
+def listening(*tag_types: type[Tag]) -> AbstractContextManager[None]:
+    """Within this context, tags of these types are bound too."""
+    return cast(AbstractContextManager[None], _listeners(_listeners.value | set(tag_types)))
+
+
+def is_listening(tag_type: type[Tag]) -> bool:
+    return tag_type in _listeners.value
+
+
+def mark(x: Value, tag: Tag, *companions: Any) -> Value:
+    """Return the array `x`, marked if anyone listens. `companions` become further operands."""
+    if not is_listening(type(tag)):
+        return x
+    mapped = ((),) * (1 + len(companions))
+    return cast(Value, marker_p.bind(x, *companions, tag=tag, phase="value", mapped=mapped))
+
+
+def _jvp(primals: Any, tangents: Any, *, tag: Tag, phase: str, mapped: Any) -> tuple[Any, Any]:
+    result, tangent = marker_p.bind(*primals, tag=tag, phase=phase, mapped=mapped), tangents[0]
+    if tag.follows_gradient and not isinstance(tangent, ad.Zero):
+        tangent = marker_p.bind(tangent, tag=tag, phase="tangent", mapped=mapped[:1])
+    return result, tangent
+
+
+def _transpose(cotangent: Any, *operands: Any, tag: Tag, phase: str, mapped: Any) -> list[Any]:
+    if tag.follows_gradient and not isinstance(cotangent, ad.Zero):
+        cotangent = marker_p.bind(cotangent, tag=tag, phase="cotangent", mapped=mapped[:1])
+    return [cotangent] + [None] * (len(operands) - 1)
+
+
+def _batch(operands: Any, axes: Any, *, tag: Tag, phase: str, mapped: Any) -> tuple[Any, Any]:
+    mapped = tuple(
+        old if new is None else tuple(sorted([new, *(axis + (axis >= new) for axis in old)]))
+        for old, new in zip(mapped, axes, strict=True)
+    )
+    return marker_p.bind(*operands, tag=tag, phase=phase, mapped=mapped), axes[0]
+
+
+marker_p.def_impl(lambda x, *_, **__: x)
+marker_p.def_abstract_eval(lambda x, *_, **__: x)
+mlir.register_lowering(marker_p, lambda _context, x, *_, **__: [x])
+ad.primitive_jvps[marker_p] = _jvp
+ad.primitive_transposes[marker_p] = _transpose
+batching.primitive_batchers[marker_p] = _batch

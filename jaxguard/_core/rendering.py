@@ -1,0 +1,55 @@
+"""Findings as text, in the style of a compiler's diagnostics."""
+
+import linecache
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from jaxguard._core.findings import Finding, Severity, Source
+
+if TYPE_CHECKING:
+    from rich.text import Text
+
+_COLOURS = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow", Severity.NOTE: "bold blue"}
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a name cannot move the cursor or fake a line."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def plain_text(findings: Iterable[Finding]) -> str:
+    return "\n\n".join(
+        "\n".join(label + printable(text) for label, _, text in _lines(finding))
+        for finding in findings
+    )
+
+
+def styled_text(finding: Finding) -> "Text":
+    from rich.text import Text
+
+    lines = _lines(finding)
+    return Text("\n").join(Text.assemble((a, style), printable(b)) for a, style, b in lines)
+
+
+def _lines(finding: Finding) -> Iterator[tuple[str, str, str]]:
+    """Each line's label, the label's style, and its text."""
+    yield f"{finding.severity}[{finding.kind}]: ", _COLOURS[finding.severity], finding.message
+    if source := finding.source:
+        yield "  --> ", "blue", _short_location(source)
+        if code := linecache.getline(source.file, source.line).rstrip():
+            yield f"{source.line:5} | ", "blue", code.expandtabs(4)
+    if finding.path and finding.path not in finding.message:
+        yield "  leaf: ", "bold", finding.path
+    for note in finding.notes:
+        yield "  note: ", "bold", note
+    if finding.help:
+        yield "  help: ", "bold green", finding.help
+
+
+def _short_location(source: Source) -> str:
+    file, here = Path(source.file), Path.cwd()
+    shown = file.relative_to(here) if file.is_relative_to(here) else file
+    return f"{shown}:{source.line} in {source.function}"

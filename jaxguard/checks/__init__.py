@@ -1,0 +1,1 @@
+"""jaxguard's checks."""

@@ -1,0 +1,1 @@
+"""The `jaxguard` command and the pytest plugin."""
