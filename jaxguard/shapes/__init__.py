@@ -1,1 +1,5 @@
-"""jaxguard's shapes."""
+"""Extents, shape tables, guards and contracts."""
+
+from jaxguard.shapes.session import checking
+
+__all__ = ["checking"]
