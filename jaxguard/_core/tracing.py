@@ -1,27 +1,74 @@
 """From a function and example arguments to a jaxpr whose inputs and results have names."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self
 
 import jax
 import numpy as np
+from jax.tree_util import KeyPath, PyTreeDef
 
-from jaxguard._core.paths import named_arguments, named_leaves
+from jaxguard._core.paths import leaf_path, named_arguments
 from jaxguard._core.spec import resolve_specs
+from jaxguard._core.versions import is_filter_jit, static_arguments
 from jaxguard._core.walker import Body
 
-_TRACEABLE = (jax.Array, jax.ShapeDtypeStruct, np.ndarray, np.generic, int, float, complex)
+_ARRAYS = (jax.Array, jax.ShapeDtypeStruct, np.ndarray, np.generic)
+_NUMBERS = (int, float, complex)
+
+
+@dataclasses.dataclass(frozen=True)
+class Leaves:
+    """The leaves of a list of named pytrees: a call's dynamic arguments, or its one result.
+
+    Attributes:
+        names: What each pytree is called.
+        structure: That of the list.
+        keys: Each leaf's key path, starting with its pytree's place in the list.
+        static: The leaves that the jaxpr does not have, by their place among all leaves.
+    """
+
+    names: Sequence[str]
+    structure: PyTreeDef
+    keys: Sequence[KeyPath]
+    static: Mapping[int, Any]
+
+    @classmethod
+    def of(cls, named: Iterable[tuple[str, Any]], static: Mapping[int, Any] | None = None) -> Self:
+        trees = dict(named)
+        flat, structure = jax.tree.flatten_with_path(list(trees.values()))
+        return cls(list(trees), structure, [keys for keys, _ in flat], static or {})
+
+    @property
+    def traced(self) -> list[int]:
+        """The places of the leaves that the jaxpr has."""
+        return [place for place in range(len(self.keys)) if place not in self.static]
+
+    def path(self, keys: KeyPath) -> str:
+        return leaf_path(self.names[keys[0].idx], keys[1:])
 
 
 @dataclasses.dataclass(frozen=True)
 class Trace:
-    """A traced call. `inputs` line up with the jaxpr's `invars`, `result_paths` with `outvars`."""
+    """A traced call. `inputs` line up with the jaxpr's `invars`, `result_paths` with `outvars`.
+
+    `declared` holds the inputs as the caller gave them, before specs were resolved.
+    """
 
     body: Body
     inputs: Sequence[Any]
-    input_paths: Sequence[str]
-    result_paths: Sequence[str]
+    declared: Sequence[Any]
+    arguments: Leaves
+    results: Leaves
+
+    @property
+    def input_paths(self) -> list[str]:
+        return [self.arguments.path(self.arguments.keys[i]) for i in self.arguments.traced]
+
+    @property
+    def result_paths(self) -> list[str]:
+        return [self.results.path(self.results.keys[i]) for i in self.results.traced]
 
 
 def trace(
@@ -32,28 +79,54 @@ def trace(
 ) -> Trace:
     """Trace `fn` on arrays, `ShapeDtypeStruct`s or specs, and run nothing.
 
-    Leaves that are no arrays or numbers, such as an Equinox module's activation, stay static.
+    What `fn` itself holds static, if it is jitted, stays static. So do leaves that are no arrays
+    or numbers, and the Python numbers of an Equinox module, such as a dropout's `inference`.
     """
-    args, kwargs = resolve_specs((tuple(args), dict(kwargs or {})))
-    positions = [static_argnums] if isinstance(static_argnums, int) else static_argnums
-    static = {range(len(args))[position] for position in positions}
+    if not callable(fn):
+        raise TypeError(f"the first argument must be the function, not a {type(fn).__name__}")
+    kwargs = kwargs or {}
     arguments = named_arguments(fn, args, kwargs)
-    dynamic = {i: argument for i, argument in enumerate(arguments) if i not in static}
-    named = [leaf for name, value in dynamic.values() for leaf in named_leaves(value, name)]
-    treedef = jax.tree.structure([value for _, value in dynamic.values()])
-    traced = [(path, leaf) for path, leaf in named if isinstance(leaf, _TRACEABLE)]
-    result_paths: list[str] = []
+    numbers, names = static_arguments(fn)
+    numbers += (static_argnums,) if isinstance(static_argnums, int) else tuple(static_argnums)
+    places = dynamic_places(len(args), kwargs, numbers, names)
+    declared = [arguments[place][1] for place in places]
+    resolved = resolve_specs(declared)
+    leaves = jax.tree.leaves(resolved)
+    static = _static_leaves(resolved, _ARRAYS if is_filter_jit(fn) else _ARRAYS + _NUMBERS)
+    dynamic = Leaves.of((arguments[place] for place in places), static)
+    results: list[Leaves] = []
 
     def flat_fn(*tracers: Any) -> list[Any]:
         remaining = iter(tracers)
-        leaves = [next(remaining) if isinstance(x, _TRACEABLE) else x for _, x in named]
-        rebuilt = dict(zip(dynamic, jax.tree.unflatten(treedef, leaves), strict=True))
-        values = [rebuilt.get(i, value) for i, (_, value) in enumerate(arguments)]
+        filled = [static[i] if i in static else next(remaining) for i in range(len(leaves))]
+        rebuilt = dict(zip(places, dynamic.structure.unflatten(filled), strict=True))
+        values = [rebuilt.get(place, value) for place, (_, value) in enumerate(arguments)]
         keywords = dict(zip(sorted(kwargs), values[len(args) :], strict=True))
-        results = named_leaves(fn(*values[: len(args)], **keywords), "result")
-        result_paths.extend(path for path, x in results if isinstance(x, _TRACEABLE))
-        return [x for _, x in results if isinstance(x, _TRACEABLE)]
+        result = fn(*values[: len(args)], **keywords)
+        untraced = _static_leaves(result, _ARRAYS if is_filter_jit(fn) else _ARRAYS + _NUMBERS)
+        results.append(Leaves.of([("result", result)], untraced))
+        return [x for i, x in enumerate(jax.tree.leaves(result)) if i not in untraced]
 
-    inputs = [leaf for _, leaf in traced]
-    jaxpr = jax.make_jaxpr(flat_fn)(*inputs)
-    return Trace(Body.of(jaxpr), inputs, [path for path, _ in traced], result_paths)
+    given, traced = jax.tree.leaves(declared), dynamic.traced
+    inputs = [leaves[i] for i in traced]
+    body = Body.of(jax.make_jaxpr(flat_fn)(*inputs))
+    return Trace(body, inputs, [given[i] for i in traced], dynamic, results[0])
+
+
+def dynamic_places(
+    count: int, kwargs: Iterable[str], static_numbers: Iterable[int], static_names: Iterable[str]
+) -> list[int]:
+    """Which of a call's `named_arguments` are not static, given `count` positional ones."""
+    static = {number + count * (number < 0) for number in static_numbers}
+    keywords = [i for i, name in enumerate(sorted(kwargs), count) if name not in static_names]
+    return [i for i in range(count) if i not in static] + keywords
+
+
+def _static_leaves(tree: Any, traceable: tuple[type, ...]) -> dict[int, Any]:
+    module = getattr(sys.modules.get("equinox"), "Module", ())
+    flags = [
+        (leaf, isinstance(leaf, _ARRAYS if isinstance(part, module) else traceable))
+        for part in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, module))
+        for leaf in jax.tree.leaves(part)
+    ]
+    return {place: leaf for place, (leaf, traced) in enumerate(flags) if not traced}

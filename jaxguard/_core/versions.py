@@ -17,3 +17,14 @@ def split_consts(jaxpr: Any) -> tuple[Any, list[Any]]:
     """The equations of a jaxpr, open or closed, and the values of its `constvars`."""
     # 0.10 has a `ClosedJaxpr` around the `Jaxpr`; later versions have one class for both.
     return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
+
+
+def static_arguments(fn: Any) -> tuple[tuple[int, ...], tuple[str, ...]]:
+    """The positions and names that `fn` holds static, if it came from `jax.jit`."""
+    info = getattr(fn, "_jit_info", None)
+    return (info.static_argnums, info.static_argnames) if info else ((), ())
+
+
+def is_filter_jit(fn: Any) -> bool:
+    """Whether `fn` came from `equinox.filter_jit`, which traces arrays only."""
+    return type(fn).__module__ == "equinox._jit"
