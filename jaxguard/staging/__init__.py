@@ -1,1 +1,21 @@
-"""jaxguard's staging."""
+"""Exact host-to-device staging, and batch decoding of images."""
+
+from jaxguard.staging.decoding import PreparedBatch, decode_batch, prepare_batch
+from jaxguard.staging.faults import DeviceFault, DtypeFault, ItemFault
+from jaxguard.staging.prefetching import Prefetcher, prefetch
+from jaxguard.staging.results import DecodedBatch, ImageGroup
+from jaxguard.staging.trees import stage
+
+__all__ = [
+    "DecodedBatch",
+    "DeviceFault",
+    "DtypeFault",
+    "ImageGroup",
+    "ItemFault",
+    "Prefetcher",
+    "PreparedBatch",
+    "decode_batch",
+    "prefetch",
+    "prepare_batch",
+    "stage",
+]

@@ -1,0 +1,246 @@
+"""`decode_batch`: read the headers, group the images, and decode each into its group's buffer."""
+
+import math
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+
+from jaxguard._core.errors import DecodeError, GuardWarning
+from jaxguard._core.findings import Source
+from jaxguard._core.kinds import DecodeKind
+from jaxguard._core.rendering import plain_text
+from jaxguard._core.source import caller_source
+from jaxguard.staging import cuda, transfer
+from jaxguard.staging.faults import ItemFault, refusal
+from jaxguard.staging.formats.image import MAX_PIXELS, Image, ImageInfo, Pixels, Region, codecs
+from jaxguard.staging.options import Options
+from jaxguard.staging.results import DecodedBatch, ImageGroup
+from jaxguard.staging.sources import Item
+from jaxguard.staging.transfer import MAX_BYTES, Placement
+from jaxguard.staging.workers import for_each, usable_cores
+
+_Failures: TypeAlias = dict[int, DecodeError]
+
+_ITEM_ERRORS = (DecodeError, OSError, MemoryError)
+_MOST_WARNED_OF = 5
+
+
+def decode_batch(
+    sources: Iterable[Any],
+    sharding: Placement = None,
+    *,
+    strict: bool = False,
+    layout: Literal["NHWC", "NCHW"] = "NHWC",
+    color: Literal["rgb"] | None = None,
+    reduce: int = 0,
+    region: Region | Sequence[Region] | None = None,
+    decoder: Literal["cpu", "cuda"] = "cpu",
+    workers: int | None = None,
+    max_pixels: int = MAX_PIXELS,
+    max_bytes: int = MAX_BYTES,
+) -> DecodedBatch:
+    """Decode JPEG 2000, HTJ2K, PNG, JPEG and TIFF images onto the device, as they are stored.
+
+    Images of one size and sample type become one array. A source that gives no image goes to
+    `.errors`, with a `GuardWarning`, and costs only itself.
+
+    Args:
+        sources: Paths, or files' contents as bytes or another buffer.
+        sharding: Where each group's array goes, as for `stage`.
+        strict: Raise a `DecodeError` with every bad source instead.
+        layout: The order of each array's axes.
+        color: `"rgb"` converts to three channels, in the same bit depth.
+        reduce: How often to halve a JPEG 2000 image, by leaving out wavelet levels.
+        region: Rows and columns of the reduced image, as in `np.s_[10:74, 20:84]`, or a list with
+            a region for each source.
+        decoder: `"cuda"` decodes JPEG 2000 with nvImageCodec. It is untried.
+        workers: How many threads decode. By default, one for each core.
+        max_pixels: The most that one file's header may ask for.
+        max_bytes: The most that all groups together may take.
+
+    >>> import imagecodecs
+    >>> scan = imagecodecs.jpeg2k_encode(np.full((4, 6), 4095, np.uint16), bitspersample=12)
+    >>> (group,) = decode_batch([scan, scan]).groups
+    >>> group.array.shape, group.bit_depth, int(group.array.max())
+    ((2, 4, 6, 1), 12, 4095)
+    """
+    workers = usable_cores() if workers is None else workers
+    options = Options(layout, color, reduce, region, decoder, workers, max_pixels, max_bytes)
+    # The GPU takes all the files of a group at once.
+    batch = PreparedBatch(sources, options, keep_files=decoder == "cuda")
+    return batch.decode(sharding, strict=strict)
+
+
+def prepare_batch(
+    sources: Iterable[Any],
+    *,
+    layout: Literal["NHWC", "NCHW"] = "NHWC",
+    color: Literal["rgb"] | None = None,
+    reduce: int = 0,
+    region: Region | Sequence[Region] | None = None,
+    decoder: Literal["cpu", "cuda"] = "cpu",
+    workers: int | None = None,
+    max_pixels: int = MAX_PIXELS,
+    max_bytes: int = MAX_BYTES,
+) -> "PreparedBatch":
+    """Read and check the sources once, to `.decode()` them in every epoch.
+
+    The result holds the compressed bytes, so later changes to a file or a buffer do not reach it.
+    The arguments are `decode_batch`'s.
+    """
+    workers = usable_cores() if workers is None else workers
+    options = Options(layout, color, reduce, region, decoder, workers, max_pixels, max_bytes)
+    return PreparedBatch(sources, options, keep_files=True)
+
+
+class _Member(NamedTuple):
+    """An item whose headers are sound. Without its `image`, it is read again to be decoded."""
+
+    item: Item
+    info: ImageInfo
+    image: Image | None
+
+    def decode(self, out: Pixels) -> None:
+        image = self.image or self.item.open()
+        if image.info != self.info:
+            raise refusal(DecodeKind.INFRASTRUCTURE, "it changed while the batch was decoded")
+        image.decode(out)
+
+
+class PreparedBatch:
+    """Sources whose headers have been read, from `prepare_batch`."""
+
+    def __init__(self, sources: Iterable[Any], options: Options, *, keep_files: bool) -> None:
+        codecs()  # A missing extra is no fault of one item.
+        self._options = options
+        self._failures: _Failures = {}
+        self._groups: dict[ImageInfo, list[_Member]] = {}
+        members = self._read_headers(options.items(sources), keep_files)
+        for member in members:
+            self._groups.setdefault(member.info, []).append(member)
+        nbytes = (len(g) * math.prod(i.shape) * i.dtype.itemsize for i, g in self._groups.items())
+        transfer.check_size(sum(nbytes), options.max_bytes)
+
+    @property
+    def errors(self) -> tuple[ItemFault, ...]:
+        """The sources whose headers were refused. Decoding may find more."""
+        return _faults(self._failures)
+
+    def decode(self, sharding: Placement = None, *, strict: bool = False) -> DecodedBatch:
+        """Decode into new arrays. The arguments are `decode_batch`'s."""
+        placement = transfer.resolve_placement(sharding)
+        failures = dict(self._failures)
+        decoded = self._decode_on_gpu(failures) if self._options.decoder == "cuda" else {}
+        decoded |= self._decode_on_cpu([i for i in self._groups if i not in decoded], failures)
+        if failures and strict:
+            raise DecodeError(*_faults(failures)) from failures[min(failures)].__cause__
+        if failures:
+            _warn(_faults(failures))
+        groups = [
+            self._group(info, transfer.upload(array, placement), failures)
+            for info, array in decoded.items()
+            if len(array)
+        ]
+        groups.sort(key=lambda group: int(group.source_indices[0]))
+        return DecodedBatch(tuple(groups), _faults(failures))
+
+    def _read_headers(self, items: list[Item], keep_files: bool) -> list[_Member]:
+        members: dict[int, _Member] = {}
+
+        def read(item: Item) -> None:
+            try:
+                image = item.open()
+            except _ITEM_ERRORS as error:
+                self._failures[item.position] = item.failure(error)
+                return
+            # Holding every file until all are decoded could double the batch's memory.
+            keep = keep_files or isinstance(item.source, bytes)
+            members[item.position] = _Member(item, image.info, image if keep else None)
+
+        # Headers are read in Python, so more threads help only with waiting for a disk.
+        in_memory = all(isinstance(item.source, bytes) for item in items)
+        for_each(read, items, 1 if in_memory else self._options.workers)
+        return [members[position] for position in sorted(members)]
+
+    def _decode_on_cpu(self, infos: list[ImageInfo], failures: _Failures) -> dict[ImageInfo, Any]:
+        buffers, jobs = {}, []
+        for info in infos:
+            members = self._groups[info]
+            buffers[info], slots = _allocate(len(members), info, self._options.layout)
+            jobs += zip(members, slots, strict=True)
+
+        def decode(job: tuple[_Member, Pixels]) -> None:
+            member, out = job
+            try:
+                member.decode(out)
+            except _ITEM_ERRORS as error:
+                failures[member.item.position] = member.item.failure(error)
+
+        for_each(decode, jobs, self._options.workers)
+        return {i: _without_gaps(buffers[i], self._groups[i], failures) for i in infos}
+
+    def _decode_on_gpu(self, failures: _Failures) -> dict[ImageInfo, Any]:
+        """The groups that nvImageCodec can decode whole."""
+        gpu = cuda.find_gpu()
+        decoded: dict[ImageInfo, Any] = {}
+        for info, members in self._groups.items():
+            streams = [m.image.gpu_stream for m in members if m.image and m.image.gpu_stream]
+            if len(streams) < len(members):
+                continue
+            images = []
+            results = cuda.decode([stream() for stream in streams], info, gpu)
+            for member, result in zip(members, results, strict=True):
+                if isinstance(result, DecodeError):
+                    failures[member.item.position] = member.item.failure(result)
+                else:
+                    images.append(result)
+            decoded[info] = cuda.stack(images, self._options.layout) if images else ()
+        return decoded
+
+    def _group(self, info: ImageInfo, array: jax.Array, failures: _Failures) -> ImageGroup:
+        positions = (member.item.position for member in self._groups[info])
+        return ImageGroup(
+            array=array,
+            source_indices=np.array([p for p in positions if p not in failures]),
+            layout=self._options.layout,
+            bit_depth=info.bit_depth,
+            signed=info.dtype.kind != "u",
+            color_space=info.color_space,
+            color_channels=info.color_channels,
+        )
+
+
+def _allocate(count: int, info: ImageInfo, layout: str) -> tuple[Pixels, Pixels]:
+    """A group's buffer, and the same memory seen as NHWC."""
+    height, width, channels = info.shape
+    if layout == "NHWC":
+        buffer = transfer.allocate((count, height, width, channels), info.dtype)
+        return buffer, buffer
+    buffer = transfer.allocate((count, channels, height, width), info.dtype)
+    return buffer, buffer.transpose(0, 2, 3, 1)
+
+
+def _without_gaps(buffer: Pixels, members: list[_Member], failures: _Failures) -> Pixels:
+    """Move the good images up, in place, over those that failed in the codec."""
+    good = [slot for slot, member in enumerate(members) if member.item.position not in failures]
+    for target, slot in enumerate(good):
+        if target != slot:
+            buffer[target] = buffer[slot]
+    return buffer[: len(good)]
+
+
+def _faults(failures: _Failures) -> tuple[ItemFault, ...]:
+    return tuple(failures[position].args[0] for position in sorted(failures))
+
+
+def _warn(faults: tuple[ItemFault, ...]) -> None:
+    text = (
+        f"{len(faults)} of the batch's sources gave no image, and are in `.errors`:\n\n"
+        + plain_text(faults[:_MOST_WARNED_OF])
+    )
+    # `warnings.warn` would show the same text from the same line only once, however much is lost.
+    caller = caller_source() or Source(__file__, 0, "")
+    warnings.warn_explicit(text, GuardWarning, caller.file, caller.line)

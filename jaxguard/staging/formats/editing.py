@@ -1,0 +1,80 @@
+"""Edits of a codestream's headers that make a codec decode less. No coded byte changes."""
+
+from jaxguard.staging.formats import codestream as cs
+from jaxguard.staging.formats.codestream import Axis, Codestream, Style, ceil_div
+from jaxguard.staging.formats.image import Region
+
+
+def keep_tiles(stream: Codestream, region: Region, reduce: int) -> Codestream:
+    """Drop the tiles that `region` does not touch. Tiles are coded independently."""
+    header = stream.header
+    if any(marker == cs.PPM for marker, _ in header.segments):  # It holds every tile's headers.
+        return stream
+    rows, kept_rows = _touched(header.rows, region[0], reduce)
+    columns, kept_columns = _touched(header.columns, region[1], reduce)
+    tiles = (row * header.columns.tiles + column for row in kept_rows for column in kept_columns)
+    numbers = {tile: number for number, tile in enumerate(tiles)}
+    parts = [
+        part._replace(tile=numbers[part.tile]) for part in stream.parts if part.tile in numbers
+    ]
+    return Codestream(header._replace(rows=rows, columns=columns), parts)
+
+
+def _touched(axis: Axis, wanted: slice, reduce: int) -> tuple[Axis, range]:
+    samples = axis.samples(reduce)[wanted]
+    first, last = (
+        ((sample * axis.step << reduce) - axis.tile_start) // axis.tile_size
+        for sample in (samples[0], samples[-1])
+    )
+    start = axis.tile_start + first * axis.tile_size
+    stop = axis.tile_start + (last + 1) * axis.tile_size
+    kept = axis._replace(start=max(start, axis.start), stop=min(stop, axis.stop), tile_start=start)
+    return kept, range(first, last + 1)
+
+
+def on_own_grid(stream: Codestream, styles: list[Style], reduce: int) -> Codestream | None:
+    """The same samples as a stream with no subsampling and `reduce` fewer levels, if there is one.
+
+    The packets of the dropped levels stay behind the others, where the codec never gets to them.
+    """
+    header = stream.header
+    markers = {marker for marker, _ in header.segments + stream.tile_segments()}
+    # Orders by position visit precincts by their place on the grid, which rounding can change.
+    by_position = cs.POC in markers or any(style.progression >= cs.RPCL for style in styles)
+    rows, columns = (_shrunk(axis, reduce, by_position) for axis in (header.rows, header.columns))
+    if not (rows and columns) or (reduce and not _levels_come_last(stream, styles, markers)):
+        return None
+    segments = tuple(_fewer_levels(*each, header.channels, reduce) for each in header.segments)
+    return stream._replace(header=header._replace(rows=rows, columns=columns, segments=segments))
+
+
+def _levels_come_last(stream: Codestream, styles: list[Style], markers: set[int]) -> bool:
+    restyled = any(marker in (cs.COD, cs.COC) for marker, _ in stream.tile_segments())
+    by_level = all(
+        style.progression in (cs.RLCP, cs.RPCL) or (style.progression, style.layers) == (cs.LRCP, 1)
+        for style in styles
+    )
+    return by_level and not restyled and markers.isdisjoint({cs.POC, cs.PPM})
+
+
+def _shrunk(axis: Axis, reduce: int, by_position: bool) -> Axis | None:
+    stride, samples = axis.step << reduce, axis.samples(reduce)
+    if by_position and (axis.start % stride or axis.tile_start % stride):
+        return None
+    if axis.tiles == 1:
+        return Axis(samples.start, samples.stop, samples.start, len(samples), 1)
+    if axis.tile_size % stride:
+        return None
+    tile_start, tile_size = ceil_div(axis.tile_start, stride), axis.tile_size // stride
+    shrunk = Axis(samples.start, samples.stop, tile_start, tile_size, 1)
+    no_tile_vanishes = samples.start < tile_start + tile_size and shrunk.tiles == axis.tiles
+    return shrunk if no_tile_vanishes else None
+
+
+def _fewer_levels(marker: int, body: bytes, channels: int, reduce: int) -> cs.Segment:
+    if marker not in (cs.COD, cs.COC):
+        return marker, body
+    offset = cs.style_offset(marker, channels)
+    levels = body[offset] - reduce
+    # Four parameters follow the levels, and then perhaps a precinct size for each resolution.
+    return marker, body[:offset] + bytes([levels]) + body[offset + 1 : offset + 6 + levels]

@@ -1,0 +1,171 @@
+"""TIFF and BigTIFF with one image, perhaps followed by its overviews."""
+
+import functools
+import struct
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxguard.staging.faults import dtype_refusal
+from jaxguard.staging.formats.image import (
+    Image,
+    Pixels,
+    Request,
+    check_extent,
+    codecs,
+    describe,
+    invalid,
+    run_codec,
+    unsupported,
+    with_palette,
+)
+
+SIGNATURES = (b"II*\x00", b"MM\x00*", b"II+\x00", b"MM\x00+")
+
+_SUBFILE, _WIDTH, _HEIGHT, _BITS, _COMPRESSION, _PHOTOMETRIC = 254, 256, 257, 258, 259, 262
+_STRIPS, _ORIENTATION, _SAMPLES, _STRIP_BYTES, _PLANAR, _COLORMAP = 273, 274, 277, 279, 284, 320
+_TILE_WIDTH, _TILE_HEIGHT, _TILES, _TILE_BYTES, _FORMAT = 322, 323, 324, 325, 339
+_SUBSAMPLING, _SLICES, _TILE_SLICES = 530, 32997, 32998
+
+_GRAY, _RGB, _PALETTE, _CMYK, _YCBCR = 1, 2, 3, 5, 6
+_COLOR_SPACES = {0: "inverted_gray", _GRAY: "gray", _RGB: "rgb", _CMYK: "cmyk", _YCBCR: "ycbcr"}
+_JPEG = 7
+# None, CCITT, LZW, JPEG, Deflate, PackBits, Deflate's old code, LERC, LZMA, Zstandard and WebP.
+_COMPRESSIONS = frozenset({1, 2, 3, 4, 5, _JPEG, 8, 32773, 32946, 34887, 34925, 50000, 50001})
+_OVERVIEW_OR_MASK = 0b101
+_INTEGER_FIELDS = {1: "B", 3: "H", 4: "I", 16: "Q"}
+_DEPTHS = {"u": (*range(1, 33), 64), "i": (8, 16, 32, 64), "f": (16, 32, 64)}
+_KINDS = {1: "u", 2: "i", 3: "f"}
+
+
+class _Directory(NamedTuple):
+    """One page's tags, each as the format and the position of its values."""
+
+    data: bytes
+    tags: dict[int, tuple[str, int]]
+    following: int
+
+    def all(self, tag: int, *default: int) -> tuple[int, ...]:
+        if tag not in self.tags:
+            return default
+        layout, position = self.tags[tag]
+        return struct.unpack_from(layout, self.data, position)
+
+    def one(self, tag: int, default: int) -> int:
+        return self.all(tag, default)[0]
+
+
+def read(data: bytes, request: Request) -> Image:
+    page = _only_page(data)
+    shape = page.one(_HEIGHT, 0), page.one(_WIDTH, 0), page.one(_SAMPLES, 1)
+    check_extent(*shape, request.max_pixels)
+    check_extent(page.one(_TILE_HEIGHT, 1), page.one(_TILE_WIDTH, 1), shape[2], request.max_pixels)
+    depth, kind = _sample_type(page)
+    compression, photometric = page.one(_COMPRESSION, 1), page.one(_PHOTOMETRIC, _GRAY)
+    if compression not in _COMPRESSIONS:
+        raise unsupported(f"TIFF compression {compression} is not known here")
+    _check_pieces(page, b"\xff\xd9" if compression == _JPEG else b"")
+    if compression == _JPEG:
+        return _jpeg_image(page, shape, depth, photometric)
+    if photometric not in (*_COLOR_SPACES, _PALETTE):
+        raise unsupported(f"TIFF photometric interpretation {photometric} is not known here")
+    if photometric == _YCBCR and page.all(_SUBSAMPLING, 2, 2) != (1, 1):
+        raise unsupported("one array cannot hold subsampled chroma")
+    info = describe(shape, depth, kind, _COLOR_SPACES.get(photometric))
+    image = Image(info, functools.partial(_decode, page, depth))
+    return _expand_palette(image, page) if photometric == _PALETTE else image
+
+
+def _only_page(data: bytes) -> _Directory:
+    order, big = "<" if data.startswith(b"II") else ">", b"+" in data[2:4]
+    (first,) = struct.unpack_from(f"{order}8xQ" if big else f"{order}4xI", data)
+    page = _read_directory(data, first, order, big)
+    if page.following:
+        second = _read_directory(data, page.following, order, big)
+        if not second.one(_SUBFILE, 0) & _OVERVIEW_OR_MASK:
+            raise unsupported("the file has several pages, not one image")
+    if page.one(_SLICES, 1) > 1 or page.one(_TILE_SLICES, 1) > 1:
+        raise unsupported("the file holds a volume, not one image")
+    return page
+
+
+def _read_directory(data: bytes, position: int, order: str, big: bool) -> _Directory:
+    word = "Q" if big else "I"
+    counter, entry = (
+        struct.Struct(order + ("Q" if big else "H")),
+        struct.Struct(f"{order}HH2{word}"),
+    )
+    word_size = struct.calcsize(order + word)
+    start = position + counter.size
+    stop = (
+        start + entry.size * counter.unpack_from(data, position)[0] if start < len(data) else start
+    )
+    if stop + word_size > len(data):
+        raise invalid("the file is cut short before the end of a directory")
+    tags: dict[int, tuple[str, int]] = {}
+    for at in range(start, stop, entry.size):
+        tag, field, count, offset = entry.unpack_from(data, at)
+        if count and (code := _INTEGER_FIELDS.get(field)):
+            size = count * struct.calcsize(order + code)
+            where = offset if size > word_size else at + entry.size - word_size
+            if where + size > len(data):
+                raise invalid(f"the file is cut short before the values of tag {tag}")
+            tags.setdefault(tag, (f"{order}{count}{code}", where))
+    return _Directory(data, tags, struct.unpack_from(order + word, data, stop)[0])
+
+
+def _sample_type(page: _Directory) -> tuple[int, str]:
+    depths, formats = page.all(_BITS, 1), page.all(_FORMAT, 1)
+    if len(set(depths)) > 1 or len(set(formats)) > 1:
+        raise unsupported(f"one array cannot hold mixed samples, of {depths[:8]} bits")
+    depth, kind = depths[0], _KINDS.get(formats[0], "")
+    if depth not in _DEPTHS.get(kind, ()):
+        message = f"no codec here decodes {depth}-bit samples of TIFF format {formats[0]}"
+        raise dtype_refusal(None, message, "store them as 8, 16 or 32-bit integers or floats")
+    return depth, kind
+
+
+def _check_pieces(page: _Directory, ending: bytes) -> None:
+    offsets = page.all(_TILES) or page.all(_STRIPS)
+    sizes = page.all(_TILE_BYTES) or page.all(_STRIP_BYTES)
+    if not offsets or len(offsets) != len(sizes):
+        raise invalid("the directory does not say where each strip or tile lies")
+    for offset, size in zip(offsets, sizes, strict=True):
+        if offset + size > len(page.data) or not page.data.endswith(ending, offset, offset + size):
+            raise invalid("a strip or tile is cut short")
+
+
+def _decode(page: _Directory, depth: int, out: Pixels) -> None:
+    data = page.data
+    if page.one(_PHOTOMETRIC, _GRAY) in (_CMYK, _YCBCR):
+        # The codec would turn these into 8-bit RGB, and leaves the samples of grey as they are.
+        layout, position = page.tags[_PHOTOMETRIC]
+        value = struct.pack(layout[0] + layout[-1], _GRAY)
+        data = data[:position] + value + data[position + len(value) :]
+    planar = page.one(_PLANAR, 1) == 2
+    run_codec(codecs().tiff_decode, data, out.transpose(2, 0, 1) if planar else out)
+
+
+def _jpeg_image(
+    page: _Directory, shape: tuple[int, int, int], depth: int, photometric: int
+) -> Image:
+    """The codec decodes these only to 8-bit RGBA, turned upright."""
+    plain = (photometric, shape[2]) in ((_GRAY, 1), (_RGB, 3), (_YCBCR, 3))
+    if not plain or depth != 8 or page.one(_ORIENTATION, 1) != 1:
+        raise unsupported("JPEG in TIFF is decoded only as upright 8-bit grey or RGB")
+
+    def without_alpha(data: bytes, out: Pixels) -> Pixels:
+        rgba: Pixels = codecs().tiff_decode(data, asrgb=True)
+        return rgba[..., : out.shape[2]]
+
+    return Image(describe(shape, depth), functools.partial(run_codec, without_alpha, page.data))
+
+
+def _expand_palette(image: Image, page: _Directory) -> Image:
+    colors = page.all(_COLORMAP)
+    height, width, channels = image.info.shape
+    indices_only = channels == 1 and image.info.dtype.kind == "u"
+    if not indices_only or len(colors) != 3 << image.info.bit_depth or max(colors) > 0xFFFF:
+        raise invalid("the palette does not fit the samples")
+    table = np.array(colors, np.uint16).reshape(3, -1).T.copy()
+    return with_palette(image, table, describe((height, width, 3), 16))

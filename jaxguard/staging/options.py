@@ -1,0 +1,75 @@
+"""The arguments of `decode_batch`, checked once and dealt out to the items."""
+
+import dataclasses
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from jaxguard.staging.formats.image import Region, Request
+from jaxguard.staging.sources import Item, is_path
+
+_CHOICES = {"layout": ("NHWC", "NCHW"), "color": (None, "rgb"), "decoder": ("cpu", "cuda")}
+_LEAST = {"reduce": 0, "workers": 1, "max_pixels": 1, "max_bytes": 1}
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    layout: str
+    color: str | None
+    reduce: int
+    region: Region | Sequence[Region] | None
+    decoder: str
+    workers: int
+    max_pixels: int
+    max_bytes: int
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                raise ValueError(f"{name} must be {choices[0]!r} or {choices[1]!r}, not {value!r}")
+        for name, least in _LEAST.items():
+            if not isinstance(value := getattr(self, name), int) or value < least:
+                raise ValueError(f"{name} must be an int of at least {least}, not {value!r}")
+
+    def items(self, sources: Iterable[Any]) -> list[Item]:
+        if is_path(sources) or isinstance(sources, bytes | bytearray | memoryview | Mapping):
+            raise TypeError(
+                f"sources must be a list of paths or of bytes, not one {type(sources).__name__}"
+            )
+        sources = list(sources)
+        # With fewer images than workers, the spare ones help inside each image.
+        threads = max(1, self.workers // max(1, len(sources)))
+        whole = Request(self.reduce, None, self.max_pixels, threads)
+        requests = [whole] * len(sources)
+        if self.region is not None:
+            requests = [whole._replace(region=each) for each in _regions(self.region, len(sources))]
+        rgb, x64 = self.color == "rgb", bool(jax.config.jax_enable_x64)
+        return [Item(i, source, requests[i], rgb, x64) for i, source in enumerate(sources)]
+
+
+def _regions(region: Any, count: int) -> list[Region]:
+    if not (isinstance(region, list | tuple) and all(isinstance(r, tuple) for r in region)):
+        return [_checked(region)] * count
+    if len(region) != count:
+        raise ValueError(f"there are {len(region)} regions for {count} sources")
+    return [_checked(each) for each in region]
+
+
+def _checked(region: Any) -> Region:
+    if isinstance(region, tuple) and len(region) == 2 and all(map(_is_span, region)):
+        rows, columns = (slice(int(s.start or 0), s.stop and int(s.stop)) for s in region)
+        return rows, columns
+    raise ValueError(
+        "a region is a slice of rows and one of columns, counted from 0, not empty and without "
+        f"steps, as in np.s_[10:74, 20:84]; got {region!r}"
+    )
+
+
+def _is_span(span: Any) -> bool:
+    if not isinstance(span, slice) or span.step not in (None, 1):
+        return False
+    ends = [span.start or 0, *([] if span.stop is None else [span.stop])]
+    whole = all(isinstance(end, numbers.Integral) and end >= 0 for end in ends)
+    return whole and (span.stop is None or ends[0] < span.stop)
