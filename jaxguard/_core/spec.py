@@ -150,30 +150,32 @@ def spec_mismatches(named: Sequence[tuple[str, TensorMeta, TensorMeta]]) -> list
     >>> spec_mismatches([("x", spec("batch 3*heads"), x), ("y", spec("batch"), y)])
     [('y', 'axis 0 is 3, but batch is 2 (batch is set by axis 0 of x)')]
     """
-    return match_specs(named)[1]
+    mismatches = [
+        (path, f"the dtype is {short_dtype(actual.dtype)}, not {short_dtype(declared.dtype)}")
+        for path, declared, actual in named
+        if declared.dtype != actual.dtype
+    ]
+    shapes = [(path, declared.shape, actual.shape) for path, declared, actual in named]
+    ranges = [limits for _, declared, _ in named for limits in declared.ranges]
+    return mismatches + match_shapes(shapes, ranges)[1]
 
 
-def match_specs(
-    named: Sequence[tuple[str, TensorMeta, TensorMeta]],
+def match_shapes(
+    shapes: Iterable[tuple[str, Sequence[Extent | str], Sequence[int]]], ranges: Sequence[Range]
 ) -> tuple[dict[str, int], list[tuple[str, str]]]:
-    """The value of each name, and the result of `spec_mismatches`."""
+    """Takes `(path, declared, actual)`; gives the value of each name, and `(path, reason)`."""
     bindings: Bindings[tuple[str, int]] = Bindings(lowest=1)
     mismatches = []
-    for path, declared, actual in named:
-        if declared.dtype != actual.dtype:
-            found, wanted = short_dtype(actual.dtype), short_dtype(declared.dtype)
-            mismatches.append((path, f"the dtype is {found}, not {wanted}"))
-        if declared.ndim != actual.ndim:
-            mismatches.append((path, f"{actual} has rank {actual.ndim}, unlike {declared}"))
+    for path, declared, actual in shapes:
+        if len(declared) != len(actual):
+            mismatches.append((path, f"the shape {tuple(actual)} should have rank {len(declared)}"))
             continue
-        for axis, (extent, size) in enumerate(zip(declared.shape, actual.shape, strict=True)):
+        for axis, (extent, size) in enumerate(zip(declared, actual, strict=True)):
             if extent is not None:
-                wanted_size = expression(str(stored_size(extent)))
-                bindings.add(Claim(wanted_size, stored_size(size), (path, axis)))
-    ranges = list(dict.fromkeys(limits for _, declared, _ in named for limits in declared.ranges))
+                bindings.add(Claim(expression(str(stored_size(extent))), size, (path, axis)))
     bindings.complete({name: low for name, low, _ in ranges if low})
     mismatches += [_broken_claim(claim, bindings) for claim in bindings.broken]
-    for name, low, high in ranges:
+    for name, low, high in dict.fromkeys(ranges):
         value = bindings.values.get(name)
         if value is not None and not (low or 1) <= value <= (high or value):
             path, axis = bindings.origins[name].place

@@ -1,11 +1,27 @@
-"""What `check` and `jit` enter around their trace, to hear of contracts and bounds."""
+"""What `check` and `jit` enter around their trace, to hear of contracts and bounds.
+
+A contract leaves nothing in the jaxpr: `expect` reports here while Python runs. JAX skips that
+Python when it has the trace of a nested function in its cache, so a session that has heard anything
+makes later sessions use another cache key. Programs without contracts keep all their caching.
+"""
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, ClassVar, TypeVar
 
+from jaxguard._core import markers
+from jaxguard._core.errors import GuardError, raise_findings
 from jaxguard._core.findings import Finding
 from jaxguard._core.walker import Body
+from jaxguard.shapes.names import Names
+from jaxguard.shapes.padding import Bounded, Exact
+from jaxguard.shapes.padding_flow import PaddingFlow, has_padding
+
+Value = TypeVar("Value")
+
+current_session: ContextVar["Session | None"] = ContextVar("session", default=None)
+current_names: ContextVar[Names | None] = ContextVar("names", default=None)
 
 
 class Session:
@@ -13,14 +29,69 @@ class Session:
 
     Attributes:
         marked: Whether the trace holds markers, so that it must not be the one that is compiled.
+        strict: Whether a broken contract raises at once.
     """
 
-    marked = False
+    _unspoilt_epoch: ClassVar[int] = 0
+
+    def __init__(self, *, strict: bool = False) -> None:
+        self.marked = False
+        self.strict = strict
+        self._epoch = Session._unspoilt_epoch
+        self._violations: list[Finding] = []
+
+    def findings(self, body: Body, arguments: Sequence[Any] = ()) -> list[Finding]:
+        """Broken contracts and misused padding. `arguments` are the inputs, specs unresolved."""
+        findings = list(dict.fromkeys(self._violations))
+        if self.marked or has_padding(body, arguments):
+            findings += PaddingFlow.over(body, arguments).findings()
+        return findings
+
+    def hear_contract(self, violations: Sequence[Finding]) -> None:
+        self._spoil_cache()
+        if self.strict:
+            raise_findings(violations)
+        self._violations += violations
+
+    def hear_marker(self) -> None:
+        self._spoil_cache()
+        self.marked = True
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator["Session"]:
+        with (
+            using(current_session, self),
+            using(current_names, Names()),
+            markers.listening(Bounded, Exact, key=(Session, self._epoch)),
+        ):
+            try:
+                yield self
+            except Exception as crash:
+                # A broken contract is the likely cause of what JAX refuses a few lines later.
+                if not isinstance(crash, GuardError):
+                    raise_findings(list(dict.fromkeys(self._violations)))
+                raise
+
+    def _spoil_cache(self) -> None:
+        Session._unspoilt_epoch = max(Session._unspoilt_epoch, self._epoch + 1)
+
+
+class _Nested(Session):
+    """A trace within a trace, whose findings are the outer session's."""
 
     def findings(self, body: Body, arguments: Sequence[Any] = ()) -> list[Finding]:
         return []
 
 
+def checking() -> contextlib.AbstractContextManager[Session]:
+    """Collect the contracts and bounds of the trace that runs within."""
+    return contextlib.nullcontext(_Nested()) if current_session.get() else Session().listening()
+
+
 @contextlib.contextmanager
-def checking() -> Iterator[Session]:
-    yield Session()
+def using(variable: ContextVar[Value], value: Value) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)

@@ -1,0 +1,107 @@
+"""`bounded` and `require_exact`: saying that an axis is padded, and that none is."""
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import export
+
+from jaxguard._core import markers
+from jaxguard._core.kinds import ShapeGuardKind
+from jaxguard._core.meta import Size, TensorMeta
+from jaxguard._core.paths import leaf_path
+from jaxguard._core.source import caller_source
+from jaxguard._core.versions_shapes import running_derivative_rule
+from jaxguard.shapes.findings import KeyFinding, ShapeFinding, error_of
+from jaxguard.shapes.padding import Bounded, Exact
+from jaxguard.shapes.session import current_session
+
+Tree = TypeVar("Tree")
+
+
+def bounded(x: Tree, length: Any, axis: int = 0, *, zero_padded: bool = False) -> Tree:
+    """Return `x`, and say that only its first `length` entries along `axis` are real.
+
+    `check`, `jit` and `infer_shapes` follow the bound from the result on, and report a mean,
+    softmax or norm that takes the padding in.
+
+    Args:
+        x: An array, or a pytree of arrays that are padded alike.
+        length: A number, or an array with one for each example. The axis's own size, as an `int`,
+            says that it has no padding.
+        axis: The padded axis.
+        zero_padded: Whether the padding is known to be zero, so that a sum needs no mask.
+
+    Raises:
+        ShapeGuardError: `constraint_violation`, if a known length does not fit the axis.
+
+    >>> bounded(jnp.arange(4), 2).tolist()
+    [0, 1, 2, 3]
+    """
+    _check_length_type(length)
+    static = int(length) if isinstance(length, int | np.integer) else None
+
+    def bound(keys: tuple[Any, ...], leaf: Any) -> Any:
+        path, shape = leaf_path("x", keys), np.shape(leaf)
+        if not -len(shape) <= axis < len(shape):
+            raise ValueError(f"{path} has the shape {shape}, so it has no axis {axis} to bound")
+        _check_length_fits(length, path, axis, shape[axis])
+        return _mark(leaf, Bounded(axis % len(shape), static, zero_padded))
+
+    marked: Tree = jax.tree.map_with_path(bound, x)
+    return marked if current_session.get() else x
+
+
+def require_exact(x: Tree) -> Tree:
+    """Return `x`, and require that none of its axes is bounded or unknown.
+
+    Bounds are followed under `check`, `jit` and `infer_shapes`. A spec is checked anywhere.
+
+    Raises:
+        ShapeGuardError: `non_exact_shape`.
+        ADRuleError: Instead, inside a `custom_jvp` or `custom_vjp` rule.
+    """
+
+    def require(keys: tuple[Any, ...], leaf: Any) -> Any:
+        path = leaf_path("x", keys)
+        if isinstance(leaf, TensorMeta) and not leaf.is_exact:
+            kind, message = ShapeGuardKind.NON_EXACT_SHAPE, f"{path} is {leaf}, which is not exact"
+            raise error_of(KeyFinding(kind=kind, message=message, key=path, source=caller_source()))
+        if not isinstance(leaf, jax.core.Tracer):
+            return leaf
+        return _mark(leaf, Exact(path, running_derivative_rule()))
+
+    marked: Tree = jax.tree.map_with_path(require, x)
+    return marked if current_session.get() else x
+
+
+def _mark(leaf: Any, tag: markers.Tag) -> Any:
+    if session := current_session.get():
+        session.hear_marker()
+    return markers.mark(leaf, tag)
+
+
+def _check_length_type(length: Any) -> None:
+    if export.is_symbolic_dim(length) or type(length) is int:
+        return
+    dtype = getattr(length, "dtype", None)
+    # The sum of a float mask is a length too.
+    if dtype is None or not jnp.issubdtype(dtype, jnp.number):
+        found = type(length).__name__ if dtype is None else TensorMeta.of(length)
+        raise TypeError(f"length counts the real entries, as in mask.sum(-1), but it is {found}")
+
+
+def _check_length_fits(length: Any, path: str, axis: int, size: Size) -> None:
+    if isinstance(length, jax.core.Tracer) or export.is_symbolic_dim(length):
+        return
+    session = current_session.get()
+    if export.is_symbolic_dim(size) and not (session and session.strict):
+        return  # Only `infer_shapes` can make a guard of the comparison.
+    lengths = np.asarray(length)
+    shortest, longest = lengths.min(initial=0).item(), lengths.max(initial=0).item()
+    if shortest < 0 or int(longest) > size:
+        wrong = shortest if shortest < 0 else longest
+        message = f"a length of {wrong} does not fit axis {axis} of {path}, which is {size}"
+        kind = ShapeGuardKind.CONSTRAINT_VIOLATION
+        raise error_of(ShapeFinding(kind=kind, message=message, path=path, source=caller_source()))

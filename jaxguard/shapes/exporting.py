@@ -1,0 +1,60 @@
+"""One exported trace for all the sizes that the guards admit."""
+
+import dataclasses
+from typing import Any
+
+import jax
+from jax import export
+
+from jaxguard._core.paths import named_arguments
+from jaxguard._core.spec import with_sizes
+from jaxguard.shapes.assumptions import Assumptions
+from jaxguard.shapes.attempts import Call
+from jaxguard.shapes.conditions import Condition
+from jaxguard.shapes.domain import Domain
+
+
+@dataclasses.dataclass(frozen=True)
+class GuardedExport:
+    """An exported function behind its guards.
+
+    To store it, keep `exported.serialize()` and `domain.to_json()`.
+    """
+
+    exported: export.Exported
+    domain: Domain
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Call it as the function was called. Other sizes get `constraint_violation`."""
+        self.domain.check(*args, **kwargs)
+        arguments = self.domain.by_name(args, kwargs)
+        return self.exported.call(*(arguments[name] for name in self.domain.dynamic))
+
+
+@dataclasses.dataclass(frozen=True)
+class Exporter:
+    """A call, with all that its sizes are known to meet."""
+
+    call: Call
+    domain: Domain
+    assumed: Assumptions
+
+    def arguments(self) -> dict[str, Any]:
+        """Each argument by name, with `ShapeDtypeStruct`s in a scope that holds the guards."""
+        guards = [Condition.parse(guard.condition) for guard in self.domain.guards]
+        conditions = list(dict.fromkeys([*self.assumed.conditions, *guards]))
+        sizes = Assumptions(self.assumed.names, conditions, solvable=True).sizes
+        arguments = dict(named_arguments(self.call.fn, self.call.args, self.call.kwargs))
+        return {name: with_sizes(value, sizes) for name, value in arguments.items()}
+
+    def export(self, **options: Any) -> GuardedExport:
+        arguments, domain = self.arguments(), self.domain
+
+        def exported(*dynamic: Any) -> Any:
+            given = arguments | dict(zip(domain.dynamic, dynamic, strict=True))
+            positional = [given.pop(name) for name in domain.positional]
+            return self.call.fn(*positional, **given)
+
+        exported.__name__ = getattr(self.call.fn, "__name__", exported.__name__)
+        specs = (arguments[name] for name in domain.dynamic)
+        return GuardedExport(export.export(jax.jit(exported), **options)(*specs), domain)

@@ -1,0 +1,127 @@
+"""What elementwise operations leave in the padding of one axis."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
+
+from jaxguard.shapes.padding import AxisFact, Fill, Pad, either, fill_of_constant
+
+
+@dataclasses.dataclass(frozen=True)
+class Operand:
+    """An operand as the padded axis of the result sees it."""
+
+    axis: AxisFact
+    constant: Any = None
+
+    @property
+    def fill(self) -> Fill | None:
+        return self.axis.fill if isinstance(self.axis, Pad) else None
+
+    @property
+    def may_be_mask(self) -> bool:
+        return self.axis == "varying" or self.fill in (Fill.ZERO, Fill.CHOSEN)
+
+
+def fill_after(eqn: JaxprEqn, operands: Sequence[Operand]) -> Fill:
+    """The fill of the result of an elementwise `eqn`. At least one operand is padded."""
+    worst = max(operand.fill for operand in operands if operand.fill)
+    if worst > Fill.RAW:
+        return worst
+    name = eqn.primitive.name
+    if name in _COMPARISONS and _finds_padding(eqn, operands):
+        return Fill.CHOSEN
+    return _RULES[name](operands)
+
+
+def product(operands: Sequence[Operand]) -> Fill:
+    if any(o.fill is Fill.ZERO or o.axis == "varying" or o.constant == 0 for o in operands):
+        return Fill.ZERO
+    fills = [operand.fill for operand in operands if operand.fill]
+    return Fill.CHOSEN if Fill.CHOSEN in fills else max(fills)
+
+
+def _quotient(operands: Sequence[Operand]) -> Fill:
+    numerator, denominator = operands
+    if numerator.fill is Fill.ZERO or denominator.axis == "uniform":
+        return numerator.fill or Fill.CHOSEN
+    return _unknown(operands)
+
+
+def _sum(operands: Sequence[Operand]) -> Fill:
+    terms = [operand for operand in operands if operand.constant != 0]
+    fills = {term.fill for term in terms}
+    if fills <= {Fill.ZERO}:
+        return Fill.ZERO
+    if Fill.LOW in fills:
+        return Fill.CHOSEN if fills == {Fill.LOW, Fill.CHOSEN} else Fill.LOW
+    may_be_masked = any(term.axis == "varying" or term.fill is Fill.CHOSEN for term in terms)
+    if not may_be_masked:
+        return Fill.RAW
+    return Fill.LOW if Fill.RAW in fills else Fill.CHOSEN
+
+
+def _selection(operands: Sequence[Operand]) -> Fill:
+    which, *cases = operands
+    fills = [case.fill or fill_of_constant(case.constant) for case in cases]
+    if which.may_be_mask:
+        return either([fill for fill in fills if fill is not Fill.RAW] or fills)
+    return Fill.RAW if which.fill and len(set(fills)) > 1 else either(fills)
+
+
+def _exponential(operands: Sequence[Operand]) -> Fill:
+    fill = _same(operands)
+    return {Fill.LOW: Fill.ZERO, Fill.ZERO: Fill.RAW}.get(fill, fill)
+
+
+def _zero_preserving(operands: Sequence[Operand]) -> Fill:
+    fill = _same(operands)
+    return Fill.RAW if fill is Fill.LOW else fill
+
+
+def _negation(operands: Sequence[Operand]) -> Fill:
+    fill = _same(operands)
+    return Fill.CHOSEN if fill is Fill.LOW else fill
+
+
+def _same(operands: Sequence[Operand]) -> Fill:
+    return operands[0].fill or Fill.CHOSEN
+
+
+def _unknown(operands: Sequence[Operand]) -> Fill:
+    is_judged = all(o.fill is Fill.RAW or o.axis == "uniform" for o in operands)
+    return Fill.RAW if is_judged else Fill.CHOSEN
+
+
+def _finds_padding(eqn: JaxprEqn, operands: Sequence[Operand]) -> bool:
+    """Whether a comparison could tell the padding by its value, as `tokens != 0` does."""
+    if len({id(atom) for atom in eqn.invars}) == 1:  # isnan and isfinite
+        return True
+    aval: Any = eqn.invars[0].aval
+    is_sharp = eqn.primitive.name in ("eq", "ne") or jnp.issubdtype(aval.dtype, jnp.integer)
+    return is_sharp and any(operand.axis == "uniform" for operand in operands)
+
+
+_COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "is_finite"})
+_RULES: dict[str, Callable[[Sequence[Operand]], Fill]] = {
+    name: rule
+    for rule, names in {
+        product: "mul and",
+        _quotient: "div",
+        _sum: "add add_any sub",
+        _selection: "select_n",
+        _exponential: "exp exp2 logistic",
+        _negation: "neg",
+        _same: "convert_element_type reduce_precision real conj",
+        _zero_preserving: "abs square integer_pow pow sqrt cbrt sign floor ceil round sin tan sinh"
+        " tanh asin atan asinh atanh erf erf_inv log1p expm1 imag",
+        _unknown: "max min clamp rem or xor not log log2 rsqrt cos cosh acos acosh atan2 erfc"
+        " lgamma digamma nextafter complex shift_left shift_right_logical shift_right_arithmetic"
+        f" population_count clz {' '.join(_COMPARISONS)}",
+    }.items()
+    for name in names.split()
+}
+ELEMENTWISE = frozenset(_RULES)

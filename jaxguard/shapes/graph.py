@@ -1,0 +1,89 @@
+"""The values of a jaxpr, numbered, with what is known of each."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn
+
+from jaxguard._core import markers
+from jaxguard._core.findings import Finding, Source
+from jaxguard._core.meta import Extent, Size, TensorMeta, UpperBound
+from jaxguard._core.source import equation_source
+from jaxguard._core.spec import UNKNOWN_PREFIX, size_names, symbolic
+from jaxguard._core.walker import Body, Enclosing, walk
+from jaxguard.shapes.padding_flow import PaddingFlow, has_padding
+
+
+@dataclasses.dataclass(frozen=True)
+class Value:
+    """An input, or a result of `eqn`."""
+
+    atom: Any
+    eqn: JaxprEqn | None = None
+    enclosing: Enclosing = ()
+
+    @property
+    def source(self) -> Source | None:
+        return equation_source(self.eqn, *self.enclosing) if self.eqn else None
+
+
+class Graph:
+    """`values` has the inputs, then the results of each equation, nested ones included.
+
+    Args:
+        body: The jaxpr.
+        arguments: The specs of its inputs, if there are any.
+        rename: Gives a size of the jaxpr as a spec would hold it.
+    """
+
+    def __init__(
+        self,
+        body: Body,
+        arguments: Sequence[Any] = (),
+        rename: Callable[[Size], Size] = lambda size: symbolic(str(size)),
+    ) -> None:
+        self._body, self._rename = body, functools.cache(rename)
+        self.values = [Value(var) for var in body.jaxpr.invars]
+        self.values += [Value(v, e, outer) for e, outer in walk(body.jaxpr) for v in e.outvars]
+        is_padded = next(self._markers(), None) or has_padding(body, arguments)
+        self._flow = PaddingFlow.over(body, arguments) if is_padded else PaddingFlow()
+
+    def findings(self) -> list[Finding]:
+        return self._flow.findings()
+
+    def results(self) -> list[Value]:
+        by_atom = {id(value.atom): value for value in self.values}
+        return [by_atom.get(id(atom), Value(atom)) for atom in self._body.jaxpr.outvars]
+
+    def named(self) -> Iterator[tuple[str, Value]]:
+        """The values that `observe` named."""
+        for tag, value in self._markers():
+            if isinstance(tag, markers.Named):
+                yield tag.name, value
+
+    def metadata(self, value: Value) -> TensorMeta | None:
+        """`None` for a value that is no array, such as a token."""
+        aval = value.atom.aval
+        if not isinstance(aval, jax.core.ShapedArray):
+            return None
+        fact = self._flow.facts.get(value.atom) if value.atom.__hash__ else None
+        extents = fact.extents(aval.shape) if fact else aval.shape
+        return dataclasses.replace(TensorMeta.of(aval), shape=tuple(map(self._extent, extents)))
+
+    def _markers(self) -> Iterator[tuple[markers.Tag, Value]]:
+        for value in self.values:
+            eqn = value.eqn
+            if eqn and eqn.primitive is markers.marker_p and eqn.params["phase"] == "value":
+                yield eqn.params["tag"], value
+
+    def _extent(self, extent: Extent) -> Extent:
+        if isinstance(extent, UpperBound):
+            size = self._extent(extent.size)
+            return None if size is None else UpperBound(size)
+        if extent is None or isinstance(extent, int):
+            return extent
+        size = self._rename(extent)
+        return None if any(n.startswith(UNKNOWN_PREFIX) for n in size_names([size])) else size

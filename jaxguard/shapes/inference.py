@@ -1,0 +1,105 @@
+"""`infer_shapes`: from a function and specs to its table."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax import export
+
+from jaxguard._core.meta import TensorMeta
+from jaxguard._core.paths import argument_names, named_arguments
+from jaxguard._core.report import Report
+from jaxguard._core.source import caller_source
+from jaxguard._core.spec import (
+    UNKNOWN_PREFIX,
+    name_unknown_axes,
+    range_conditions,
+    size_names,
+    stored_size,
+)
+from jaxguard._core.tracing import Trace
+from jaxguard.shapes.assumptions import Assumptions
+from jaxguard.shapes.attempts import Call
+from jaxguard.shapes.conditions import Condition
+from jaxguard.shapes.domain import Domain, Guard, describe_static, leaves_by_path
+from jaxguard.shapes.exporting import Exporter
+from jaxguard.shapes.graph import Graph
+from jaxguard.shapes.guard_search import GuardSearch
+from jaxguard.shapes.table import ShapeTable
+
+
+def infer_shapes(
+    fn: Callable[..., Any],
+    /,
+    *args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    static_argnums: int | Sequence[int] = (),
+) -> ShapeTable:
+    """The dtype and extents of every value of `fn`, and the sizes for which they hold.
+
+    Nothing is run. The axes of an example array are fixed, and the names of a spec are free.
+
+    Raises:
+        ShapeGuardError: `constraint_violation` with the line, if no condition on the names lets
+            `fn` be traced; `non_exact_shape` if a `require_exact` fails.
+
+    >>> from jaxguard import spec
+    >>> table = infer_shapes(lambda x, w: x @ w, spec("batch m"), spec("n 10"))
+    >>> table.shape("result"), [str(guard) for guard in table.guards]
+    ((batch, 10), ['m == n'])
+    >>> table.accepts(spec("32 8"), spec("8 10")), table.accepts(spec("32 8"), spec("9 10"))
+    (True, False)
+    """
+    if not callable(fn):
+        raise TypeError(f"the first argument must be the function, not a {type(fn).__name__}")
+    args, kwargs = name_unknown_axes(jax.tree.map(_as_spec, (args, dict(kwargs or {}))))
+    call = Call(fn, args, kwargs, static_argnums, caller_source())
+    specs = [leaf for leaf in jax.tree.leaves((args, kwargs)) if isinstance(leaf, TensorMeta)]
+    names = size_names(extent for meta in specs for extent in meta.shape)
+    if names:
+        # Of two equal names the earlier stays, and that should not be one that we made up.
+        names = tuple(sorted(names, key=lambda name: name.startswith(UNKNOWN_PREFIX)))
+        ranges = list(map(Condition.parse, range_conditions(specs)))
+        traced, assumed, guards = GuardSearch(call, names, ranges).run()
+    else:
+        traced, assumed, guards = call.trace({}), Assumptions((), ()), ()
+    return _table(call, traced, assumed, guards)
+
+
+def _as_spec(leaf: Any) -> Any:
+    is_symbolic = isinstance(leaf, jax.ShapeDtypeStruct) and any(
+        map(export.is_symbolic_dim, leaf.shape)
+    )
+    return TensorMeta.of(leaf) if is_symbolic else leaf
+
+
+def _table(call: Call, traced: Trace, assumed: Assumptions, guards: Sequence[Guard]) -> ShapeTable:
+    arguments = dict(named_arguments(call.fn, call.args, call.kwargs))
+    static = leaves_by_path(arguments)
+    inputs = {path: static.pop(path) for path in traced.input_paths}
+    graph = Graph(traced.body, list(inputs.values()), assumed.in_user_names)
+    Report(graph.findings()).raise_errors()
+    specs = {path: leaf for path, leaf in inputs.items() if isinstance(leaf, TensorMeta)}
+    domain = Domain(
+        positional=tuple(argument_names(call.fn, len(call.args))),
+        dynamic=tuple(traced.arguments.names),
+        arrays={
+            path: (str(var.aval.dtype), _axes(specs.get(path, var.aval)))
+            for path, var in zip(inputs, traced.body.jaxpr.invars, strict=True)
+        },
+        static={path: describe_static(leaf) for path, leaf in static.items()},
+        ranges=tuple(dict.fromkeys(limits for meta in specs.values() for limits in meta.ranges)),
+        guards=tuple(guards),
+        structure=jax.tree.structure(arguments),
+    )
+    named = [
+        *zip(inputs, graph.values, strict=False),
+        *graph.named(),
+        *zip(traced.result_paths, graph.results(), strict=True),
+    ]
+    return ShapeTable._inferred(graph, named, Exporter(call, domain, assumed))
+
+
+def _axes(array: Any) -> tuple[int | str, ...]:
+    sizes = map(stored_size, array.shape)
+    return tuple(size if isinstance(size, int) else str(size) for size in sizes)

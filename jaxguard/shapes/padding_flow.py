@@ -1,0 +1,239 @@
+"""Following bounds through a jaxpr."""
+
+import dataclasses
+import operator
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+from jax import export
+from jax.extend.core import JaxprEqn
+
+from jaxguard._core.dataflow import Dataflow
+from jaxguard._core.findings import Finding, Source
+from jaxguard._core.kinds import ShapeGuardKind
+from jaxguard._core.markers import marker_p
+from jaxguard._core.meta import TensorMeta, UpperBound
+from jaxguard._core.source import equation_source
+from jaxguard._core.versions_shapes import is_backward, padded_result_axis
+from jaxguard._core.walker import Body, Scan, control_of, walk
+from jaxguard.shapes import totals
+from jaxguard.shapes.axis_rules import result_axes, shape_of
+from jaxguard.shapes.findings import KeyFinding
+from jaxguard.shapes.padding import (
+    AxisFact,
+    Bounded,
+    Exact,
+    Fact,
+    Fill,
+    Pad,
+    either,
+    join,
+    plain_axes,
+)
+
+_IDENTITIES = frozenset(
+    {"copy", "stop_gradient", "name", "optimization_barrier", "device_put", "pvary"}
+    | {"sharding_constraint", "reshard"}
+)
+_KEEP_CONSTANTS = frozenset({"convert_element_type", "broadcast_in_dim", "reshape", "squeeze"})
+_ARITHMETIC: dict[str, Any] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "neg": operator.neg,
+}
+
+
+def has_padding(body: Body, arguments: Sequence[Any]) -> bool:
+    """Whether anything but a marker bounds an axis."""
+    if any(isinstance(leaf, TensorMeta) and not leaf.is_exact for leaf in arguments):
+        return True
+    return any(padded_result_axis(eqn) for eqn, _ in walk(body.jaxpr))
+
+
+class PaddingFlow(Dataflow[Fact]):
+    """The padding of each value, in `facts`, and the faults that it shows."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.facts: dict[Any, Fact] = {}
+        self._misuses: dict[Source | None, totals.Misuse] = {}
+        self._made_good: set[Source | None] = set()
+        self._inexact: list[Finding] = []
+
+    @classmethod
+    def over(cls, body: Body, arguments: Sequence[Any]) -> Self:
+        """Analyse `body`. `arguments` has a leaf for each input, or is empty."""
+        flow, inputs = cls(), body.jaxpr.invars
+        flow.facts.update(zip(inputs, map(_input, inputs, arguments or inputs), strict=True))
+        flow.run(body, [flow.facts[var] for var in inputs])
+        return flow
+
+    def findings(self) -> list[Finding]:
+        """At most one warning for each line, and an error for each failed `require_exact`."""
+        warnings = [
+            misuse.finding(source)
+            for source, misuse in self._misuses.items()
+            if not (misuse.total.is_masked and source in self._made_good)
+        ]
+        return [*dict.fromkeys(self._inexact), *warnings]
+
+    def constant(self, value: Any, aval: Any) -> Fact:
+        is_number = isinstance(value, int | float | np.generic | np.ndarray) and not aval.shape
+        if not is_number or aval.dtype.kind == "c" or aval.dtype.itemsize == 0:
+            return Fact(plain_axes(aval))
+        number = float(value)
+        if np.isnan(number):  # It is not equal to itself, so no loop would reach its fixed point.
+            return Fact(())
+        return Fact((), int(number) if number.is_integer() else number)
+
+    def join(self, first: Fact, second: Fact) -> Fact:
+        return join(first, second)
+
+    def unstack(self, fact: Fact) -> Fact:
+        return Fact(fact.axes[1:], fact.constant)
+
+    def stack(self, fact: Fact) -> Fact:
+        return Fact(("varying", *fact.axes))
+
+    def equation(self, eqn: JaxprEqn, operands: Sequence[Fact]) -> Sequence[Fact]:
+        results = super().equation(eqn, operands)
+        if padded := padded_result_axis(eqn):
+            axis, is_filled = padded
+            fill, origin = Fill.CHOSEN if is_filled else Fill.RAW, self._source(eqn)
+            results = [
+                _with_axis(Fact(plain_axes(var.aval)), axis, Pad(fill, shape_of(var)[axis], origin))
+                for var in eqn.outvars
+            ]
+        elif isinstance(scan := control_of(eqn), Scan):
+            results = _with_scanned_padding(scan, operands, results)
+        for var, fact in zip(eqn.outvars, results, strict=True):
+            self.facts[var] = join(self.facts[var], fact) if var in self.facts else fact
+        return results
+
+    def primitive(self, eqn: JaxprEqn, operands: Sequence[Fact]) -> Sequence[Fact]:
+        if eqn.primitive is marker_p:
+            return [self._marker(eqn, operands[0])]
+        if eqn.primitive.name in _IDENTITIES:
+            return operands
+        results = [Fact(result_axes(eqn, operands, var.aval)) for var in eqn.outvars]
+        if len(results) != 1:
+            return results
+        if not any(operand.total or operand.pads for operand in operands):
+            return [Fact(results[0].axes, _constant_after(eqn, operands))]
+        if any(map(is_backward, (*self.enclosing, eqn))):
+            return [_refilled(results[0], Fill.GRADIENT)]
+        return [self._judged(eqn, operands, results[0])]
+
+    def _judged(self, eqn: JaxprEqn, operands: Sequence[Fact], result: Fact) -> Fact:
+        if (undone := totals.makes_good(eqn, operands)) and undone.divided_at:
+            self._made_good.update(undone.divided_at)
+            return result
+        misuse = totals.misuse(eqn, operands)
+        if eqn.primitive.name in ("reduce_sum", "reduce_max") and self._is_in_norm():
+            misuse = totals.as_norm(totals.reduced(eqn, operands[0]))
+        if misuse is None:
+            return Fact(result.axes, total=totals.total_after(eqn, operands))
+        source = self._source(eqn)
+        self._misuses.setdefault(source, misuse)
+        if misuse.total.is_masked:
+            return Fact(result.axes, total=dataclasses.replace(misuse.total, divided_at=(source,)))
+        # What follows from this fault is not another one.
+        return Fact(tuple(_excused(axis) for axis in result.axes))
+
+    def _marker(self, eqn: JaxprEqn, fact: Fact) -> Fact:
+        tag, shape = eqn.params["tag"], shape_of(eqn.invars[0])
+        own_axes = [index for index in range(len(shape)) if index not in eqn.params["mapped"][0]]
+        if isinstance(tag, Exact) and (pads := [fact.pads[i] for i in own_axes if i in fact.pads]):
+            extents = fact.extents(shape)
+            aval: Any = eqn.invars[0].aval
+            meta = TensorMeta(aval.dtype, tuple(extents[index] for index in own_axes))
+            self._inexact.append(_inexact(tag, meta, pads[0], self._source(eqn)))
+        if not isinstance(tag, Bounded):
+            return fact
+        index = own_axes[tag.axis]
+        if tag.length is not None and tag.length == shape[index]:
+            return _with_axis(fact, index, "varying")
+        return _with_axis(fact, index, self._declared(eqn, tag, fact, index))
+
+    def _declared(self, eqn: JaxprEqn, tag: Bounded, fact: Fact, index: int) -> Pad:
+        aval: Any = eqn.invars[0].aval
+        fill = Fill.ZERO if tag.zero_padded or aval.dtype == bool else Fill.RAW
+        if (known := fact.pads.get(index)) and known.fill < Fill.RAW:
+            fill = min(fill, known.fill)
+        return Pad(fill, aval.shape[index], self._source(eqn), tag.length)
+
+    def _is_in_norm(self) -> bool:
+        return any(outer.params.get("name") == "norm" for outer in self.enclosing[-1:])
+
+    def _source(self, eqn: JaxprEqn) -> Source | None:
+        return equation_source(eqn, *self.enclosing)
+
+
+def _input(var: Any, leaf: Any) -> Fact:
+    axes = list(plain_axes(var.aval))
+    for index, extent in enumerate(leaf.shape if isinstance(leaf, TensorMeta) else ()):
+        if isinstance(extent, UpperBound):
+            fill = Fill.ZERO if var.aval.dtype == bool else Fill.RAW
+            axes[index] = Pad(fill, var.aval.shape[index], None)
+    return Fact(tuple(axes))
+
+
+def _with_axis(fact: Fact, index: int, axis: AxisFact) -> Fact:
+    axes = list(fact.axes)
+    axes[index] = axis
+    return Fact(tuple(axes))
+
+
+def _refilled(fact: Fact, fill: Fill) -> Fact:
+    return Fact(tuple(a.holding(max(a.fill, fill)) if isinstance(a, Pad) else a for a in fact.axes))
+
+
+def _excused(axis: AxisFact) -> AxisFact:
+    return axis.holding(Fill.CHOSEN) if isinstance(axis, Pad) and axis.fill <= Fill.RAW else axis
+
+
+def _with_scanned_padding(
+    scan: Scan, operands: Sequence[Fact], results: Sequence[Fact]
+) -> Sequence[Fact]:
+    """A scan along a padded axis stacks its outputs along a padded axis."""
+    scanned = [fact.axes[0] for fact in operands[scan.num_consts + scan.num_carry :]]
+    pads = [axis for axis in scanned if isinstance(axis, Pad)]
+    if not pads:
+        return results
+    pad = pads[0].holding(either(pad.fill for pad in pads))
+    may_mask = any(e.primitive.name in ("select_n", "cond", "lt") for e, _ in walk(scan.body.jaxpr))
+    is_raw = not may_mask and all(isinstance(a, Pad) and a.fill is Fill.RAW for a in scanned)
+    stacked = [
+        _with_axis(f, 0, pad if is_raw else _excused(pad)) for f in results[scan.num_carry :]
+    ]
+    return [*results[: scan.num_carry], *stacked]
+
+
+def _constant_after(eqn: JaxprEqn, operands: Sequence[Fact]) -> Any:
+    name, constants = eqn.primitive.name, [operand.constant for operand in operands]
+    if name == "dim_as_value":
+        return eqn.params["dim"]
+    if name in _KEEP_CONSTANTS:
+        return constants[0]
+    if name not in _ARITHMETIC or any(constant is None for constant in constants):
+        return None
+    is_mixed = float in map(type, constants) and any(map(export.is_symbolic_dim, constants))
+    result = None if is_mixed else _ARITHMETIC[name](*constants)
+    return None if isinstance(result, float) and np.isnan(result) else result
+
+
+def _inexact(tag: Exact, meta: TensorMeta, pad: Pad, source: Source | None) -> Finding:
+    notes = [f"the axis is bounded at {pad.origin or 'its spec'}"]
+    if tag.derivative_rule:
+        notes.append(f"the derivative rule {tag.derivative_rule} requires it")
+    return KeyFinding(
+        kind=ShapeGuardKind.NON_EXACT_SHAPE,
+        message=f"{tag.path} must be exact, but it is {meta}",
+        source=source,
+        notes=tuple(notes),
+        help="reduce over the padded axis first, with a mask",
+        key=tag.path,
+        derivative_rule=tag.derivative_rule,
+    )
