@@ -33,7 +33,8 @@ _AREAS = ("gradients", "checks", "shapes", "recording", "tosa", "staging")
 _LAZY_NAMES = {
     "_core.meta": "TensorMeta",
     "_core.spec": "spec",
-    "gradients": "Accumulator GuardState Status cast check_gradients clip_by_global_norm guard"
+    "gradients": "Accumulator AccumulatorStatus DynamicLossScale GuardState Status"
+    " cast check_gradients clip_by_global_norm guard"
     " microbatched scale status unscale value_and_grad",
     "checks": "check jit",
     "shapes": "ShapeTable bounded expect infer_shapes require_exact",

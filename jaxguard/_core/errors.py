@@ -78,5 +78,7 @@ _ERROR_OF_KINDS: dict[type[StrEnum], type[GuardError]] = {
 
 def raise_findings(findings: Sequence[Finding]) -> None:
     """Raise the findings, if there are any, as the error that the first one's kind belongs to."""
+    if findings and getattr(findings[0], "derivative_rule", None):
+        raise ADRuleError(*findings) from ShapeGuardError(*findings)
     if findings:
         raise _ERROR_OF_KINDS.get(type(findings[0].kind), GuardError)(*findings)

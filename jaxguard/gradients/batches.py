@@ -1,0 +1,85 @@
+"""Cutting a batch into microbatches of consecutive rows."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxguard._core.meta import is_concrete_array
+from jaxguard._core.paths import named_leaves
+from jaxguard.gradients.leaves import PyTree, dtype_of
+from jaxguard.gradients.placement import sharded_like
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """A call's arguments after the parameters. `rows` are the leaves that have a batch axis."""
+
+    args: tuple[PyTree, ...]
+    kwargs: Mapping[str, Any]
+    rows: list[jax.Array]
+
+    @classmethod
+    def of(cls, args: tuple[PyTree, ...], kwargs: Mapping[str, Any]) -> "Batch":
+        named = [(path, x) for path, x in named_leaves(args, "batch") if _has_rows(x)]
+        lengths = {x.shape[0] for _, x in named}
+        if len(lengths) != 1 or 0 in lengths:
+            found = ", ".join(f"{path} has {x.shape[0]}" for path, x in named) or "there are none"
+            raise ValueError(
+                "microbatched cuts the arrays that follow the parameters along their first axis, "
+                f"so they need the same number of rows, at least one, but {found}. Pass what is "
+                "shared by all microbatches as a keyword, and a random key as key="
+            )
+        return cls(args, kwargs, [jnp.asarray(x) for _, x in named])
+
+    def __len__(self) -> int:
+        return int(self.rows[0].shape[0])
+
+    def arguments(self, rows: list[Any], index: Any) -> tuple[tuple[PyTree, ...], dict[str, Any]]:
+        """The arguments of microbatch `index`: its `rows`, and keys of its own."""
+        remaining = iter(rows)
+
+        def own_key(x: Any) -> Any:
+            return jax.random.fold_in(x, index) if _is_key(x) and not x.ndim else x
+
+        args = jax.tree.map(lambda x: next(remaining) if _has_rows(x) else own_key(x), self.args)
+        kwargs = {name: jax.tree.map(own_key, x) for name, x in self.kwargs.items()}
+        if kwargs.get("key") is not None and dtype_of(kwargs["key"]) == jnp.uint32:
+            kwargs["key"] = jax.random.fold_in(kwargs["key"], index)
+        return args, kwargs
+
+
+def stacked(x: jax.Array, start: int, count: int, size: int) -> jax.Array:
+    """`count` microbatches of `size` rows from `start` on, each spread over devices like `x`."""
+    sharding, shape = jax.typeof(x).sharding, (count, size, *x.shape[1:])
+    names, *rest = sharding.spec
+    rows = slice(start, start + count * size)
+    if names:
+        whole = jax.reshard(x, sharding.update(spec=PartitionSpec(None, *rest)))
+        devices = math.prod(sharding.mesh.shape[name] for name in jax.tree.leaves(names))
+        spec = PartitionSpec(None, None if size % devices else names, *rest)
+        return jax.reshard(whole[rows].reshape(shape), sharding.update(spec=spec))  # type: ignore[no-any-return]
+    if not sharding.mesh.are_all_axes_auto or sharding.mesh.empty or _is_key(x):
+        return x[rows].reshape(shape)
+    # Left alone, every device would work on every row. Rows that are dealt out in turn keep their
+    # sharding, so take it from those.
+    whole = lax.with_sharding_constraint(x[rows].reshape(shape), _replicated(x))
+    return sharded_like(whole, x[rows].reshape(size, count, *x.shape[1:]).swapaxes(0, 1))
+
+
+def _replicated(x: jax.Array) -> NamedSharding:
+    sharding = x.sharding if is_concrete_array(x) else jax.typeof(x).sharding
+    return NamedSharding(sharding.mesh, PartitionSpec())
+
+
+def _has_rows(x: Any) -> bool:
+    return dtype_of(x) is not None and jnp.ndim(x) > 0
+
+
+def _is_key(x: Any) -> bool:
+    return isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)

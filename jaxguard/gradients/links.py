@@ -1,0 +1,121 @@
+"""Checked links for any `optax.chain`. Each validates its gradients and casts before arithmetic."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxguard._core.errors import GuardWarning
+from jaxguard.gradients.leaves import PyTree, checked_dtype, times, to_work_dtype
+from jaxguard.gradients.norms import global_norm, real_dtype
+from jaxguard.gradients.scalars import checked_scalar, require_scalar
+from jaxguard.gradients.validation import Gradients, validated
+
+
+def check_gradients() -> optax.GradientTransformationExtraArgs:
+    """Refuse gradients that do not fit their parameters, and pass the rest on untouched.
+
+    >>> import jaxguard
+    >>> tx, params = check_gradients(), {"w": jnp.ones((3, 1))}
+    >>> try:
+    ...     tx.update({"w": jnp.ones(3)}, tx.init(params), params)
+    ... except jaxguard.GuardError as error:
+    ...     print(error.message)
+    the gradient of params['w'] has shape (3,), not (3, 1)
+    """
+    link = _link(Gradients.marked)
+
+    def update(updates: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
+        result = link.update(updates, state, params, **extra)
+        if params is None:
+            advice = "check_gradients could check only dtypes: call update(grads, state, params)"
+            warnings.warn(advice, GuardWarning, stacklevel=2)
+        return result
+
+    return optax.GradientTransformationExtraArgs(link.init, update)
+
+
+def cast(dtype: DTypeLike) -> optax.GradientTransformationExtraArgs:
+    """Cast gradients to float32 or float64. Complex ones keep their imaginary parts."""
+    checked_dtype(dtype)
+
+    def convert(gradients: Gradients) -> Gradients:
+        work = checked_dtype(dtype)  # Again, because x64 may have been switched off since.
+        return gradients.map(lambda x: to_work_dtype(x, work))
+
+    return _link(convert)
+
+
+def scale(
+    factor: ArrayLike, dtype: DTypeLike | None = None
+) -> optax.GradientTransformationExtraArgs:
+    """Multiply gradients by `factor`, in `dtype`: by default float32, or a leaf's wider type.
+
+    >>> tx = scale(1024)
+    >>> tx.update(jnp.float16(300), tx.init(None))[0]
+    Array(307200., dtype=float32)
+    """
+    require_scalar(factor, "the factor", checked_dtype(dtype))
+    return _multiplying(lambda work: checked_scalar(factor, "the factor", work), dtype)
+
+
+def unscale(
+    divisor: ArrayLike, dtype: DTypeLike | None = None
+) -> optax.GradientTransformationExtraArgs:
+    """Divide gradients by a positive `divisor`, such as a loss scale. `dtype` is as in `scale`."""
+    require_scalar(divisor, "the divisor", checked_dtype(dtype), divisor=True)
+    return _multiplying(
+        lambda work: 1 / checked_scalar(divisor, "the divisor", work, divisor=True), dtype
+    )
+
+
+def clip_by_global_norm(max_norm: ArrayLike) -> optax.GradientTransformationExtraArgs:
+    """Scale gradients down to a global norm of at most `max_norm`, in float32 or wider.
+
+    >>> tx = clip_by_global_norm(1.0)
+    >>> [f"{x:.3f}" for x in tx.update(jnp.array([3e30, 4e30]), tx.init(None))[0]]
+    ['0.600', '0.800']
+    """
+    require_scalar(max_norm, "max_norm", divisor=True)
+
+    def clip(gradients: Gradients) -> Gradients:
+        gradients = gradients.map(lambda x: to_work_dtype(x, None))
+        leaves = list(gradients.proper().values())
+        limit = checked_scalar(max_norm, "max_norm", real_dtype(leaves), divisor=True)
+        clipped = _clipped(leaves, limit)
+        return gradients.replace(dict(zip(gradients.proper(), clipped, strict=True)))
+
+    return _link(clip)
+
+
+@jax.jit(inline=True)  # So that an eager call is one dispatch.
+def _clipped(leaves: list[jax.Array], limit: jax.Array) -> list[jax.Array]:
+    return list(map(global_norm(leaves).clipping(limit), leaves))
+
+
+def _multiplying(
+    factor_in: Callable[[Any], jax.Array], dtype: DTypeLike | None
+) -> optax.GradientTransformationExtraArgs:
+    def multiply(gradients: Gradients) -> Gradients:
+        work = checked_dtype(dtype)
+        gradients = gradients.map(lambda x: to_work_dtype(x, work))
+        factors = {
+            d: factor_in(d) for d in dict.fromkeys(x.dtype for x in gradients.proper().values())
+        }
+        # XLA merges successive factors, and 1e-20 * 1e-20 is 0. It cannot see through this select.
+        always = lax.optimization_barrier(jnp.array(True))
+        return gradients.map(lambda x: jnp.where(always, times(x, factors[x.dtype]), x))
+
+    return _link(multiply)
+
+
+def _link(transform: Callable[[Gradients], Gradients]) -> optax.GradientTransformationExtraArgs:
+    def update(updates: PyTree, state: Any, params: PyTree = None, **_: Any) -> tuple[PyTree, Any]:
+        return transform(validated(updates, params)).tree(), state
+
+    return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)

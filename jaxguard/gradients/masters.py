@@ -1,0 +1,37 @@
+"""Full-precision copies of half-precision parameters, in which small updates add up."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxguard.gradients.leaves import dtype_of, work_dtype
+
+
+def needs_master(parameter: Any, requested: Any) -> bool:
+    return bool(dtype_of(parameter).itemsize < work_dtype(parameter, requested).itemsize)
+
+
+def precise_value(parameter: jax.Array, master: jax.Array) -> jax.Array:
+    """The master where it still rounds to the parameter. Elsewhere the user has changed that."""
+    stored = parameter.astype(master.dtype)
+    return jnp.where(_rounded(master, parameter.dtype) == stored, master, stored)
+
+
+def step_towards(parameter: jax.Array, master: jax.Array) -> jax.Array:
+    """The update that takes the parameter to the value nearest to its master."""
+    return _rounded(master, parameter.dtype) - parameter.astype(master.dtype)
+
+
+def _rounded(x: jax.Array, dtype: Any) -> jax.Array:
+    """`x.astype(dtype).astype(x.dtype)`, which XLA is free to leave out."""
+    if jnp.iscomplexobj(x):
+        return lax.complex(_rounded(x.real, dtype), _rounded(x.imag, dtype))
+    narrow, wide = jnp.finfo(dtype), jnp.finfo(x.dtype)
+    normal = lax.reduce_precision(x, int(wide.nexp), int(narrow.nmant))
+    if narrow.nexp == wide.nexp:
+        return normal
+    # float16's subnormals, below 6e-5, are evenly spaced, and real weights lie among them.
+    spacing = float(narrow.smallest_subnormal)
+    return jnp.where(jnp.abs(x) < float(narrow.tiny), jnp.round(x / spacing) * spacing, normal)

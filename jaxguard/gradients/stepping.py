@@ -1,0 +1,181 @@
+"""One call of `guard`, on validated leaves: add the microbatch, and close a full window."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxguard.gradients.closing import Totals, close_window
+from jaxguard.gradients.leaves import PyTree, work_dtype
+from jaxguard.gradients.placement import made_varying
+from jaxguard.gradients.scalars import screened_weight, weighted
+from jaxguard.gradients.settings import Settings
+from jaxguard.gradients.state import GuardState, Outcome, WindowState
+
+
+class Microbatch(NamedTuple):
+    """`gradients` has an entry for each trainable leaf, `None` where it is absent."""
+
+    gradients: Sequence[jax.Array | None]
+    weight: Any
+    flush: Any
+    extra: Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Mode:
+    """What is fixed at trace time about a call.
+
+    Attributes:
+        applies: Whether to give the new parameters instead of the updates.
+        has_params: Whether the caller passed parameters, or only their shapes are known.
+        adds: False when a window is closed without a further microbatch.
+    """
+
+    applies: bool
+    has_params: bool = True
+    adds: bool = True
+
+
+def step(
+    settings: Settings, mode: Mode, state: GuardState, batch: Microbatch, params: PyTree
+) -> tuple[list[jax.Array], GuardState]:
+    """The update, or the new value, of each leaf of the trainable `params`; and the new state."""
+    leaves, treedef = jax.tree.flatten(jax.tree.map(jnp.asarray, params))
+    weight, invalid = _weight(settings, batch, state.history.last_grad_norm.dtype)
+    history = state.history._replace(
+        last_outcome=jnp.full_like(state.history.last_outcome, Outcome.ACCUMULATED.value),
+        invalid_weights=state.history.invalid_weights + _over_devices(settings, invalid),
+    )
+    state = state._replace(history=history)
+    gradients = [
+        None if x is None else jnp.asarray(x, work_dtype(parameter, settings.dtype))
+        for x, parameter in zip(batch.gradients, leaves, strict=True)
+    ]
+    extra = dict(batch.extra)
+    value = extra.pop("value", None)
+    value = None if value is None else jnp.asarray(value, weight.dtype)
+
+    def close(state: GuardState, totals: Totals) -> tuple[list[jax.Array], GuardState]:
+        given = leaves if mode.has_params else None
+        updates, state = close_window(settings, state, totals, treedef, given, extra)
+        return _applied(leaves, updates) if mode.applies else updates, state
+
+    if state.window is None:
+        return close(state, _single(settings, gradients, leaves, weight, value))
+
+    window = _added(settings, state.window, gradients, weight, value) if mode.adds else state.window
+    every = settings.every(history.applied_steps) if callable(settings.every) else settings.every
+    count = window.window_microbatches
+    due = (count > 0) & (
+        ~(count < jnp.ceil(every).astype(count.dtype)) | jnp.asarray(batch.flush, bool)
+    )
+    # Updates are written over the sums, which are spent by then, so no buffer is allocated.
+    # Sums that differ by device have another type than the updates, and cannot take them.
+    in_place = not mode.applies and not settings.axis_names
+    sums = jax.tree.leaves(window.window_sums)
+    rest = state._replace(window=None, leaf_names=None)  # type: ignore[arg-type]
+
+    def finish() -> tuple[list[jax.Array], GuardState]:
+        undeliverable = _flags([x is None and not mode.applies for x in gradients])
+        totals = Totals(
+            sums=[_over_devices(settings, x[0]) for x in sums] if settings.axis_names else sums,
+            divisor=window.window_weight,
+            value=None if value is None else window.window_value / window.window_weight,
+            present=window.window_leaves[: len(sums)],
+            stranded=window.window_leaves & undeliverable,
+        )
+        return close(rest, totals)
+
+    def wait() -> tuple[list[jax.Array], GuardState]:
+        if mode.applies:
+            return leaves, rest
+        return sums if in_place else [_zeros(settings, x) for x in leaves], rest
+
+    results, rest = lax.cond(due, finish, wait)
+    window = window._replace(window_microbatches=jnp.where(due, 0, count))
+    if in_place:
+        window = window._replace(window_sums=jax.tree.unflatten(treedef, results))
+        results = [jnp.where(due, x, 0) for x in results]
+    return results, rest._replace(window=window, leaf_names=state.leaf_names)
+
+
+def _weight(settings: Settings, batch: Microbatch, dtype: Any) -> tuple[jax.Array, jax.Array]:
+    weight, invalid = screened_weight(1 if batch.weight is None else batch.weight, dtype)
+    weight, invalid = made_varying((weight, invalid.astype(jnp.int32)), settings.axis_names)
+    return weight, invalid
+
+
+def _over_devices(settings: Settings, x: jax.Array) -> jax.Array:
+    total: jax.Array = lax.psum(x, settings.axis_names) if settings.axis_names else x
+    return total
+
+
+def _single(
+    settings: Settings,
+    gradients: Sequence[jax.Array | None],
+    params: Sequence[jax.Array],
+    weight: jax.Array,
+    value: jax.Array | None,
+) -> Totals:
+    """The totals of a window of one microbatch."""
+
+    def total(x: jax.Array) -> jax.Array:
+        return _over_devices(settings, weighted(x, weight)) if settings.axis_names else x
+
+    # On one device the gradient is its own mean, and the weight only says whether it counts.
+    divisor = _over_devices(settings, weight) if settings.axis_names else jnp.sign(weight)
+    pairs = zip(gradients, params, strict=True)
+    return Totals(
+        sums=[_zeros(settings, parameter) if x is None else total(x) for x, parameter in pairs],
+        divisor=divisor,
+        value=None if value is None else total(value) / divisor,
+        present=[x is not None for x in gradients],
+        stranded=False,
+    )
+
+
+def _added(
+    settings: Settings,
+    window: WindowState,
+    gradients: Sequence[jax.Array | None],
+    weight: jax.Array,
+    value: jax.Array | None,
+) -> WindowState:
+    is_open = window.window_microbatches > 0
+
+    def plus(total: jax.Array, x: jax.Array | None) -> jax.Array:
+        # Stale sums are dropped here, as they are read, which saves a pass to clear them.
+        kept = jnp.where(is_open, total, 0)
+        return kept if x is None else kept + x.reshape(total.shape)
+
+    def term(x: jax.Array | None) -> jax.Array | None:
+        return weighted(x, weight) if settings.weighted and x is not None else x
+
+    sums, treedef = jax.tree.flatten(window.window_sums)
+    value = None if value is None else _over_devices(settings, weighted(value, weight))
+    present = _flags([x is not None for x in gradients])
+    return WindowState(
+        window_sums=jax.tree.unflatten(treedef, map(plus, sums, map(term, gradients))),
+        window_microbatches=window.window_microbatches + 1,
+        window_weight=plus(window.window_weight, _over_devices(settings, weight)),
+        window_value=plus(window.window_value, value),
+        window_leaves=(is_open & window.window_leaves) | present,
+    )
+
+
+def _applied(params: Sequence[jax.Array], updates: Sequence[jax.Array]) -> list[jax.Array]:
+    return [x + update.astype(x.dtype) for x, update in zip(params, updates, strict=True)]
+
+
+def _zeros(settings: Settings, parameter: jax.Array) -> jax.Array:
+    return jnp.zeros_like(parameter, work_dtype(parameter, settings.dtype))
+
+
+def _flags(values: Sequence[bool]) -> np.ndarray[Any, Any]:
+    """One flag for each slot of the state's per-leaf vectors, of which there is at least one."""
+    return np.array(values or [False])
