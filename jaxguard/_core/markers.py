@@ -10,11 +10,12 @@ Parameters of the equation:
 """
 
 import dataclasses
+from collections.abc import Hashable
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, TypeVar, cast
 
 import jax
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, no_effects
 from jax.interpreters import ad, batching, mlir
 
 Value = TypeVar("Value")
@@ -27,9 +28,19 @@ GUARD_UPDATES_SCOPE = "jaxguard.updates"
 
 @dataclasses.dataclass(frozen=True)
 class Tag:
-    """The base of all tags. Subclasses add hashable fields."""
+    """The base of all tags. Subclasses add hashable fields.
+
+    Attributes:
+        follows_gradient: Whether the value's tangent and cotangent are marked too.
+        outlives_result: Whether the marker stays when nothing uses its result. It then has an
+            effect, which slows every call: remove such markers before compiling.
+    """
 
     follows_gradient: ClassVar[bool] = False
+    outlives_result: ClassVar[bool] = False
+
+    def reached(self, phase: str) -> None:
+        """Called when a marker with this tag is compiled, or runs eagerly."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,11 +64,16 @@ class Gradient(Tag):
 
 _listeners = jax.make_user_context(frozenset())
 marker_p = Primitive("jaxguard_marker")
+# JAX allows its debugging effect everywhere: in loops, under remat and in derivative rules.
+_KEEP = frozenset({jax.debug.DebugEffect()})
 
 
-def listening(*tag_types: type[Tag]) -> AbstractContextManager[None]:
-    """Within this context, tags of these types are bound too."""
-    return cast(AbstractContextManager[None], _listeners(_listeners.value | set(tag_types)))
+def listening(*tag_types: type[Tag], key: Hashable = None) -> AbstractContextManager[None]:
+    """Within this context, tags of these types are bound too.
+
+    Traces made under another `key` are not reused, for a listener that must see them being made.
+    """
+    return cast(AbstractContextManager[None], _listeners(_listeners.value | {*tag_types, key}))
 
 
 def is_listening(tag_type: type[Tag]) -> bool:
@@ -93,9 +109,18 @@ def _batch(operands: Any, axes: Any, *, tag: Tag, phase: str, mapped: Any) -> tu
     return marker_p.bind(*operands, tag=tag, phase=phase, mapped=mapped), axes[0]
 
 
-marker_p.def_impl(lambda x, *_, **__: x)
-marker_p.def_abstract_eval(lambda x, *_, **__: x)
-mlir.register_lowering(marker_p, lambda _context, x, *_, **__: [x])
+def _identity(x: Value, *_: Any, tag: Tag, phase: str, mapped: Any) -> Value:
+    tag.reached(phase)
+    return x
+
+
+def _abstract_eval(x: Any, *_: Any, tag: Tag, phase: str, mapped: Any) -> tuple[Any, Any]:
+    return x, _KEEP if tag.outlives_result and phase == "value" else no_effects
+
+
+marker_p.def_impl(_identity)
+marker_p.def_effectful_abstract_eval(_abstract_eval)
+mlir.register_lowering(marker_p, lambda _context, *xs, **params: [_identity(*xs, **params)])
 ad.primitive_jvps[marker_p] = _jvp
 ad.primitive_transposes[marker_p] = _transpose
 batching.primitive_batchers[marker_p] = _batch

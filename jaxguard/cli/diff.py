@@ -1,0 +1,27 @@
+"""`jaxguard diff`: a recorded run beside a baseline."""
+
+import argparse
+
+from jaxguard.cli.output import print_report
+from jaxguard.recording import compare_runs, read_run
+from jaxguard.recording.comparison import NORM_FACTOR
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("baseline", metavar="BASELINE", help="the trace of the run that is known")
+    parser.add_argument("trace", metavar="TRACE", help="the trace of the run to judge")
+    parser.add_argument("--json", action="store_true", help="print the differences as JSON")
+    parser.add_argument(
+        "--norm-factor",
+        type=float,
+        default=NORM_FACTOR,
+        metavar="N",
+        help="report typical norms that grew or shrank N times (default: %(default)g)",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    runs = read_run(arguments.baseline), read_run(arguments.trace)
+    report = compare_runs(*runs, norm_factor=arguments.norm_factor)
+    print_report(report, as_json=arguments.json)
+    return int(bool(report.errors or report.warnings))

@@ -1,0 +1,71 @@
+"""Which markers of a program are measured, and under what names."""
+
+import collections
+from typing import Any
+
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
+
+from jaxguard._core import markers
+from jaxguard._core.walker import walk
+from jaxguard.recording.observing import Measured
+from jaxguard.recording.records import Column, Role
+from jaxguard.recording.statistics import is_measurable
+
+
+def is_probe(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` is a marker that was bound only to be measured."""
+    return eqn.primitive is markers.marker_p and isinstance(
+        eqn.params["tag"], Measured | markers.Gradient
+    )
+
+
+def assign_columns(jaxpr: Any) -> tuple[dict[int, Column], list[Column]]:
+    """The column of each marker to measure, by its equation's `id`, and the missing gradients."""
+    probes = [eqn for eqn, _ in walk(jaxpr) if is_probe(eqn)]
+    received, missing = _received_gradients(probes)
+    # Observed parameters would count twice if a transform receives their gradients too.
+    taken = {column.id for column in (*received.values(), *missing)}
+    observed = [eqn for eqn in probes if isinstance(eqn.params["tag"], Measured)]
+    columns = {}
+    for eqn in observed:
+        column, phase = eqn.params["tag"].column, eqn.params["phase"]
+        if phase == "cotangent":
+            column = Column(column.id, Role.GRADIENT)
+        repeated = column.role == Role.GRADIENT and column.id in taken
+        if phase != "tangent" and not repeated and is_measurable(_dtype(eqn)):
+            columns[id(eqn)] = column
+    missing += [column for column in _without_cotangent(observed) if column.id not in taken]
+    return columns | received, missing
+
+
+def _dtype(probe: Any) -> Any:
+    return probe.outvars[0].aval.dtype
+
+
+def _received_gradients(probes: list[JaxprEqn]) -> tuple[dict[int, Column], list[Column]]:
+    """The gradients that reach `guard` or `check_gradients`. A second optimizer's are numbered."""
+    columns, missing = {}, []
+    seen: collections.Counter[str] = collections.Counter()
+    marked: set[int] = set()
+    for eqn in probes:
+        tag = eqn.params["tag"]
+        if not isinstance(tag, markers.Gradient):
+            continue
+        if tag.absent:
+            missing.append(Column(tag.path, Role.MISSING_GRADIENT))
+        elif id(eqn.invars[0]) not in marked and is_measurable(_dtype(eqn)):
+            seen[tag.path] += 1
+            number = f" ({seen[tag.path]})" if seen[tag.path] > 1 else ""
+            columns[id(eqn)] = Column(tag.path + number, Role.GRADIENT)
+        marked.update(map(id, (eqn.invars[0], eqn.outvars[0])))
+    return columns, list(dict.fromkeys(missing))
+
+
+def _without_cotangent(observed: list[JaxprEqn]) -> list[Column]:
+    """The float leaves that get no gradient, in observed pytrees whose other leaves do."""
+    reached = {eqn.params["tag"] for eqn in observed if eqn.params["phase"] == "cotangent"}
+    trees = {tag.tree for tag in reached}
+    floats = [e.params["tag"] for e in observed if jnp.issubdtype(_dtype(e), jnp.inexact)]
+    unreached = dict.fromkeys(tag for tag in floats if tag.tree in trees and tag not in reached)
+    return [Column(tag.column.id, Role.MISSING_GRADIENT) for tag in unreached]

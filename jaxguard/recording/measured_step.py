@@ -1,0 +1,155 @@
+"""A step compiled again with one more result: the statistics of what it observes."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from jaxguard import gradients
+from jaxguard._core import markers
+from jaxguard._core.paths import named_arguments, named_leaves
+from jaxguard._core.versions_recording import dispatch_cache_size
+from jaxguard._core.walker import Body
+from jaxguard.recording.harvest import harvest, specified
+from jaxguard.recording.observing import ARRAYS, Measured
+from jaxguard.recording.records import Column, Role
+from jaxguard.recording.signatures import Convention, unboxed
+
+_MOST_JITS = 256
+
+Statics: TypeAlias = tuple[tuple[int, type, Any], ...]
+"""The position, type and value of each leaf that is not traced. The type tells 1 from `True`."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Measurements:
+    """A row of statistics for each column. The device may still be computing them."""
+
+    rows: jax.Array
+    columns: tuple[Column, ...] = dataclasses.field(metadata={"static": True})
+
+    @property
+    def are_ready(self) -> bool:
+        return bool(self.rows.is_ready())  # type: ignore[attr-defined]
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Skeleton:
+    """A pytree without its traced leaves."""
+
+    structure: Any
+    statics: Statics
+
+    def filled(self, arrays: Sequence[Any]) -> Any:
+        leaves = list(arrays)
+        for position, _, value in self.statics:
+            leaves.insert(position, unboxed(value))
+        return self.structure.unflatten(leaves)
+
+
+def _split(tree: Any, traces: Callable[[type], bool]) -> tuple[list[Any], _Skeleton]:
+    leaves, structure = jax.tree.flatten(tree)
+    static = {leaf_type for leaf_type in set(map(type, leaves)) if not traces(leaf_type)}
+    if not static:
+        return leaves, _Skeleton(structure, ())
+    statics = tuple((i, type(unboxed(x)), x) for i, x in enumerate(leaves) if type(x) in static)
+    return [x for x in leaves if type(x) not in static], _Skeleton(structure, statics)
+
+
+class MeasuredStep:
+    """Calls a step through a `jax.jit` that donates and places what the step's own would."""
+
+    def __init__(self, convention: Convention, result: str, all_values: bool) -> None:
+        self._convention, self._result, self._all_values = convention, result, all_values
+        self._jits: dict[_Skeleton, Callable[..., Any]] = {}
+
+    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Measurements]:
+        arrays, skeleton = _split(self._convention.boxed(args, kwargs), self._convention.traces)
+        with markers.listening(Measured, markers.Gradient):
+            jitted = self._jits.get(skeleton) or self._add_jit(skeleton, arrays)
+            results, result_skeleton, measurements = jitted(*arrays)
+        return result_skeleton.filled(results), measurements
+
+    def cache_size(self) -> int:
+        return sum(dispatch_cache_size(jitted) or 0 for jitted in self._jits.values())
+
+    def _add_jit(self, skeleton: _Skeleton, arrays: Sequence[Any]) -> Callable[..., Any]:
+        marked = jax.jit(functools.partial(self._marked_step, skeleton))
+
+        def measured(*inputs: Any) -> tuple[list[Any], _Skeleton, Measurements]:
+            traced = marked.trace(*inputs)
+            results, columns, rows = harvest(Body.of(traced.jaxpr), inputs)
+            return results, traced.out_info[1], Measurements(rows, tuple(columns))
+
+        measured.__name__ = getattr(self._convention.fn, "__name__", "step")
+        if len(self._jits) == _MOST_JITS:
+            del self._jits[next(iter(self._jits))]
+        self._jits[skeleton] = jax.jit(measured, **_jit_options(marked.trace(*arrays).jaxpr.jaxpr))
+        return self._jits[skeleton]
+
+    def _marked_step(self, skeleton: _Skeleton, *arrays: Any) -> tuple[list[Any], _Skeleton]:
+        fn = self._convention.fn
+        args, kwargs = skeleton.filled(arrays)
+        before = [
+            leaf for name, x in named_arguments(fn, args, kwargs) for leaf in named_leaves(x, name)
+        ]
+        result = fn(*args, **kwargs)
+        _refuse_mutation(before, jax.tree.leaves((args, kwargs)))
+        if self._all_values:
+            _mark_values(before)
+        self._mark_result(result)
+        return _split(result, lambda leaf_type: issubclass(leaf_type, ARRAYS))
+
+    def _mark_result(self, result: Any) -> None:
+        leaves = named_leaves(result, self._result, lambda x: isinstance(x, gradients.GuardState))
+        for path, leaf in leaves:
+            if isinstance(leaf, gradients.GuardState):
+                status = gradients.status(leaf)
+                markers.mark(status.loss_scale.max(), Measured(Column(path, Role.LOSS_SCALE)))
+                markers.mark(status.skipped, Measured(Column(path, Role.SKIPPED)))
+        _mark_values([(path, x) for path, x in leaves if self._all_values or _is_float_scalar(x)])
+
+
+def _is_float_scalar(x: Any) -> bool:
+    return isinstance(x, jax.Array) and x.ndim == 0 and jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def _mark_values(leaves: Sequence[tuple[str, Any]]) -> None:
+    for path, leaf in leaves:
+        if isinstance(leaf, jax.Array):
+            markers.mark(leaf, Measured(Column(path, Role.VALUE)))
+
+
+def _refuse_mutation(before: Sequence[tuple[str, Any]], after: Sequence[Any]) -> None:
+    """The step gets copies of its arguments' containers, so a change in place would be lost."""
+    for (path, old), new in itertools.zip_longest(before, after, fillvalue=("an argument", None)):
+        if old is not new:
+            raise TypeError(
+                f"the step changes {path} in place, which a Recorder with values would lose: "
+                "return the new value (for Flax NNX, use nnx.split and nnx.merge), "
+                "or record without values"
+            )
+
+
+def _jit_options(jaxpr: Any) -> dict[str, Any]:
+    """What the jits directly in `jaxpr` ask of its inputs and results, for the one around them."""
+    donated: set[int] = set()
+    shardings: dict[int, Any] = {}
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name == "jit":
+            donated |= set(map(id, itertools.compress(eqn.invars, eqn.params["donated_invars"])))
+            asked = specified([*eqn.params["in_shardings"], *eqn.params["out_shardings"]])
+            shardings |= {
+                id(v): s for v, s in zip([*eqn.invars, *eqn.outvars], asked, strict=True) if s
+            }
+    return {
+        "donate_argnums": [i for i, var in enumerate(jaxpr.invars) if id(var) in donated],
+        "in_shardings": [shardings.get(id(var)) for var in jaxpr.invars],
+        "out_shardings": ([shardings.get(id(var)) for var in jaxpr.outvars], None, None),
+    }

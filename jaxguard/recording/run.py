@@ -1,0 +1,127 @@
+"""A run, built from its records one at a time, whether they are live or from files."""
+
+import dataclasses
+import struct
+from collections.abc import Iterable
+
+from jaxguard._core.findings import Finding, Severity
+from jaxguard._core.kinds import TensorConflictKind
+from jaxguard.recording.audit import Audit, audit
+from jaxguard.recording.conflicts import Conflict, Ledger
+from jaxguard.recording.recompiles import recompiled
+from jaxguard.recording.records import (
+    LARGEST_STEP,
+    Columns,
+    Header,
+    Observation,
+    Recompile,
+    Record,
+    Role,
+    Statistic,
+    Step,
+    Values,
+)
+from jaxguard.recording.run_report import RunReport, Totals
+from jaxguard.recording.value_log import Series, ValueLog
+
+MOST_RECOMPILES = 100
+"""How many are kept with their causes. Later ones are counted."""
+
+
+@dataclasses.dataclass
+class _Stream:
+    """The records that follow one header. `series` also has where each one's skip flags are."""
+
+    process: int = 0
+    steps: int = 0
+    recompiles: int = 0
+    recompile_seconds: float = 0.0
+    skipped: int = 0
+    series: dict[int, tuple[Series, list[int]]] = dataclasses.field(default_factory=dict)
+
+
+class Run:
+    """All that is kept of a run. Its size depends on the tensors, and not on the steps."""
+
+    def __init__(self) -> None:
+        self.ledger = Ledger()
+        self.values = ValueLog()
+        self.recompiles: list[Recompile] = []
+        self.notes: list[Finding] = []
+        self._first_step, self._last_step = LARGEST_STEP, 0
+        self.headers: list[Header] = []
+        self._streams = [_Stream()]
+
+    @property
+    def step_range(self) -> tuple[int, int]:
+        """The first step and the last."""
+        return min(self._first_step, self._last_step), self._last_step
+
+    def add(self, record: Record) -> None:
+        stream = self._streams[-1]
+        match record:
+            case Step():
+                stream.steps += 1
+                self._first_step = min(self._first_step, record.step)
+                self._last_step = max(self._last_step, record.step)
+            case Values():
+                self._add_values(record, stream)
+            case Observation():
+                self.observe(record)
+            case Recompile():
+                stream.recompiles += 1
+                stream.recompile_seconds += record.seconds
+                if len(self.recompiles) < MOST_RECOMPILES:
+                    self.recompiles.append(record)
+            case Columns():
+                flags = [
+                    i for i, column in enumerate(record.columns) if column.role == Role.SKIPPED
+                ]
+                stream.series[record.number] = self.values.series(record.columns), flags
+            case Header():
+                self._begin(record)
+
+    def observe(self, observation: Observation) -> list[TensorConflictKind]:
+        """Add an observation, and return the attributes of which it told something new."""
+        return self.ledger.add(observation, self._streams[-1].process)
+
+    def conflicts(self, ids: Iterable[str] | None = None) -> list[Conflict]:
+        return self.ledger.conflicts(ids, processes=len(self.headers) > 1)
+
+    def report(self) -> RunReport:
+        streams = self._streams
+        totals = Totals(
+            len(self.headers),
+            max(stream.steps for stream in streams),
+            len(self.ledger.sightings),
+            max(stream.recompiles for stream in streams),
+            max(stream.recompile_seconds for stream in streams),
+        )
+        result: Audit | None = None
+        found: list[Finding] = []
+        if any(header.values for header in self.headers):
+            result, found = audit(self.values.summaries(), max(s.skipped for s in streams))
+        # Processes run one program, and so recompile together.
+        recompiles = {(r.step, r.function, r.causes): r for r in self.recompiles}.values()
+        findings = [*found, *self.conflicts(), *map(recompiled, recompiles), *self.notes]
+        findings.sort(key=lambda finding: list(Severity).index(finding.severity))
+        return RunReport(findings, totals, result)
+
+    def _begin(self, header: Header) -> None:
+        # Recorders that did not know of each other are all process 0: number them as they come.
+        process = header.process if header.processes > 1 else len(self.headers)
+        self.headers.append(header)
+        self._streams.append(_Stream(process))
+        self.ledger.may_vary |= header.may_vary
+        self.ledger.ignore |= set(header.ignore)
+
+    def _add_values(self, values: Values, stream: _Stream) -> None:
+        if values.columns not in stream.series:
+            raise ValueError(
+                f"no record of columns with the number {values.columns} comes before it"
+            )
+        series, flags = stream.series[values.columns]
+        self.values.add(series, values.step, values.data)
+        for flag in flags:
+            offset = 4 * (flag * len(Statistic) + Statistic.MAX)
+            stream.skipped += struct.unpack_from("<f", values.data, offset)[0] > 0

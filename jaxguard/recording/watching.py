@@ -1,0 +1,168 @@
+"""Calling a step, and learning its metadata whenever that can have changed.
+
+JAX already looks at every leaf of a jitted function's arguments. So they are read only when it
+compiles or its dispatch cache grows, and a steady step pays nothing for each leaf.
+"""
+
+import collections
+import contextvars
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from jaxguard._core import markers, versions_recording as versions
+from jaxguard._core.errors import TensorConflictError
+from jaxguard._core.meta import TensorMeta
+from jaxguard._core.paths import named_leaves
+from jaxguard._core.source import caller_source
+from jaxguard.recording.journal import Journal
+from jaxguard.recording.measured_step import MeasuredStep
+from jaxguard.recording.observing import ARRAYS, Site, received_meta, sightings
+from jaxguard.recording.records import Recompile, Step
+from jaxguard.recording.signatures import Convention, Signature, explain
+
+_MOST_SIGNATURES = 16
+_MOST_CAUSES = 100
+
+
+@dataclasses.dataclass
+class _Call:
+    """One call in progress. `spans` are the times at which JAX traced, lowered or compiled."""
+
+    step: int
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    watcher: "Watcher"
+    signature: Signature | None = None
+    compiled: bool = False
+    spans: list[tuple[float, float]] = dataclasses.field(default_factory=list)
+    sites: dict[Site, set[str]] = dataclasses.field(default_factory=dict)
+
+
+_current_call: contextvars.ContextVar[_Call | None] = contextvars.ContextVar("call", default=None)
+
+
+def _on_jax_event(event: str, start_time: float, end_time: float, **_: Any) -> None:
+    call = _current_call.get()
+    if call and event in (versions.TRACE_EVENT, versions.LOWERING_EVENT, versions.COMPILE_EVENT):
+        while call.spans and call.spans[-1][0] >= start_time:  # Those were part of this one.
+            call.spans.pop()
+        call.spans.append((start_time, end_time))
+        if event != versions.TRACE_EVENT:
+            call.compiled = True
+            call.watcher.read_arguments(call)  # Now, while donated ones still exist.
+
+
+jax.monitoring.register_event_time_span_listener(_on_jax_event)
+
+
+class Watcher:
+    """Runs one function for a recorder. `result` is the root of its results' paths."""
+
+    def __init__(
+        self, fn: Callable[..., Any], name: str, result: str, journal: Journal, values: bool | str
+    ) -> None:
+        self._convention = Convention(fn)
+        self._name, self._result, self._journal = name, result, journal
+        self._measured = MeasuredStep(self._convention, result, values == "all") if values else None
+        self._signatures: collections.deque[Signature] = collections.deque(maxlen=_MOST_SIGNATURES)
+        self._outlines: dict[str, Any] = {}
+        self._cache_key = object()  # Not `self`, which JAX's caches would keep alive.
+
+    def __call__(self, step: int, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        call = _Call(step, args, kwargs, self)
+        if self._has_changed("arguments", (args, kwargs)):
+            self.read_arguments(call)
+        cache_size = self._cache_size()
+        result = self._run(call)
+        self._journal.add(Step(step))
+        try:
+            self._finish(call, result, is_new=call.compiled or self._cache_size() != cache_size)
+        except TensorConflictError as error:
+            error.result = result  # type: ignore[attr-defined]  # The arguments may be donated.
+            raise
+        return result
+
+    def read_arguments(self, call: _Call) -> None:
+        if call.signature is None:
+            call.signature = Signature.of(self._convention, call.args, call.kwargs)
+            self._journal.add_tensors(call.step, _here(call.signature.traced.items()))
+
+    def _run(self, call: _Call) -> Any:
+        outer_call, outer_sites = _current_call.set(call), sightings.set(call.sites)
+        try:
+            with markers.listening(Site, key=self._cache_key):
+                if self._measured is None:
+                    return self._convention.fn(*call.args, **call.kwargs)
+                result, measurements = self._measured(call.args, call.kwargs)
+        finally:
+            _current_call.reset(outer_call)
+            sightings.reset(outer_sites)
+        self._journal.add_measurements(call.step, measurements)
+        return result
+
+    def _finish(self, call: _Call, result: Any, is_new: bool) -> None:
+        if is_new:
+            self.read_arguments(call)
+        if call.signature:
+            if call.compiled and self._signatures:
+                self._explain_compilation(call, call.signature)
+            self._signatures.appendleft(call.signature)
+        if self._has_changed("result", result) or is_new or call.sites:
+            self._journal.add_tensors(
+                call.step, [*_settled(call.sites), *self._result_sites(result)]
+            )
+
+    def _cache_size(self) -> int | None:
+        if self._measured:
+            return self._measured.cache_size()
+        return versions.dispatch_cache_size(self._convention.fn)
+
+    def _has_changed(self, name: str, tree: Any) -> bool:
+        """For a plain function, which need not compile anything when its arrays change."""
+        if self._convention.is_compiled:
+            return False
+        leaves, structure = jax.tree.flatten(tree)
+        previous, self._outlines[name] = (
+            self._outlines.get(name),
+            (structure, *map(_outline, leaves)),
+        )
+        return bool(previous != self._outlines[name])
+
+    def _result_sites(self, result: Any) -> list[Site]:
+        leaves = named_leaves(result, self._result)
+        return _here((path, received_meta(x)) for path, x in leaves if isinstance(x, ARRAYS))
+
+    def _explain_compilation(self, call: _Call, signature: Signature) -> None:
+        causes, expected = explain(signature, self._signatures, self._journal.header.may_vary)
+        seconds = sum(end - start for start, end in call.spans)
+        kept = tuple(causes[:_MOST_CAUSES])
+        self._journal.add(
+            Recompile(call.step, self._name, seconds, kept, expected, caller_source())
+        )
+
+
+def _outline(leaf: Any) -> Any:
+    if isinstance(leaf, jax.Array):
+        return leaf.aval, getattr(leaf, "sharding", None)
+    return (leaf.dtype, leaf.shape) if isinstance(leaf, ARRAYS) else type(leaf)
+
+
+def _here(metas: Iterable[tuple[str, TensorMeta]]) -> list[Site]:
+    source = caller_source()
+    return [Site(path, meta, source) for path, meta in metas]
+
+
+def _settled(sites: Mapping[Site, set[str]]) -> Iterator[Site]:
+    """The sites of a finished call, with what the program showed of their gradients."""
+    in_program = {(site.name, site.source) for site, phases in sites.items() if phases}
+    for site, phases in sites.items():
+        if phases:
+            flows = not phases.isdisjoint(("tangent", "cotangent"))
+            meta = dataclasses.replace(site.meta, requires_grad=flows)
+            yield dataclasses.replace(site, meta=meta)
+        # JAX drops some traces, such as a loop's first with a weakly typed carry.
+        elif (site.name, site.source) not in in_program:
+            yield site

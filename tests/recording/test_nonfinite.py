@@ -1,0 +1,147 @@
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxguard as jg
+from tests.recording.helpers import both_axis_types, cpu_mesh, line_of, on
+
+X = np.array([2.0, 0.0, -1.0, 4.0], np.float32)
+MASK = np.tril(np.ones((4, 4), bool))
+
+
+def origin(fn, *args, **options):
+    report = jg.find_nonfinite(fn, *args, **options)
+    assert not report.ok
+    [finding] = report.findings
+    return finding
+
+
+def attention(x, mask=MASK, bias=lambda: 0):
+    scores = jnp.where(mask, x[:, None] * x, -jnp.inf)
+    return jax.nn.softmax(scores + bias()) @ x
+
+
+def test_the_first_operation_is_named_with_its_line_and_inputs():
+    def loss(x):
+        y = jnp.log(x)
+        return {"fine": x, "loss": jnp.sqrt(x - 9).sum() + (y / y).sum()}
+
+    found = origin(loss, X)
+    assert (found.operation, found.phase, found.turns) == ("log", "forward", ())
+    assert line_of(found.source) == "y = jnp.log(x)"
+    assert [(r.type, r.min, r.max) for r in found.inputs] == [("f32[4]", -1, 4)]
+    assert found.results == ("result['loss']",)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        attention,
+        jax.grad(lambda x: attention(x).sum()),
+        lambda x: jnp.where(x > 0, jnp.log(x), 0),
+        lambda x: jnp.nan_to_num(1 / x),
+        lambda x: jnp.log(x)[0],
+    ],
+)
+def test_what_is_masked_away_is_no_finding(fn):
+    assert jg.find_nonfinite(fn, X).findings == ()
+
+
+@pytest.mark.parametrize(
+    ("fn", "operation"),
+    [
+        (lambda x: attention(x, bias=lambda: jnp.sqrt(x)), "sqrt"),
+        (lambda x: jnp.where(x > 0, jnp.log(x), jnp.sqrt(x)), "sqrt"),
+        (lambda x: jnp.concatenate([1 / x, jnp.sqrt(x)])[2:], "sqrt"),
+        (lambda x: jnp.nan_to_num(1 / x, posinf=0) + jnp.sqrt(x), "sqrt"),
+        (lambda x: jnp.exp(-jnp.sqrt(jnp.where(MASK[2], x, jnp.inf))), "sqrt"),
+        (lambda x: jnp.exp(99 * x).sum() + jnp.sqrt(x).sum(), "exp"),
+        (lambda x: jnp.sqrt(x)[2] / x[1], "sqrt"),
+        (lambda x: attention(x) + jnp.log(jnp.sqrt(x) - 1.5)[2], "sqrt"),
+        (lambda x: attention(x, bias=lambda: jnp.exp(30 * x)), "exp"),
+        (lambda x: (1e5 * x).astype(jnp.float16), "convert_element_type"),
+        (lambda x: jnp.sqrt(x.astype(jnp.bfloat16)) + 1, "sqrt"),
+    ],
+)
+def test_only_values_that_reach_a_result_are_blamed(fn, operation):
+    assert origin(fn, X).operation == operation
+
+
+def test_a_row_that_is_all_masked_blames_the_mask_and_shows_where_it_became_nan():
+    found = origin(attention, X, np.tril(MASK, -1))
+    assert (found.operation, line_of(found.source)[:18]) == ("constant", "scores = jnp.where")
+    assert any(note.startswith("sub makes NaN of it") for note in found.notes)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint], ids=["", "jit", "remat"])
+@pytest.mark.parametrize("differentiate", [jax.grad, jax.value_and_grad])
+@pytest.mark.parametrize(
+    ("loss", "phase"),
+    [
+        (lambda x: jnp.sqrt(x**2).sum(), "backward"),
+        (lambda x: jnp.linalg.norm(x[1:2]), "backward"),
+        (lambda x: jnp.where(x > 0, jnp.log(x), 0).sum(), "backward"),
+        (lambda x: (jnp.log(x) ** 2).sum(), "forward"),
+    ],
+    ids=["sqrt", "norm", "where", "log"],
+)
+def test_the_pass_is_that_of_the_mathematics(loss, phase, differentiate, wrap):
+    found = origin(differentiate(wrap(loss)), X)
+    assert (found.phase, found.source.line) == (phase, loss.__code__.co_firstlineno)
+
+
+def test_loops_give_their_turns():
+    def nested(xs):
+        return lax.map(lambda x: lax.scan(lambda c, v: (c + 1 / v, c), 0.0, x)[0], xs)
+
+    def countdown(x):
+        return lax.while_loop(lambda s: s[0] > -3, lambda s: (s[0] - 1, s[1] / s[0]), (x, 1.0))
+
+    assert origin(nested, np.stack([X + 9, X + 9, X])).turns == (2, 1)
+    assert origin(countdown, 3.0).turns == (3,)
+    assert origin(jax.vmap(countdown), np.array([-2.0, 5.0], np.float32)).turns == (5,)
+    found = origin(jax.grad(lambda xs: lax.map(lambda x: jnp.sqrt(x**2), xs).sum()), X)
+    assert (found.turns, found.phase) == ((1,), "backward")
+
+
+def test_a_turn_whose_result_is_dropped_is_passed_over():
+    assert origin(lambda xs: lax.map(jnp.log, xs)[2:], X).turns == (2,)
+
+
+def test_only_the_branch_that_runs_counts():
+    def branch(x, flag):
+        return lax.cond(flag, jnp.log, jnp.sqrt, x)
+
+    assert [origin(branch, X, flag).operation for flag in (True, False)] == ["log", "sqrt"]
+
+
+def test_an_argument_is_blamed_only_if_it_reaches_a_result():
+    batch = {"mask": np.float32(-np.inf), "x": np.array([1, np.nan], np.float32)}
+    found = origin(lambda batch: jnp.exp(batch["mask"]) + batch["x"], batch)
+    assert (found.operation, found.path) == ("argument", "batch['x']")
+
+
+def test_static_and_keyword_arguments_keys_and_donation():
+    def noisy(x, n, *, key):
+        return jnp.log(x[:n] * jax.random.bernoulli(key, 1.0, (n,)))
+
+    x, kwargs = jnp.asarray(X), {"key": jax.random.key(0)}
+    step = jax.jit(noisy, static_argnums=1, donate_argnums=0)
+    assert jg.find_nonfinite(noisy, x, 1, kwargs=kwargs, static_argnums=1).ok
+    assert origin(step, x, 2, kwargs=kwargs).operation == "log"
+    assert origin(eqx.filter_jit(noisy), x, 2, kwargs=kwargs).operation == "log"
+    assert not x.is_deleted()
+
+
+@both_axis_types
+def test_sharded_arguments(axis_type):
+    x = on(cpu_mesh(axis_type), X, "data")
+    assert origin(lambda x: jnp.where(x > 0, jnp.log(x), jnp.sqrt(x)).sum(), x).operation == "sqrt"
+
+
+def test_a_replay_needs_values():
+    with pytest.raises(TypeError, match="x has none"):
+        jg.find_nonfinite(lambda x: x, jax.ShapeDtypeStruct((2,), jnp.float32))
