@@ -44,11 +44,14 @@ def decode(streams: Sequence[bytes], info: ImageInfo, gpu: Any) -> list[jax.Arra
             apply_exif_orientation=False, color_spec=nv.ColorSpec.UNCHANGED, allow_any_depth=True
         )
         with _ONE_AT_A_TIME:
-            decoder = _decoder(nv, gpu.local_hardware_id)
+            decoder = _decoder(gpu.local_hardware_id)
             images = decoder.decode([nv.CodeStream(stream) for stream in streams], params=params)
+    except RuntimeError as error:
+        raise device_failure(error, "cuda", "nvImageCodec", DecodeKind.CUDA) from error
+    try:
         return [_hand_over(image, info) for image in images]
-    except Exception as error:
-        raise device_failure(error, "cuda", "decoding with nvImageCodec") from error
+    except (RuntimeError, BufferError, TypeError) as error:
+        raise device_failure(error, "cuda", "the hand-over by DLPack") from error
 
 
 def stack(images: Sequence[jax.Array], layout: str) -> jax.Array:
@@ -61,8 +64,9 @@ def stack(images: Sequence[jax.Array], layout: str) -> jax.Array:
 
 
 @functools.cache
-def _decoder(nv: Any, device_id: int) -> Any:
-    # Left to choose, it falls back on OpenCV, which rescales and converts.
+def _decoder(device_id: int) -> Any:
+    nv = _nvimgcodec()
+    # Left to choose, it would fall back on CPU decoders of its own.
     kinds = nv.BackendKind.GPU_ONLY, nv.BackendKind.HYBRID_CPU_GPU
     return nv.Decoder(device_id=device_id, backends=[nv.Backend(kind) for kind in kinds])
 
@@ -70,7 +74,7 @@ def _decoder(nv: Any, device_id: int) -> Any:
 def _hand_over(image: Any, info: ImageInfo) -> jax.Array | DecodeError:
     if image is None:
         return _refusal("nvImageCodec could not decode it", "try it with decoder='cpu'")
-    array = jax.dlpack.from_dlpack(image)
+    array: jax.Array = jax.dlpack.from_dlpack(image)
     if (array.shape, array.dtype) != (info.shape, info.dtype):
         return mismatch(
             f"the header gives {info.dtype}{list(info.shape)}, "

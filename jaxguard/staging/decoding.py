@@ -166,7 +166,8 @@ class PreparedBatch:
         return [members[position] for position in sorted(members)]
 
     def _decode_on_cpu(self, infos: list[ImageInfo], failures: _Failures) -> dict[ImageInfo, Any]:
-        buffers, jobs = {}, []
+        buffers: dict[ImageInfo, Pixels] = {}
+        jobs: list[tuple[_Member, Pixels]] = []
         for info in infos:
             members = self._groups[info]
             buffers[info], slots = _allocate(len(members), info, self._options.layout)

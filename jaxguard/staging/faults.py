@@ -52,18 +52,18 @@ def dtype_refusal(
     return DecodeError(DtypeFault(kind=kind, message=message, help=help, dtype=dtype, value=value))
 
 
-def device_failure(error: Exception, backend: str, action: str) -> DecodeError:
+def device_failure(
+    error: Exception,
+    backend: str,
+    action: str,
+    fallback: DecodeKind = DecodeKind.ACCELERATOR_INTEROP,
+) -> DecodeError:
     """Classify what a runtime raised. The caller raises the result `from error`."""
     text = str(error) or type(error).__name__
     kinds = (kind for pattern, kind in _KIND_BY_TEXT if pattern.search(text))
-    fallback = DecodeKind.ACCELERATOR_INTEROP
     kind = DecodeKind.INFRASTRUCTURE if isinstance(error, MemoryError) else next(kinds, fallback)
     return DecodeError(DeviceFault(kind=kind, message=f"{action} failed: {text}", backend=backend))
 
 
 def thread_failure(error: RuntimeError) -> DecodeError:
     return refusal(DecodeKind.INFRASTRUCTURE, f"no thread could be started: {error}")
-
-
-def at_path(finding: Finding, path: str) -> Finding:
-    return dataclasses.replace(finding, path=path, message=f"{path}: {finding.message}")

@@ -34,7 +34,7 @@ def host_view(leaf: Any) -> NDArray[Any]:
 
 
 def _unmasked(leaf: Any) -> NDArray[Any]:
-    if isinstance(leaf, np.ma.MaskedArray) and np.ma.getmaskarray(leaf).any():
+    if isinstance(leaf, np.ma.MaskedArray) and np.any(leaf.mask):
         raise dtype_refusal(
             leaf.dtype,
             "a masked array would lose its mask",

@@ -17,13 +17,19 @@ Array: TypeAlias = NDArray[Any]
 
 ENABLE_X64 = "turn on 64-bit types with jax.config.update('jax_enable_x64', True)"
 
+_FINFO: Any = jnp.finfo  # These know JAX's small types too, and have no annotations.
+_IINFO: Any = jnp.iinfo
 _BLOCK = 1 << 16  # Elements at a time, so that the check reads what the cast left in the cache.
 _WIDEST = {np.dtype(np.longdouble): np.float64, np.dtype(np.clongdouble): np.complex128}
 
 
+def has_x64() -> bool:
+    return bool(jax.enable_x64.value)
+
+
 def device_dtype(source: DType, wanted: Any = None) -> DType:
     """The type that data of type `source` is staged as."""
-    return _device_dtype(source, wanted, bool(jax.config.jax_enable_x64))
+    return _device_dtype(source, wanted, has_x64())
 
 
 @functools.lru_cache(maxsize=256)
@@ -38,7 +44,7 @@ def _device_dtype(source: DType, wanted: Any, x64: bool) -> DType:
         raise dtype_refusal(source, f"JAX has no type for {source} data", remedy)
     if wanted is None:
         return np.dtype(jax.dtypes.canonicalize_dtype(_WIDEST.get(native, native)))
-    target = np.dtype(wanted)
+    target: DType = np.dtype(wanted)
     if target in _WIDEST or not target.isnative or _family(target) is None:
         raise dtype_refusal(target, f"JAX has no type {target}", "ask for a numeric type of JAX's")
     if not x64 and jax.dtypes.canonicalize_dtype(target) != target:
@@ -62,7 +68,7 @@ def _family(dtype: DType) -> str | None:
 
 
 def cast_into(out: Array, source: Array, *, exact: bool) -> None:
-    """Copy `source` into the contiguous `out`, or refuse if a value is lost beyond rounding."""
+    """Copy `source` into `out`, or refuse if a value is lost beyond rounding."""
     if out.dtype == source.dtype or not source.size:
         out[...] = source
     elif _family(out.dtype) == "complex":
@@ -71,8 +77,7 @@ def cast_into(out: Array, source: Array, *, exact: bool) -> None:
     elif out.dtype.kind in "iu" and source.dtype.kind in "iu":
         _cast_integers(out, source)
     else:
-        with np.errstate(all="ignore"):
-            _cast_numbers(out, source, exact=exact)
+        _cast_numbers(out, source, exact=exact)
 
 
 def _blocks(out: Array, source: Array) -> Iterator[tuple[Array, Array]]:
@@ -91,20 +96,20 @@ def _cast_integers(out: Array, source: Array) -> None:
     low, high = _whole_range(out.dtype)
     for staged, block in _blocks(out, source):
         staged[...] = block
-        # One pass settles the usual case, in which no value is negative or has a high bit.
-        if 0 <= np.bitwise_or.reduce(block, None) <= high:
-            continue
-        if block.min() < low or block.max() > high:
+        least, most = _extremes(block)
+        if least < low or most > high:
             raise _lost(staged, block, staged != block, "does not fit")
 
 
+@np.errstate(all="ignore")
 def _cast_numbers(out: Array, source: Array, *, exact: bool) -> None:
     may_round = not exact and _family(out.dtype) == _family(source.dtype) == "float"
     low, high = _whole_range(out.dtype)
-    whole_numbers = functools.cache(lambda: _all_whole(source))
+    has_fraction = False
     for staged, block in _blocks(out, source):
         staged[...] = block
-        if may_round and low < staged.min() and staged.max() < high:
+        least, most = _extremes(staged)
+        if may_round and low < least and most < high:
             continue  # Nothing overflowed, and every whole number is still there.
         if not (changed := _changed(staged, block)).any():
             continue
@@ -112,8 +117,13 @@ def _cast_numbers(out: Array, source: Array, *, exact: bool) -> None:
             raise _lost(staged, block, changed, "has no exact equal in")
         if (overflowed := changed & _overflowed(staged, block)).any():
             raise _lost(staged, block, overflowed, "overflows")
-        if whole_numbers():
+        if not (has_fraction := has_fraction or _has_fraction(source)):
             raise _lost(staged, block, changed, "is one of a leaf of whole numbers, and changes in")
+
+
+def _extremes(values: Array) -> tuple[Any, Any]:
+    """NaN if there is one. On a small array this takes a third of the time of `min` and `max`."""
+    return values.item(values.argmin()), values.item(values.argmax())
 
 
 @functools.cache
@@ -122,8 +132,8 @@ def _whole_range(dtype: DType) -> tuple[int, int]:
     if dtype == np.bool_:
         return 0, 1
     if _family(dtype) == "integer":
-        return int(jnp.iinfo(dtype).min), int(jnp.iinfo(dtype).max)
-    info = jnp.finfo(dtype)
+        return int(_IINFO(dtype).min), int(_IINFO(dtype).max)
+    info = _FINFO(dtype)
     high = min(2 ** (int(info.nmant) + 1), int(info.max))
     return -high, high
 
@@ -149,15 +159,15 @@ def _comparable(values: Array) -> Array:
 
 def _overflowed(staged: Array, block: Array) -> Array:
     # The types without an infinity turn a value that is too large into NaN, or into their largest.
-    info = jnp.finfo(staged.dtype)
+    info = _FINFO(staged.dtype)
     rounds_to_largest = float(info.max) + 2.0 ** (int(info.maxexp) - int(info.nmant) - 2)
     too_large = np.abs(_comparable(block)) > np.float64(rounds_to_largest)
     return np.asarray(~np.isfinite(staged) | too_large)
 
 
-def _all_whole(source: Array) -> bool:
+def _has_fraction(source: Array) -> bool:
     """NaN counts as a missing id, not as a fraction."""
-    return not any((np.floor(block) < block).any() for _, block in _blocks(source, source))
+    return any((np.floor(block) < block).any() for _, block in _blocks(source, source))
 
 
 def _lost(staged: Array, block: Array, lost: Array, verdict: str) -> DecodeError:
@@ -169,6 +179,6 @@ def _lost(staged: Array, block: Array, lost: Array, verdict: str) -> DecodeError
     return dtype_refusal(
         np.dtype(block.dtype.type),
         f"the {source} value {value} {verdict} {target}: it would become {result}",
-        f"{widen}, or renumber the values or subtract an offset; {cast}",
+        f"{widen}, or subtract an offset; {cast}",
         value,
     )

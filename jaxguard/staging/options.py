@@ -1,13 +1,13 @@
 """The arguments of `decode_batch`, checked once and dealt out to the items."""
 
 import dataclasses
-import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import jax
+import numpy as np
 
 from jaxguard.staging.formats.image import Region, Request
+from jaxguard.staging.narrowing import has_x64
 from jaxguard.staging.sources import Item, is_path
 
 _CHOICES = {"layout": ("NHWC", "NCHW"), "color": (None, "rgb"), "decoder": ("cpu", "cuda")}
@@ -45,7 +45,7 @@ class Options:
         requests = [whole] * len(sources)
         if self.region is not None:
             requests = [whole._replace(region=each) for each in _regions(self.region, len(sources))]
-        rgb, x64 = self.color == "rgb", bool(jax.config.jax_enable_x64)
+        rgb, x64 = self.color == "rgb", has_x64()
         return [Item(i, source, requests[i], rgb, x64) for i, source in enumerate(sources)]
 
 
@@ -71,5 +71,5 @@ def _is_span(span: Any) -> bool:
     if not isinstance(span, slice) or span.step not in (None, 1):
         return False
     ends = [span.start or 0, *([] if span.stop is None else [span.stop])]
-    whole = all(isinstance(end, numbers.Integral) and end >= 0 for end in ends)
+    whole = all(isinstance(end, int | np.integer) and end >= 0 for end in ends)
     return whole and (span.stop is None or ends[0] < span.stop)

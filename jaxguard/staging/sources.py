@@ -36,7 +36,7 @@ class Item(NamedTuple):
         """The error as this item's own, with its cause."""
         cause = error.__cause__ if isinstance(error, DecodeError) else error
         if not isinstance(error, DecodeError):
-            reason = getattr(error, "strerror", None) or "there is no memory to decode it"
+            reason = getattr(error, "strerror", None) or str(error) or "out of memory"
             error = refusal(DecodeKind.INFRASTRUCTURE, reason)
         path = f"sources[{self.position}]"
         place = f"{path} ({os.fsdecode(self.source)})" if is_path(self.source) else path

@@ -20,7 +20,8 @@ Placement: TypeAlias = Any
 MAX_BYTES = 1 << 38
 
 _ALIGNMENT = 64  # XLA's CPU client adopts a buffer that is aligned so, and copies any other.
-_SMALL_BYTES = 1 << 16
+_WORTH_ALIGNING = 1 << 14
+_SMALL_BYTES = 1 << 19
 _USES_BEFORE_COMPILING = 8
 
 
@@ -37,7 +38,7 @@ def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     """An empty array that becomes a CPU device's buffer without a second copy."""
     nbytes = math.prod(shape) * dtype.itemsize
     try:
-        if nbytes <= _SMALL_BYTES:
+        if nbytes <= _WORTH_ALIGNING:
             return np.empty(shape, dtype)
         raw = np.empty(nbytes + _ALIGNMENT, np.uint8)
     except MemoryError as error:
@@ -61,7 +62,7 @@ def upload(data: Any, placement: Placement) -> jax.Array:
     """Move data that no one will write to. A host array is waited for, so that it fails here."""
     from_host = not isinstance(data, jax.Array)
     try:
-        if from_host and isinstance(placement, Sharding) and not placement.is_fully_addressable:
+        if _is_local_part(data, placement):
             array: jax.Array = jax.make_array_from_process_local_data(placement, np.asarray(data))
         else:
             array = jax.device_put(data, placement)
@@ -119,9 +120,18 @@ def _may_enter_jit() -> bool:
     )
 
 
+def _is_local_part(data: Any, placement: Placement) -> bool:
+    if not isinstance(placement, Sharding) or placement.is_fully_addressable:
+        return False
+    if not isinstance(data, jax.Array):
+        return True
+    return data.is_fully_addressable and not jax.dtypes.issubdtype(data.dtype, jax.dtypes.extended)
+
+
 def _is_misfit(error: Exception, placement: Placement) -> bool:
-    """JAX tests a shape against a sharding in Python, and a runtime raises no `ValueError`."""
-    return isinstance(placement, Sharding) and isinstance(error, ValueError | IndexError)
+    """JAX tests a shape against a sharding in Python, and a runtime raises none of these."""
+    in_python = isinstance(error, ValueError | IndexError | AssertionError)
+    return in_python and isinstance(placement, Sharding)
 
 
 def _transfer_failure(error: Exception, placement: Placement) -> Exception:

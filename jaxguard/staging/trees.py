@@ -1,10 +1,11 @@
 """`stage`: a pytree of host data becomes a pytree of device arrays."""
 
-import functools
-from collections.abc import Callable, Iterator
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxguard._core.errors import DecodeError, raise_findings
 from jaxguard._core.findings import Finding
@@ -13,12 +14,12 @@ from jaxguard._core.meta import TensorMeta, is_concrete_array
 from jaxguard._core.paths import named_leaves
 from jaxguard._core.spec import spec_mismatches
 from jaxguard.staging import transfer
-from jaxguard.staging.faults import at_path
 from jaxguard.staging.hosts import host_view
 from jaxguard.staging.narrowing import DType, cast_into, device_dtype
 from jaxguard.staging.transfer import MAX_BYTES, Placement
 
 _WEAKLY_TYPED = (int, float, complex)
+_flatten: Any = jax.tree.flatten  # mypy cannot see the class of a tree's structure.
 
 
 def stage(
@@ -70,32 +71,23 @@ def stage_with(
     spec: Any,
     max_bytes: int,
 ) -> Any:
-    leaves, structure = jax.tree.flatten(tree)
+    """`stage`, with the way to the device left open. Nothing is allocated until all is sized."""
+    leaves, structure = _flatten(tree)
     placements = _per_leaf(sharding, "sharding", tree, len(leaves), transfer.resolve_placement)
-    dtypes = _per_leaf(dtype, "dtype", tree, len(leaves), jax.numpy.dtype)
-    done: list[Any] = []  # What the current pass has finished, so its length is the failed leaf.
-    try:
-        nbytes = 0
-        for leaf, wanted in zip(leaves, dtypes, strict=True):
-            data, target = _view(leaf, wanted)
-            nbytes += data.size * target.itemsize
-            transfer.check_size(nbytes, max_bytes)
-            done.append((data, target))
-        views, done = done, []
-        faults = [] if spec is None else list(_spec_faults(spec, tree, views))
-        if not faults:
-            for leaf, (data, target), wanted, placement in zip(
-                leaves, views, dtypes, placements, strict=True
-            ):
-                copy = data if isinstance(data, jax.Array) else _copy(data, target, exact)
-                # A Python number has now been checked too, and keeps its weak type as itself.
-                weak = type(leaf) in _WEAKLY_TYPED and wanted is None
-                done.append(upload(leaf if weak else copy, placement))
-    except DecodeError as error:
-        path, _ = named_leaves(tree, "batch")[len(done)]
-        raise DecodeError(at_path(error.findings[0], path)) from error.__cause__
-    raise_findings(faults)
-    return structure.unflatten(done)
+    dtypes = _per_leaf(dtype, "dtype", tree, len(leaves), jnp.dtype)
+    views = _sized_views(tree, leaves, dtypes, max_bytes)
+    if spec is not None:
+        _check_spec(spec, tree, views)
+    staged = []
+    for index, (data, target) in enumerate(views):
+        try:
+            private = data if isinstance(data, jax.Array) else _copy(data, target, exact)
+            # A Python number has now been checked too, and keeps its weak type as itself.
+            weak = type(leaves[index]) in _WEAKLY_TYPED and dtypes[index] is None
+            staged.append(upload(leaves[index] if weak else private, placements[index]))
+        except DecodeError as error:
+            raise _at_leaf(error, tree, index) from error.__cause__
+    return structure.unflatten(staged)
 
 
 def _per_leaf(
@@ -104,7 +96,7 @@ def _per_leaf(
     """An argument's value for each of the `count` leaves."""
     if prefix is None:
         return [None] * count
-    values, structure = jax.tree.flatten(prefix, is_leaf=lambda value: value is None)
+    values, structure = _flatten(prefix, is_leaf=lambda value: value is None)
     try:
         subtrees = structure.flatten_up_to(tree)
     except ValueError as error:
@@ -114,11 +106,24 @@ def _per_leaf(
     return [value for value, subtree in pairs for _ in jax.tree.leaves(subtree)]
 
 
-def _view(leaf: Any, wanted: DType | None) -> tuple[Any, DType]:
-    if is_concrete_array(leaf) and (wanted is None or wanted == leaf.dtype):
-        return leaf, leaf.dtype
-    data = host_view(leaf)
-    return data, device_dtype(data.dtype, wanted)
+def _sized_views(
+    tree: Any, leaves: list[Any], dtypes: list[DType | None], max_bytes: int
+) -> list[tuple[Any, DType]]:
+    """Each leaf's data, still where it was, and the type that it will get."""
+    views, nbytes = [], 0
+    for index, (leaf, wanted) in enumerate(zip(leaves, dtypes, strict=True)):
+        if is_concrete_array(leaf) and (wanted is None or wanted == leaf.dtype):
+            views.append((leaf, leaf.dtype))
+            continue
+        try:
+            data = host_view(leaf)
+            target = device_dtype(data.dtype, wanted)
+            nbytes += data.size * target.itemsize
+            transfer.check_size(nbytes, max_bytes)
+        except DecodeError as error:
+            raise _at_leaf(error, tree, index) from error.__cause__
+        views.append((data, target))
+    return views
 
 
 def _copy(data: Any, target: DType, exact: bool) -> Any:
@@ -127,7 +132,7 @@ def _copy(data: Any, target: DType, exact: bool) -> Any:
     return out
 
 
-def _spec_faults(spec: Any, tree: Any, views: list[tuple[Any, DType]]) -> Iterator[Finding]:
+def _check_spec(spec: Any, tree: Any, views: list[tuple[Any, DType]]) -> None:
     declared = _per_leaf(spec, "spec", tree, len(views), TensorMeta.of)
     rows = zip(named_leaves(tree, "batch"), declared, views, strict=True)
     named = [
@@ -135,6 +140,20 @@ def _spec_faults(spec: Any, tree: Any, views: list[tuple[Any, DType]]) -> Iterat
         for (path, _), meta, (data, target) in rows
         if meta is not None
     ]
-    fault = functools.partial(Finding, kind=DecodeKind.SAMPLE_TYPE_MISMATCH)
-    for path, reason in spec_mismatches(named):
-        yield at_path(fault(message=reason, help="mend the loader, or the spec"), path)
+    kind, remedy = DecodeKind.SAMPLE_TYPE_MISMATCH, "mend the loader, or the spec"
+    raise_findings(
+        [
+            _at_path(Finding(kind=kind, message=reason, help=remedy), path)
+            for path, reason in spec_mismatches(named)
+        ]
+    )
+
+
+def _at_leaf(error: DecodeError, tree: Any, index: int) -> DecodeError:
+    """Paths are worked out only for an error: they would cost more than staging a small leaf."""
+    path, _ = named_leaves(tree, "batch")[index]
+    return DecodeError(_at_path(error.findings[0], path))
+
+
+def _at_path(finding: Finding, path: str) -> Finding:
+    return dataclasses.replace(finding, path=path, message=f"{path}: {finding.message}")

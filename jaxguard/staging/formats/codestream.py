@@ -28,7 +28,7 @@ _BARE = range(0xFF30, 0xFF40)  # Reserved markers without a length.
 _PART_2 = 0x8000  # In Rsiz.
 _PART_15 = 1 << 17  # In Pcap.
 _MIXED_BLOCKS = 0x80
-_MAX_SEGMENTS = 1 << 16  # In one header. The standard's own counters stop far below this.
+_MAX_SEGMENTS = 1 << 16  # In one header.
 
 _WORD = struct.Struct(">H")
 _SEGMENT = struct.Struct(">HH")
@@ -99,7 +99,7 @@ class Codestream(NamedTuple):
     parts: list[TilePart]
 
     def tile_segments(self) -> tuple[Segment, ...]:
-        return tuple(segment for part in self.parts for segment in part.segments)
+        return tuple([segment for part in self.parts for segment in part.segments])
 
     def to_bytes(self, padding: bytes = b"") -> bytes:
         """`padding` goes inside the last tile-part, after its packets."""
@@ -132,20 +132,20 @@ def _read_segments(data: memoryview, position: int, last: int) -> tuple[tuple[Se
         (marker,) = _WORD.unpack_from(data, position)
         if marker == last:
             return tuple(segments), position
-        if marker in _BARE:
+        if marker in _KNOWN:
+            start, position = position + 4, position + 2 + _WORD.unpack_from(data, position + 2)[0]
+            if marker not in _ADVISORY:
+                segments.append((marker, data[start:position].tobytes()))
+        elif marker in _BARE:
             position += 2
-            continue
-        if marker < _BARE.start or marker in (SOC, SIZ, SOT, SOD, EOC):
+        elif marker < _BARE.start or marker in (SOC, SIZ, SOT, SOD, EOC):
             raise invalid(f"{marker:04X} stands where the next marker of a header should")
-        (length,) = _WORD.unpack_from(data, position + 2)
-        if marker not in _KNOWN:
+        else:
             raise unsupported(f"the codestream uses marker {marker:04X}, which is not known here")
-        if marker not in _ADVISORY:
-            segments.append((marker, bytes(data[position + 4 : position + 2 + length])))
-        position += 2 + length
     raise invalid(f"a header has more than {_MAX_SEGMENTS} segments")
 
 
+@functools.lru_cache(maxsize=16)
 def _read_header(siz: bytes, segments: tuple[Segment, ...], max_pixels: int) -> Header:
     header = Header(*_read_siz(siz, max_pixels), segments)
     markers = [marker for marker, _ in segments]
@@ -157,7 +157,6 @@ def _read_header(siz: bytes, segments: tuple[Segment, ...], max_pixels: int) -> 
     return header
 
 
-@functools.lru_cache(maxsize=64)
 def _read_siz(siz: bytes, max_pixels: int) -> tuple[int, Axis, Axis, int, int, bool]:
     _, capabilities, *grid, channels = struct.unpack_from(">HH8IH", siz)
     x1, y1, x0, y0, tile_width, tile_height, tile_x0, tile_y0 = grid
@@ -229,9 +228,14 @@ def _check_tiles(tiles: int, parts: list[TilePart]) -> None:
             raise invalid(f"tile {part.tile} has only {found[part.tile]} of {part.parts} parts")
 
 
+def index_bytes(channels: int) -> int:
+    """How long a component's number is, at the start of COC and QCC."""
+    return 1 if channels <= 256 else 2
+
+
 def style_offset(marker: int, channels: int) -> int:
     """Where the parameters that COD and COC share begin: at the number of levels."""
-    return 5 if marker == COD else 2 if channels <= 256 else 3
+    return 5 if marker == COD else index_bytes(channels) + 1
 
 
 def read_style(marker: int, body: bytes, channels: int) -> Style:
@@ -251,6 +255,7 @@ def read_style(marker: int, body: bytes, channels: int) -> Style:
     return style
 
 
+@functools.lru_cache(maxsize=16)
 def _header_bytes(header: Header) -> bytes:
     y, x = header.rows, header.columns
     grid = x.stop, y.stop, x.start, y.start, x.tile_size, y.tile_size, x.tile_start, y.tile_start

@@ -5,23 +5,26 @@ from jaxguard.staging.formats.codestream import Axis, Codestream, Style, ceil_di
 from jaxguard.staging.formats.image import Region
 
 
-def keep_tiles(stream: Codestream, region: Region, reduce: int) -> Codestream:
-    """Drop the tiles that `region` does not touch. Tiles are coded independently."""
+def keep_tiles(
+    stream: Codestream, region: Region, reduce: int
+) -> tuple[Codestream, tuple[int, int]] | None:
+    """Only the tiles that `region` touches, and where they start. Tiles are coded one by one."""
     header = stream.header
-    if any(marker == cs.PPM for marker, _ in header.segments):  # It holds every tile's headers.
-        return stream
-    rows, kept_rows = _touched(header.rows, region[0], reduce)
-    columns, kept_columns = _touched(header.columns, region[1], reduce)
+    wanted_rows = header.rows.samples(reduce)[region[0]]
+    wanted_columns = header.columns.samples(reduce)[region[1]]
+    packed_together = any(marker == cs.PPM for marker, _ in header.segments)
+    if packed_together or not (wanted_rows and wanted_columns):
+        return None
+    rows, kept_rows, top = _touched(header.rows, wanted_rows, reduce)
+    columns, kept_columns, left = _touched(header.columns, wanted_columns, reduce)
     tiles = (row * header.columns.tiles + column for row in kept_rows for column in kept_columns)
     numbers = {tile: number for number, tile in enumerate(tiles)}
-    parts = [
-        part._replace(tile=numbers[part.tile]) for part in stream.parts if part.tile in numbers
-    ]
-    return Codestream(header._replace(rows=rows, columns=columns), parts)
+    parts = [p._replace(tile=numbers[p.tile]) for p in stream.parts if p.tile in numbers]
+    return Codestream(header._replace(rows=rows, columns=columns), parts), (top, left)
 
 
-def _touched(axis: Axis, wanted: slice, reduce: int) -> tuple[Axis, range]:
-    samples = axis.samples(reduce)[wanted]
+def _touched(axis: Axis, samples: range, reduce: int) -> tuple[Axis, range, int]:
+    """The axis cut to the tiles of `samples`, their numbers, and how many samples come before."""
     first, last = (
         ((sample * axis.step << reduce) - axis.tile_start) // axis.tile_size
         for sample in (samples[0], samples[-1])
@@ -29,7 +32,7 @@ def _touched(axis: Axis, wanted: slice, reduce: int) -> tuple[Axis, range]:
     start = axis.tile_start + first * axis.tile_size
     stop = axis.tile_start + (last + 1) * axis.tile_size
     kept = axis._replace(start=max(start, axis.start), stop=min(stop, axis.stop), tile_start=start)
-    return kept, range(first, last + 1)
+    return kept, range(first, last + 1), kept.samples(reduce).start - axis.samples(reduce).start
 
 
 def on_own_grid(stream: Codestream, styles: list[Style], reduce: int) -> Codestream | None:

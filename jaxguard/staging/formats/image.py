@@ -132,6 +132,14 @@ def run_codec(codec: Callable[..., Pixels], data: bytes, out: Pixels, **options:
         out[...] = result.reshape(out.shape)
 
 
+def run_planar_codec(
+    codec: Callable[..., Pixels], data: bytes, out: Pixels, **options: Any
+) -> None:
+    """For a codec that can also write one channel after another, as NCHW has them."""
+    planar = not out.flags.c_contiguous
+    run_codec(codec, data, out.transpose(2, 0, 1) if planar else out, planar=planar, **options)
+
+
 def check_depth(pixels: Pixels, bit_depth: int) -> None:
     """For a codec that does not clamp: no sample may use bits that the header does not give it."""
     if bit_depth < 8 * pixels.itemsize:

@@ -25,8 +25,9 @@ _END = b"\xff\xd9"
 _MARKER = re.compile(rb"\xff+([^\x00\xff])")
 _SCAN = 0xDA
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
-_SEQUENTIAL, _LOSSLESS = (0xC0, 0xC1), 0xC3
-_DECODABLE = frozenset({*_SEQUENTIAL, 0xC2, _LOSSLESS, 0xC9, 0xCA})
+_LOSSLESS = 0xC3
+_IN_ONE_PASS = frozenset({0xC0, 0xC1, _LOSSLESS})  # With Huffman codes.
+_DECODABLE = _IN_ONE_PASS | {0xC2, 0xC9, 0xCA}
 _FILLER = bytes(range(1, 255))
 
 
@@ -62,7 +63,7 @@ def _decode(data: bytes, process: int, depth: int, end: int, out: Pixels) -> Non
     if process == _LOSSLESS:
         check_depth(out, depth)
     # A scan that stops early ends in mid-grey. Only such a scan reads bytes put behind it.
-    if (process in _SEQUENTIAL or process == _LOSSLESS) and out[-1, -1, 0] == 1 << depth - 1:
+    if process in _IN_ONE_PASS and out[-1, -1, 0] == 1 << depth - 1:
         again = np.empty(out.shape, out.dtype)
         run_codec(codecs().jpeg8_decode, data[:end] + _FILLER + _END, again)
         if not np.array_equal(again, out):

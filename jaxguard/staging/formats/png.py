@@ -2,6 +2,7 @@
 
 import functools
 import struct
+import zlib
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from jaxguard.staging.formats.image import (
     codecs,
     describe,
     invalid,
+    mismatch,
     run_codec,
     unsupported,
 )
@@ -40,11 +42,13 @@ def read(data: bytes, request: Request) -> Image:
     chunks = _find_chunks(data)
     if b"acTL" in chunks and struct.unpack_from(">8xI", data, chunks[b"acTL"].start)[0] > 1:
         raise unsupported("the file is an animation, not one image")
-    transparency = chunks.get(b"tRNS")
-    if color_type == _PALETTE:
-        depth, channels, transparency = 8, 4 if transparency else 3, None
-    info = describe((height, width, channels), depth)
-    return Image(info, functools.partial(_decode, data, depth, transparency))
+    if color_type != _PALETTE:
+        info = describe((height, width, channels), depth)
+        return Image(info, functools.partial(_decode, data, depth, chunks.get(b"tRNS")))
+    if b"PLTE" not in chunks:
+        raise invalid("the file has no palette")
+    info = describe((height, width, channels + (b"tRNS" in chunks)), 8)
+    return Image(info, functools.partial(_decode_indexed, data, depth, chunks[b"PLTE"]))
 
 
 def _find_chunks(data: bytes) -> dict[bytes, slice]:
@@ -69,3 +73,23 @@ def _decode(data: bytes, depth: int, transparency: slice | None, out: Pixels) ->
     run_codec(codecs().png_decode, data, out)
     if depth < 8:  # The bits were repeated to fill the byte.
         np.right_shift(out, 8 - depth, out=out)
+
+
+def _decode_indexed(data: bytes, depth: int, palette: slice, out: Pixels) -> None:
+    """libpng paints an index past the palette black. With the palette filled up, it shows."""
+    colors = data[palette][_CHUNK.size : -_CRC_BYTES]
+    missing = (1 << depth) - len(colors) // 3
+    if missing <= 0:
+        return run_codec(codecs().png_decode, data, out)
+    if not colors or len(colors) % 3 or data[palette] != _palette_chunk(colors):
+        raise invalid("the palette is damaged")
+    unused_red = min(set(range(256)).difference(colors[::3]))
+    filled = _palette_chunk(colors + bytes([unused_red]) * 3 * missing)
+    run_codec(codecs().png_decode, data[: palette.start] + filled + data[palette.stop :], out)
+    if (out[..., 0] == unused_red).any():
+        raise mismatch(f"a pixel's index is past the palette's {len(colors) // 3} colours")
+
+
+def _palette_chunk(colors: bytes) -> bytes:
+    checksum = zlib.crc32(b"PLTE" + colors).to_bytes(_CRC_BYTES)
+    return _CHUNK.pack(len(colors), b"PLTE") + colors + checksum

@@ -72,7 +72,7 @@ def read(data: bytes, request: Request) -> Image:
     if photometric == _YCBCR and page.all(_SUBSAMPLING, 2, 2) != (1, 1):
         raise unsupported("one array cannot hold subsampled chroma")
     info = describe(shape, depth, kind, _COLOR_SPACES.get(photometric))
-    image = Image(info, functools.partial(_decode, page, depth))
+    image = Image(info, functools.partial(_decode, page))
     return _expand_palette(image, page) if photometric == _PALETTE else image
 
 
@@ -135,7 +135,7 @@ def _check_pieces(page: _Directory, ending: bytes) -> None:
             raise invalid("a strip or tile is cut short")
 
 
-def _decode(page: _Directory, depth: int, out: Pixels) -> None:
+def _decode(page: _Directory, out: Pixels) -> None:
     data = page.data
     if page.one(_PHOTOMETRIC, _GRAY) in (_CMYK, _YCBCR):
         # The codec would turn these into 8-bit RGB, and leaves the samples of grey as they are.
@@ -155,7 +155,7 @@ def _jpeg_image(
         raise unsupported("JPEG in TIFF is decoded only as upright 8-bit grey or RGB")
 
     def without_alpha(data: bytes, out: Pixels) -> Pixels:
-        rgba: Pixels = codecs().tiff_decode(data, asrgb=True)
+        rgba: Pixels = np.atleast_3d(codecs().tiff_decode(data, asrgb=True))
         return rgba[..., : out.shape[2]]
 
     return Image(describe(shape, depth), functools.partial(run_codec, without_alpha, page.data))
