@@ -1,5 +1,7 @@
 """Read, validate and write TOSA graphs, and lower JAX functions to them."""
 
+from typing import TYPE_CHECKING
+
 from jaxguard.tosa.findings import (
     ArityFinding,
     GraphFinding,
@@ -18,5 +20,18 @@ __all__ = [
     "MismatchFinding",
     "RankFinding",
     "Target",
+    "export",
     "validate",
 ]
+
+if TYPE_CHECKING:
+    from jaxguard.tosa.lowering.exporting import export
+else:
+
+    def __getattr__(name):
+        # Only exporting needs JAX, which takes longer to import than a file to validate.
+        if name != "export":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from jaxguard.tosa.lowering.exporting import export
+
+        return export

@@ -75,7 +75,8 @@ def _blocks(blocks: Tables) -> list[Block]:
 
 def _tensors(tensors: Tables) -> list[Value]:
     names = tensors.strings(TensorSlot.NAME, MAX_NAME_BYTES)
-    dtypes = _named(tensors.numbers(TensorSlot.TYPE, "<u4"), schema.TYPE_NAMES)
+    codes = tensors.numbers(TensorSlot.TYPE, "<u4")
+    dtypes = _named(codes, schema.TYPE_NAMES)
     for row in np.flatnonzero(tensors.numbers(TensorSlot.SCALE_TYPE, "<u4")):
         dtypes[row] = f"block-scaled {dtypes[row]}"
     variables: list[str | None] = [None] * len(tensors)
@@ -84,6 +85,9 @@ def _tensors(tensors: Tables) -> list[Value]:
     for row, name in zip(rows, given, strict=True):
         variables[row] = name or names[row]
     shapes, unranked = tensors.int_vectors(TensorSlot.SHAPE), tensors.flags(TensorSlot.UNRANKED)
+    for row in np.flatnonzero(codes == schema.SHAPE_ENTRY.code):
+        if len(shapes[row]) == 1 and shapes[row][0] >= 0:  # Drafts list shapes among the tensors.
+            dtypes[row] = schema.SHAPE
     return _records(Value, names, dtypes, shapes, _tensor_data(tensors), variables, unranked)
 
 

@@ -1,0 +1,55 @@
+"""Every obstacle between a traced function and a target."""
+
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import Any
+
+import jax
+
+from jaxguard._core.findings import Finding
+from jaxguard._core.kinds import SemanticKind
+from jaxguard._core.meta import TensorMeta
+from jaxguard._core.obstacles import ObstacleKind, Obstacles, without_dead_code
+from jaxguard._core.tracing import Trace
+from jaxguard._core.walker import Body
+from jaxguard.checks.targets import limits, probes
+from jaxguard.checks.targets.sites import sites
+from jaxguard.checks.targets.target import Target, resolve_target
+
+KINDS: tuple[StrEnum, ...] = (*ObstacleKind, *SemanticKind)
+
+
+def target_findings(body: Body, target: str | Target, call: Trace | None = None) -> list[Finding]:
+    """`call`, the trace that `body` came from, adds the leaves' names, shardings and pytrees."""
+    target, body, found = resolve_target(target), without_dead_code(body), Obstacles()
+    invars, outvars = body.jaxpr.invars, body.jaxpr.outvars
+    inputs = call.input_paths if call else [f"input {i}" for i in range(len(invars))]
+    results = call.result_paths if call else [f"result {i}" for i in range(len(outvars))]
+    platform = target.platform or (
+        jax.export.default_export_platform() if target.exportable else None
+    )
+    reached = list(sites(body.jaxpr, platform))
+    limits.check_inputs(body, inputs, target, found)
+    limits.check_equations(body, reached, target, found)
+    ends = zip([*inputs, *results], [*invars, *outvars], strict=True)
+    arrays = [(path, x.aval) for path, x in ends if isinstance(x.aval, jax.core.ShapedArray)]
+    if target.device_memory is not None and not _is_sharded(
+        call.inputs if call else [aval for _, aval in arrays]
+    ):
+        limits.check_memory(arrays, target, found)
+    if platform:
+        probes.check_lowering(reached, target, found)
+    if target.exportable:
+        structures = [call.arguments.structure, call.results.structure] if call else []
+        probes.check_serialization(arrays, structures, found)
+    if target.tosa:
+        from jaxguard.tosa.lowering.exporting import lower  # Most checks never need it.
+
+        return found.findings + lower(body, target.tosa, inputs, results)[1]
+    return found.findings
+
+
+def _is_sharded(inputs: Sequence[Any]) -> bool:
+    """Whether the function runs on a mesh, where an array need not fit on one device."""
+    shardings = (TensorMeta.of(x).sharding for x in inputs)
+    return any(sharding and sharding.num_devices > 1 for sharding in shardings)

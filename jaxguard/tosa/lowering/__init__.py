@@ -1,0 +1,1 @@
+"""From a jaxpr to a TOSA graph. Unlike the rest of `jaxguard.tosa`, this imports JAX."""
