@@ -22,7 +22,7 @@ from jaxguard.staging.formats.image import (
 
 SIGNATURE = b"\xff\x4f\xff\x51"
 
-_WIDEST_OPENJPEG = 24  # Wider samples do not survive a round trip through it.
+_WIDEST_OPENJPEG = 24  # Wider samples do not survive a round trip, so none can be vouched for.
 
 
 class _Coding(NamedTuple):
