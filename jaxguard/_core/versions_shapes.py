@@ -2,22 +2,22 @@
 
 import contextlib
 import inspect
-import os
+import itertools
 import re
 import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
+import numpy as np
 from jax import export
 from jax.extend.core import JaxprEqn, find_top_trace
 
 from jaxguard._core.meta import Size
-from jaxguard._core.source import equation_frames
+from jaxguard._core.source import equation_frames, is_jax_file, is_user_file
 
-_JAX_FOLDER = f"{os.sep}jax{os.sep}_src{os.sep}"
 _RULE_CALLERS = frozenset({"_flatten_jvp", "_flatten_fwd", "_flatten_bwd"})
 _INCONCLUSIVE = re.compile(r"comparison '([^']+)' ([<>]=?) '([^']+)' is inconclusive")
 _NEEDS_A_NUMBER = re.compile(r"_DimExpr|requires a constant|non-constant|(?i:polymorphi)")
@@ -25,15 +25,11 @@ _SIZE_CLASS: Any = type(export.symbolic_shape("n")[0])
 _size_class_lock = threading.RLock()
 
 
-def is_jax_code(code: CodeType) -> bool:
-    return _JAX_FOLDER in code.co_filename
-
-
 def running_derivative_rule() -> str | None:
     """The name of the `custom_jvp` or `custom_vjp` rule that is running now, if one is."""
     rule = None
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if not is_jax_code(frame.f_code):
+        if not is_jax_file(frame.f_code.co_filename):
             rule = frame.f_code.co_name
         elif frame.f_code.co_name in _RULE_CALLERS:
             return rule
@@ -69,7 +65,8 @@ def padded_result_axis(eqn: JaxprEqn) -> tuple[int, bool] | None:
 
 
 def _is_made_by(eqn: JaxprEqn, function: str) -> bool:
-    return any(code.co_name == function and is_jax_code(code) for code, _ in equation_frames(eqn))
+    frames = equation_frames(eqn)
+    return any(code.co_name == function and is_jax_file(code.co_filename) for code, _ in frames)
 
 
 def inconclusive_comparison(error: BaseException) -> tuple[str, str, str] | None:
@@ -80,7 +77,7 @@ def inconclusive_comparison(error: BaseException) -> tuple[str, str, str] | None
 
 def needs_a_number(error: BaseException) -> bool:
     """Whether a symbolic size was used where only an integer will do."""
-    return bool(_NEEDS_A_NUMBER.search(str(error).split("Please see")[0]))
+    return bool(_NEEDS_A_NUMBER.search(str(error).partition("\n")[0]))
 
 
 def failure_frames(error: BaseException) -> list[tuple[FrameType, int]]:
@@ -93,6 +90,35 @@ def failure_frames(error: BaseException) -> list[tuple[FrameType, int]]:
     if cause and type(cause).__name__ == "JaxStackTraceBeforeTransformation":
         return frames + list(traceback.walk_tb(cause.__traceback__))
     return frames + failure_frames(cause) if cause else frames
+
+
+def transformed_equations(error: BaseException) -> list[JaxprEqn]:
+    """The equations that JAX was transforming when it raised `error`, outermost first."""
+    equations = [frame.f_locals.get("eqn") for frame in _library_frames(error)]
+    return [eqn for eqn in reversed(equations) if isinstance(eqn, JaxprEqn)]
+
+
+def einsum_label_sizes(error: BaseException) -> list[list[Size]]:
+    """The sizes under each label, if an `einsum` refused some. It plans with 8 for any symbol."""
+    planners = (f for f in _library_frames(error) if f.f_code.co_name == "_einsum_contract_path")
+    if "Size of label" not in str(error) or not (planner := next(planners, None)):
+        return []
+    subscripts, *operands = planner.f_locals["operands"]
+    terms = str(subscripts).replace(" ", "").partition("->")[0].split(",")
+    sizes: dict[object, list[Size]] = {}
+    for term, operand in zip(terms, operands, strict=False):
+        before, _, after = term.partition("...")
+        unnamed = range(len(before + after) - np.ndim(operand), 0)
+        for label, size in zip([*before, *unnamed, *after], np.shape(operand), strict=False):
+            sizes.setdefault(label, []).append(size)
+    return list(sizes.values())
+
+
+def _library_frames(error: BaseException) -> Iterator[FrameType]:
+    """Those between `error` and the user's code, innermost first. JAX hides many of them."""
+    *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
+    frames = (frame for frame, _ in traceback.walk_stack(innermost))
+    return itertools.takewhile(lambda frame: not is_user_file(frame.f_code.co_filename), frames)
 
 
 @contextlib.contextmanager

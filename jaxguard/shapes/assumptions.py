@@ -118,8 +118,8 @@ class Assumptions:
                 # A reshape with a -1 divides by the negated size.
                 whole, divisor = parts
                 yield from (f"mod({whole}, {sign * divisor}) == 0" for sign in (1, -1))
-                yield f"floordiv({whole}, {-divisor}) == {-(whole // divisor)}"
-                if size_names([divisor]):
+                if size_names([divisor]):  # For a number, JAX adds these itself.
+                    yield f"floordiv({whole}, {-divisor}) == {-(whole // divisor)}"
                     yield f"{divisor * (whole // divisor)} == {whole}"
             case "==" if isinstance(left, int):
                 yield f"{right} == {left}"

@@ -1,6 +1,7 @@
 """One trace at given sizes, and what it would take for a failed one to go on."""
 
 import dataclasses
+import dis
 import itertools
 import math
 import re
@@ -11,10 +12,16 @@ from jaxguard._core import markers
 from jaxguard._core.findings import Source
 from jaxguard._core.meta import Size
 from jaxguard._core.sizes import expression
-from jaxguard._core.source import equation_source
+from jaxguard._core.source import equation_source, is_jax_file
 from jaxguard._core.spec import size_names, with_sizes
 from jaxguard._core.tracing import Trace, trace
-from jaxguard._core.versions_shapes import failure_frames, inconclusive_comparison, needs_a_number
+from jaxguard._core.versions_shapes import (
+    einsum_label_sizes,
+    failure_frames,
+    inconclusive_comparison,
+    needs_a_number,
+    transformed_equations,
+)
 from jaxguard._core.walker import walk
 from jaxguard.shapes.assumptions import Assumptions
 from jaxguard.shapes.axis_rules import shape_of
@@ -51,7 +58,10 @@ class Call:
         return None
 
     def blame(self, error: Exception) -> Source | None:
-        return user_line(reversed(failure_frames(error))) or self.source
+        """The user's line behind `error`. In a derivative, that is the differentiated one."""
+        equations = transformed_equations(error)
+        made_at = equation_source(equations[-1], *equations[:-1]) if equations else None
+        return made_at or user_line(reversed(failure_frames(error))) or self.source
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,6 +92,16 @@ def attempt(call: Call, assumed: Assumptions) -> Traced | Stuck:
     return _unchecked_reshape(call, traced, assumed) or Traced(traced, questions.open())
 
 
+def is_own_check(error: Exception) -> bool:
+    """Whether a `raise`, an `assert` or a contract outside JAX refused the sizes."""
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    if last is None or is_jax_file((code := last.tb_frame.f_code).co_filename):
+        return False
+    return dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+
+
 def _unchecked_reshape(call: Call, traced: Trace, assumed: Assumptions) -> Stuck | None:
     """JAX takes it on trust that a reshape of symbolic sizes keeps the number of entries."""
     for eqn, enclosing in walk(traced.body.jaxpr):
@@ -105,18 +125,28 @@ def _needs(
         return [asked, asked.negated()] if "=" in relation else [asked.negated(), asked]
     if needs_a_number(error):
         return []
+    for sizes in einsum_label_sizes(error):
+        first, *others = dict.fromkeys(assumed.in_user_names(n) for n in sizes if n != 1) or [1]
+        if others:
+            return [Condition.of(first, "==", others[0])]
+    return list(dict.fromkeys(_guesses(call, error, assumed, questions)))
+
+
+def _guesses(
+    call: Call, error: Exception, assumed: Assumptions, questions: Sequence[Question]
+) -> Iterator[Condition]:
+    """The equalities whose denial may have led to `error`, the likeliest first."""
     lines = {user_line(iter([frame])) for frame in failure_frames(error)} | {call.source}
-    nearby = [q for q in questions if q.is_branch or q.source in lines][:_MOST_GUESSES]
+    nearby = [q for q in questions if q.asker != "jax" or q.source in lines][:_MOST_GUESSES]
     # JAX asks whether nearly every size is 1 or 0, so that is the last thing to suspect.
-    routine = [q for q in nearby if not q.is_branch and _is_routine(q.equality)]
-    telling = [q for q in nearby if q not in routine and q.source in lines]
-    guesses = [
-        *(q.equality for q in telling if q.is_branch or _is_named(q.equality, error, assumed)),
-        *itertools.islice(_differences(str(error), assumed), 1),
-        *(q.equality for q in [*telling, *nearby] if q not in routine),
-        *(q.equality for q in routine),
-    ]
-    return list(dict.fromkeys(guesses))
+    routine = [q for q in nearby if q.asker == "jax" and _is_routine(q.equality)]
+    telling = [q for q in nearby if q not in routine]
+    for question in telling:
+        is_likely = question.asker == "branch" or _is_named(question.equality, error, assumed)
+        if is_likely and question.source in lines:
+            yield question.equality
+    yield from itertools.islice(_differences(str(error), assumed), 1)
+    yield from (question.equality for question in (*telling, *routine))
 
 
 def _is_routine(equality: Condition) -> bool:

@@ -8,12 +8,13 @@ import numpy as np
 from jax import export
 
 from jaxguard._core import markers
+from jaxguard._core.errors import raise_findings
 from jaxguard._core.kinds import ShapeGuardKind
 from jaxguard._core.meta import Size, TensorMeta
 from jaxguard._core.paths import leaf_path
 from jaxguard._core.source import caller_source
 from jaxguard._core.versions_shapes import running_derivative_rule
-from jaxguard.shapes.findings import KeyFinding, ShapeFinding, error_of
+from jaxguard.shapes.findings import KeyFinding, ShapeFinding
 from jaxguard.shapes.padding import Bounded, Exact
 from jaxguard.shapes.session import current_session
 
@@ -67,10 +68,12 @@ def require_exact(x: Tree) -> Tree:
         path = leaf_path("x", keys)
         if isinstance(leaf, TensorMeta) and not leaf.is_exact:
             kind, message = ShapeGuardKind.NON_EXACT_SHAPE, f"{path} is {leaf}, which is not exact"
-            raise error_of(KeyFinding(kind=kind, message=message, key=path, source=caller_source()))
+            raise_findings(
+                [KeyFinding(kind=kind, message=message, key=path, source=caller_source())]
+            )
         if not isinstance(leaf, jax.core.Tracer):
             return leaf
-        return _mark(leaf, Exact(path, running_derivative_rule()))
+        return _mark(leaf, Exact(path, caller_source(), running_derivative_rule()))
 
     marked: Tree = jax.tree.map_with_path(require, x)
     return marked if current_session.get() else x
@@ -104,4 +107,6 @@ def _check_length_fits(length: Any, path: str, axis: int, size: Size) -> None:
         wrong = shortest if shortest < 0 else longest
         message = f"a length of {wrong} does not fit axis {axis} of {path}, which is {size}"
         kind = ShapeGuardKind.CONSTRAINT_VIOLATION
-        raise error_of(ShapeFinding(kind=kind, message=message, path=path, source=caller_source()))
+        raise_findings(
+            [ShapeFinding(kind=kind, message=message, path=path, source=caller_source())]
+        )

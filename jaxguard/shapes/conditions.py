@@ -1,6 +1,7 @@
 """Conditions on sizes, and the search for sizes that meet some."""
 
 import dataclasses
+import math
 import operator
 import random
 import re
@@ -90,23 +91,43 @@ def witness(
         target = chance.choice(broken)
         if not target.names:
             return None
-        name = chance.choice(target.names)
-        related = [condition for condition in conditions if name in condition.names]
-        sizes = sorted(_sizes_to_try(related, values), key=lambda size: abs(size - values[name]))
-        repairs = [n for n in sizes if n >= lowest and target.holds(values | {name: n})]
-        values[name] = max(
-            repairs or [chance.randint(lowest, _SMALL_SIZES)],
-            key=lambda size: sum(other.holds(values | {name: size}) for other in related),
-        )
+        values = _repaired(target, conditions, values, lowest, chance)
     return None
 
 
-def _sizes_to_try(conditions: Iterable[Condition], values: Mapping[str, int]) -> set[int]:
+def _repaired(
+    target: Condition,
+    conditions: Sequence[Condition],
+    values: dict[str, int],
+    lowest: int,
+    chance: random.Random,
+) -> dict[str, int]:
+    """Change one name, with those tied to it, to meet `target` and break little else."""
+    name = chance.choice(target.names)
+    tied = {name}
+    for tie in [c for c in conditions if c.relation == "==" and c.names == (c.left, c.right)] * 2:
+        if tie is not target and tied & set(tie.names):
+            tied |= set(tie.names)
+    related = [condition for condition in conditions if tied & set(condition.names)]
+    sizes = sorted(_sizes_to_try(related, values), key=lambda size: abs(size - values[name]))
+    changes = (values | dict.fromkeys(tied, size) for size in sizes if size >= lowest)
+    repairs = list(filter(target.holds, changes))
+    if not repairs:
+        return values | dict.fromkeys(tied, chance.randint(lowest, _SMALL_SIZES))
+    best = max(repairs, key=lambda repair: sum(other.holds(repair) for other in related))
+    # Always taking the best would go round in circles.
+    is_taken = all(other.holds(best) for other in related) or chance.random() < 0.7
+    return best if is_taken else chance.choice(repairs)
+
+
+def _sizes_to_try(conditions: Sequence[Condition], values: Mapping[str, int]) -> set[int]:
     landmarks = set()
     for condition in conditions:
         landmarks |= {int(number) for number in re.findall(r"\b\d+", str(condition))}
         landmarks |= {values[name] for name in condition.names}
         if condition.holds(values) or condition.negated().holds(values):
             landmarks |= set(condition.sides(values))
+    moduli = [int(k) for c in conditions for k in re.findall(r"% (\d+)", c.left)]
+    landmarks.add(math.lcm(*moduli))
     near = {factor * size + step for size in landmarks for factor in (1, 2) for step in (-1, 0, 1)}
     return near | set(range(_SMALL_SIZES))

@@ -30,7 +30,7 @@ class Guard:
     Attributes:
         condition: Such as `m == n`, `d % 4 == 0` or `n >= 4`.
         source: The line that needs it.
-        sufficient_only: Whether the function was seen to take sizes of 2 or more that break it.
+        sufficient_only: Whether the function may also take sizes of 2 or more that break it.
     """
 
     condition: str

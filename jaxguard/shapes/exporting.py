@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax import export
 
-from jaxguard._core.paths import named_arguments
+from jaxguard._core.paths import leaf_path, named_arguments
 from jaxguard._core.spec import with_sizes
 from jaxguard.shapes.assumptions import Assumptions
 from jaxguard.shapes.attempts import Call
@@ -27,8 +27,7 @@ class GuardedExport:
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         """Call it as the function was called. Other sizes get `constraint_violation`."""
         self.domain.check(*args, **kwargs)
-        arguments = self.domain.by_name(args, kwargs)
-        return self.exported.call(*(arguments[name] for name in self.domain.dynamic))
+        return self.exported.call(*_traced_parts(self.domain.by_name(args, kwargs), self.domain))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,10 +50,25 @@ class Exporter:
         arguments, domain = self.arguments(), self.domain
 
         def exported(*dynamic: Any) -> Any:
-            given = arguments | dict(zip(domain.dynamic, dynamic, strict=True))
+            given = arguments | {
+                name: jax.tree.map(lambda old, new: old if new is None else new, arguments[name], x)
+                for name, x in zip(domain.dynamic, dynamic, strict=True)
+            }
             positional = [given.pop(name) for name in domain.positional]
             return self.call.fn(*positional, **given)
 
         exported.__name__ = getattr(self.call.fn, "__name__", exported.__name__)
-        specs = (arguments[name] for name in domain.dynamic)
+        specs = _traced_parts(arguments, domain)
         return GuardedExport(export.export(jax.jit(exported), **options)(*specs), domain)
+
+
+def _traced_parts(arguments: dict[str, Any], domain: Domain) -> list[Any]:
+    """The arguments that are not static, with `None` for their static leaves."""
+
+    def traced(name: str) -> Any:
+        return jax.tree.map_with_path(
+            lambda keys, leaf: None if leaf_path(name, keys) in domain.static else leaf,
+            arguments[name],
+        )
+
+    return [traced(name) if domain.static else arguments[name] for name in domain.dynamic]

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Hashable
 
-from jaxguard._core.errors import ADRuleError, GuardError, ShapeGuardError
 from jaxguard._core.findings import Finding, Source
 from jaxguard._core.versions_shapes import running_derivative_rule
 
@@ -48,12 +47,3 @@ class PaddingFinding(ShapeFinding):
     """Padding that was taken for data. `bound_at` holds the line that made the bound."""
 
     bound_at: tuple[Source, ...] = ()
-
-
-def error_of(finding: ShapeFinding) -> GuardError:
-    error = ShapeGuardError(finding)
-    if finding.derivative_rule is None:
-        return error
-    wrapped = ADRuleError(finding)
-    wrapped.__cause__ = error
-    return wrapped

@@ -1,34 +1,35 @@
 """Finding the guards: trace, assume what the failure needs, and trace again.
 
 A symbolic trace is no proof by itself, since JAX denies any equality that it cannot show. Each such
-answer that the user's code acted on becomes a guard too, and traces at concrete sizes audit the rest.
+answer that the user's code acted on becomes a guard too, and concrete traces audit the rest.
 """
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import NoReturn
 
-from jaxguard._core.errors import GuardError
+from jaxguard._core.errors import GuardError, ShapeGuardError
 from jaxguard._core.findings import Source
 from jaxguard._core.kinds import ShapeGuardKind
+from jaxguard._core.sizes import expression
 from jaxguard._core.tracing import Trace
 from jaxguard._core.versions_shapes import needs_a_number
 from jaxguard.shapes.assumptions import Assumptions
-from jaxguard.shapes.attempts import Call, Stuck, Traced, attempt
+from jaxguard.shapes.attempts import Call, Stuck, Traced, attempt, is_own_check
 from jaxguard.shapes.conditions import Condition, witness
 from jaxguard.shapes.domain import Guard
-from jaxguard.shapes.findings import ShapeFinding, error_of
+from jaxguard.shapes.findings import ShapeFinding
 from jaxguard.shapes.questions import Question
 from jaxguard.shapes.remedies import plainest, remedy
 
-MOST_GUARDS = 200
-_MOST_TRIES = 3
+_MOST_GUARDS = 200
+_MOST_DEAD_ENDS = 8
+_MOST_LIMITS_A_LINE = 12
 _LARGE = 10**6
 
 
 @dataclasses.dataclass(frozen=True)
 class _Found:
-    """A condition, and the others that might have served in its place."""
+    """A condition. If it mended a failure, `rivals` are all the needs that might have done so."""
 
     condition: Condition
     source: Source | None
@@ -41,17 +42,18 @@ class GuardSearch:
     def __init__(self, call: Call, names: Sequence[str], declared: Sequence[Condition]) -> None:
         self._call, self._names, self._declared = call, names, declared
         self._found: list[_Found] = []
+        self._dead_ends: list[GuardError] = []
 
     def run(self) -> tuple[Trace, Assumptions, tuple[Guard, ...]]:
         """A trace, the assumptions that its sizes stand for, and the guards."""
         if witness(self._declared, self._names) is None:
             raise ValueError(f"the ranges leave no size: {', '.join(map(str, self._declared))}")
-        outcome = attempt(self._call, self._assumptions())
-        while isinstance(outcome, Stuck):
-            outcome = self._mend(outcome)
+        outcome = self._search()
+        if outcome is None:
+            raise self._dead_ends[0]
         assumed = self._assumptions()
         for question in reversed(outcome.questions):
-            if question.is_branch:
+            if question.asker == "branch":
                 self._rule_out(question.equality, question.source)
         self._audit_edges(outcome.questions)
         guards = (Guard(str(f.condition), f.source, self._is_stricter(f)) for f in self._found)
@@ -64,25 +66,30 @@ class GuardSearch:
     def _assumptions(self) -> Assumptions:
         return Assumptions(self._names, self._conditions)
 
-    def _mend(self, stuck: Stuck) -> Traced | Stuck:
-        """Add a condition that gets past `stuck`. One that leads to a dead end is taken back."""
-        dead_end = stuck
-        for tries, condition in enumerate(self._remedies(stuck), 1):
-            self._found.append(_Found(condition, stuck.source, stuck.needs))
-            outcome = attempt(self._call, self._assumptions())
-            if isinstance(outcome, Traced) or next(self._remedies(outcome, probe=False), None):
-                return outcome
+    def _search(self) -> Traced | None:
+        """Add conditions until a trace gets through, taking back those that lead nowhere."""
+        outcome = attempt(self._call, self._assumptions())
+        if isinstance(outcome, Traced):
+            return outcome
+        for condition in self._remedies(outcome):
+            self._found.append(_Found(condition, outcome.source, outcome.needs))
+            if traced := self._search():
+                return traced
             self._found.pop()
-            dead_end = outcome if tries == 1 else dead_end
-            if tries == _MOST_TRIES or needs_a_number(outcome.error):
-                break
-        self._give_up(dead_end.error, dead_end.source)
+        self._dead_ends.append(self._failure(outcome.error, outcome.source))
+        if needs_a_number(outcome.error) or len(self._dead_ends) == _MOST_DEAD_ENDS:
+            raise self._dead_ends[0]
+        return None
 
-    def _remedies(self, stuck: Stuck, probe: bool = True) -> Iterator[Condition]:
+    def _remedies(self, stuck: Stuck) -> Iterator[Condition]:
         assumed, needs = self._assumptions(), stuck.needs
-        if len(self._found) >= MOST_GUARDS:
+        if len(self._found) >= _MOST_GUARDS:
             return
-        if probe and needs and needs[0].relation != "==":
+        if needs and needs[0].relation != "==":
+            # A loop such as `while n > 1` would ask for ever larger sizes.
+            earlier = [f for f in self._found if f.source == stuck.source]
+            if sum(f.condition.relation != "==" for f in earlier) >= _MOST_LIMITS_A_LINE:
+                raise self._failure(stuck.error, stuck.source)
             needs = self._better_side_first(stuck)
         for need in needs:
             # A size of 1 gets past any broadcast, which says nothing about the function.
@@ -96,14 +103,23 @@ class GuardSearch:
         def trouble(side: Condition) -> int:
             sizes = witness([*self._conditions, side], self._names, seed=1)
             error = self._call.refusal(sizes) if sizes else stuck.error
-            return 0 if error is None else 2 if self._call.blame(error) == stuck.source else 1
+            return 0 if error is None else 1 + self._is_raised_at(error, stuck.source)
 
         large = dict.fromkeys(self._names, _LARGE)
-        likely, other = sorted(stuck.needs, key=lambda side: not side.holds(large))
+        likely, other = stuck.needs
+        if not expression(likely.right).names and other.holds(large):
+            likely, other = other, likely
         others_trouble = trouble(other)
         if others_trouble < 2 and trouble(likely) > others_trouble:
             return [other, likely]
         return [likely, other]
+
+    def _is_raised_at(self, error: Exception, source: Source | None) -> bool:
+        """Whether `error` comes from that line, or from a `raise` in the same function."""
+        blamed = self._call.blame(error)
+        if blamed and source and is_own_check(error):
+            return (blamed.file, blamed.function) == (source.file, source.function)
+        return blamed == source
 
     def _rule_out(self, equality: Condition, source: Source | None) -> None:
         assumed = self._assumptions()
@@ -127,30 +143,42 @@ class GuardSearch:
     def _exclude(self, sizes: dict[str, int], error: Exception, asked: Sequence[Question]) -> None:
         source = self._call.blame(error)
         suspects = [q.equality for q in asked if q.source == source and q.equality.holds(sizes)]
-        if not suspects or len(self._found) >= MOST_GUARDS:
-            self._give_up(error, source, f"it traces with symbolic sizes, but not with {sizes}")
+        if not suspects or len(self._found) >= _MOST_GUARDS:
+            raise self._failure(
+                error, source, f"it traces with symbolic sizes, but not with {sizes}"
+            )
         self._rule_out(min(suspects, key=lambda equality: equality.right != "0"), source)
 
     def _is_stricter(self, found: _Found) -> bool:
-        """Whether the function takes some sizes of 2 or more that break only this guard."""
+        """Whether some sizes of 2 or more that break only this guard get past its line."""
         others = [condition for condition in self._conditions if condition != found.condition]
         broken = [*others, found.condition.negated()]
         samples = [witness(broken, self._names, 2, seed) for seed in (None, 1)]
         samples += [witness([*broken, rival], self._names, 2) for rival in found.rivals]
         distinct = {tuple(sizes.values()): sizes for sizes in samples if sizes}
-        return any(self._call.refusal(sizes) is None for sizes in distinct.values())
+        return not all(self._is_refused(sizes, found) for sizes in distinct.values())
 
-    def _give_up(self, error: Exception, source: Source | None, *notes: str) -> NoReturn:
+    def _is_refused(self, sizes: dict[str, int], found: _Found) -> bool:
+        """A failure further down another branch does not show that this one is needed."""
+        error = self._call.refusal(sizes)
+        if error is None:
+            return False
+        is_at_line = bool(found.rivals) and self._call.blame(error) == found.source
+        return is_at_line or is_own_check(error)
+
+    def _failure(self, error: Exception, source: Source | None, *notes: str) -> GuardError:
         if isinstance(error, GuardError):
-            raise error
-        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            return error
+        headline = str(error).partition("\n")[0]
         assumed = (f"assuming {found.condition}, for {found.source}" for found in self._found)
-        remedy = "if it needs a size as a Python integer, write that axis as a number in the spec"
+        advice = "if it needs a size as a Python integer, write that axis as a number in the spec"
         finding = ShapeFinding(
             kind=ShapeGuardKind.CONSTRAINT_VIOLATION,
             message="no condition on the sizes could be inferred under which this line holds",
             source=source,
-            notes=(*notes, cause, *assumed),
-            help=remedy if needs_a_number(error) else None,
+            notes=(*notes, f"{type(error).__name__}: {headline}", *assumed),
+            help=advice if needs_a_number(error) else None,
         )
-        raise error_of(finding) from error
+        failure = ShapeGuardError(finding)
+        failure.__cause__ = error
+        return failure

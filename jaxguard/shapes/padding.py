@@ -27,6 +27,7 @@ class Exact(Tag):
 
     outlives_result: ClassVar[bool] = True
     path: str
+    source: Source | None
     derivative_rule: str | None
 
 
@@ -89,7 +90,7 @@ class Total:
     pad: Pad
     bound: Size
     others: Size
-    divided_at: tuple[Source | None] | None = None
+    divided_at: tuple[Source | None, ...] = ()
 
     @property
     def is_masked(self) -> bool:

@@ -127,8 +127,8 @@ class PaddingFlow(Dataflow[Fact]):
         return [self._judged(eqn, operands, results[0])]
 
     def _judged(self, eqn: JaxprEqn, operands: Sequence[Fact], result: Fact) -> Fact:
-        if (undone := totals.makes_good(eqn, operands)) and undone.divided_at:
-            self._made_good.update(undone.divided_at)
+        if undone := set(totals.makes_good(eqn, operands)):
+            self._made_good |= undone
             return result
         misuse = totals.misuse(eqn, operands)
         if eqn.primitive.name in ("reduce_sum", "reduce_max") and self._is_in_norm():
@@ -149,7 +149,7 @@ class PaddingFlow(Dataflow[Fact]):
             extents = fact.extents(shape)
             aval: Any = eqn.invars[0].aval
             meta = TensorMeta(aval.dtype, tuple(extents[index] for index in own_axes))
-            self._inexact.append(_inexact(tag, meta, pads[0], self._source(eqn)))
+            self._inexact.append(_inexact(tag, meta, pads[0]))
         if not isinstance(tag, Bounded):
             return fact
         index = own_axes[tag.axis]
@@ -224,14 +224,14 @@ def _constant_after(eqn: JaxprEqn, operands: Sequence[Fact]) -> Any:
     return None if isinstance(result, float) and np.isnan(result) else result
 
 
-def _inexact(tag: Exact, meta: TensorMeta, pad: Pad, source: Source | None) -> Finding:
+def _inexact(tag: Exact, meta: TensorMeta, pad: Pad) -> Finding:
     notes = [f"the axis is bounded at {pad.origin or 'its spec'}"]
     if tag.derivative_rule:
         notes.append(f"the derivative rule {tag.derivative_rule} requires it")
     return KeyFinding(
         kind=ShapeGuardKind.NON_EXACT_SHAPE,
         message=f"{tag.path} must be exact, but it is {meta}",
-        source=source,
+        source=tag.source,
         notes=tuple(notes),
         help="reduce over the padded axis first, with a mask",
         key=tag.path,

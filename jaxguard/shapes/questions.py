@@ -6,7 +6,7 @@ import sys
 import traceback
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from jaxguard._core.source import is_user_file
 from jaxguard._core.versions_shapes import overhearing_sizes
 from jaxguard.shapes.assumptions import Assumptions
 from jaxguard.shapes.conditions import Condition
+
+Asker: TypeAlias = Literal["jax", "branch", "set"]
 
 # These are written for symbolic sizes: where they ask, the path for "no" serves every size.
 _SIZE_AWARE = frozenset({"jax", "jaxlib", "jaxguard", "numpy", "opt_einsum"})
@@ -28,12 +30,13 @@ class Question:
     Attributes:
         equality: What was asked.
         source: The user's line that was running.
-        is_branch: Whether code outside JAX asked, so that the trace holds only where it is false.
+        asker: After a `branch` outside JAX, the trace holds only where the equality is false.
+            A `set` or a cache outside JAX met both sizes, which may or may not matter.
     """
 
     equality: Condition
     source: Source | None
-    is_branch: bool
+    asker: Asker
 
 
 class Questions:
@@ -41,7 +44,7 @@ class Questions:
 
     def __init__(self, assumed: Assumptions) -> None:
         self._assumed = assumed
-        self._asked: dict[tuple[str, str, Source | None, bool], None] = {}
+        self._asked: dict[tuple[str, str, Source | None, Asker], None] = {}
         self._last_hashed: Size | None = None
 
     def overhearing(self) -> contextlib.AbstractContextManager[None]:
@@ -55,8 +58,8 @@ class Questions:
             if not assumed.proves(equality.negated()):
                 equalities[left, right] = equality
         return [
-            Question(equalities[left, right], source, is_branch)
-            for left, right, source, is_branch in reversed(self._asked)
+            Question(equalities[left, right], source, asker)
+            for left, right, source, asker in reversed(self._asked)
             if (left, right) in equalities
         ]
 
@@ -64,23 +67,23 @@ class Questions:
         is_size = isinstance(other, int | np.integer) or self._is_ours(other)
         if is_size and self._is_ours(size):
             other = other if self._is_ours(other) else int(other)
-            self._note(size, other, caller, is_branch=not _is_size_aware(caller))
+            self._note(size, other, caller, "jax" if _is_size_aware(caller) else "branch")
 
     def _on_hash(self, size: Size, caller: FrameType) -> None:
         """A set or a dict finds sizes unequal by their hashes, without asking."""
         if _is_size_aware(caller) or not self._is_ours(size):
             return
         for number in _numbers_in_sets(caller):
-            self._note(size, number, caller, is_branch=True)
+            self._note(size, number, caller, "branch")
         if self._last_hashed is not None and str(self._last_hashed) != str(size):
-            self._note(self._last_hashed, size, caller, is_branch=False)
+            self._note(self._last_hashed, size, caller, "set")
         self._last_hashed = size
 
     def _is_ours(self, size: Any) -> bool:
         return getattr(size, "scope", None) is self._assumed.scope
 
-    def _note(self, left: Size, right: Size, caller: FrameType, is_branch: bool) -> None:
-        key = (str(left), str(right), user_line(traceback.walk_stack(caller)), is_branch)
+    def _note(self, left: Size, right: Size, caller: FrameType, asker: Asker) -> None:
+        key = (str(left), str(right), user_line(traceback.walk_stack(caller)), asker)
         self._asked.pop(key, None)
         self._asked[key] = None
 

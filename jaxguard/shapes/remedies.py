@@ -78,6 +78,7 @@ def _fitted(need: Condition, name: str, assumed: Assumptions) -> Iterator[Condit
         step = math.gcd(*(size - sizes[0] for size in sizes))
         yield from (Condition.of(name, ">=", sizes[0]), Condition.of(name, "<=", sizes[-1]))
         yield Condition.of(f"{name} % {step}", "==", sizes[0] % step)
+        yield Condition.of(name, ">=", max(set(_SCANNED_SIZES) - set(sizes), default=0) + 1)
 
 
 def _cancelled(first: Size, second: Size) -> tuple[Size, Size]:

@@ -3,10 +3,11 @@
 import html
 from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from jaxguard._core.errors import raise_findings
 from jaxguard._core.findings import Source
 from jaxguard._core.kinds import ShapeGuardKind
 from jaxguard._core.meta import Size, TensorMeta
@@ -16,7 +17,7 @@ from jaxguard._core.source import caller_source
 from jaxguard._core.walker import Body
 from jaxguard.shapes.domain import Domain, Guard
 from jaxguard.shapes.exporting import Exporter, GuardedExport
-from jaxguard.shapes.findings import KeyFinding, LocalFinding, ShapeFinding, error_of
+from jaxguard.shapes.findings import KeyFinding, LocalFinding, ShapeFinding
 from jaxguard.shapes.graph import Graph, Value
 
 _MOST_PRINTED_LOCALS = 40
@@ -85,15 +86,15 @@ class ShapeTable:
         """
         found = self._look_up(key)
         if isinstance(found, ShapeFinding):
-            raise error_of(found)
-        return found
+            raise_findings([found])
+        return cast(TensorMeta, found)
 
     def shape(self, key: Hashable) -> tuple[Size, ...]:
         """A value's exact sizes. Fails as `metadata` does, and then with `non_exact_shape`."""
         meta = self.metadata(key)
         if not meta.is_exact:
             message = f"{key!r} is {meta}, which is not exact"
-            raise error_of(_key_finding(ShapeGuardKind.NON_EXACT_SHAPE, key, message))
+            raise_findings([_key_finding(ShapeGuardKind.NON_EXACT_SHAPE, key, message)])
         return meta.shape
 
     def get_metadata(self, key: Hashable) -> TensorMeta | None:

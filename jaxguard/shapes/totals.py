@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jax.extend.core import JaxprEqn
@@ -96,14 +96,13 @@ def as_norm(total: Total | None) -> Misuse | None:
     return None if total is None or total.is_masked else Misuse(total, "a norm", _MASK_THE_NORM)
 
 
-def makes_good(eqn: JaxprEqn, operands: Sequence[Fact]) -> Total | None:
-    """The total whose division by the bound `eqn` may undo, as `mean(x * m) / mean(m)` does."""
+def makes_good(eqn: JaxprEqn, operands: Sequence[Fact]) -> Iterator[Source | None]:
+    """The divisions by a bound that `eqn` may undo, as in `mean(x * mask) / mean(mask)`."""
     if eqn.primitive.name in ("mul", "div"):
         for scaled, factor in (operands, operands[::-1]):
             total = scaled.total
-            if total and total.divided_at and (factor.constant is None or _counts(factor, total)):
-                return total
-    return None
+            if total and (factor.constant is None or _counts(factor, total)):
+                yield from total.divided_at
 
 
 def _in_division(numerator: Fact, denominator: Fact) -> Misuse | None:

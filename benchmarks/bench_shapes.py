@@ -1,0 +1,106 @@
+"""Inferring guards, answering for new sizes, and what contracts and bounds add to a trace."""
+
+import itertools
+import time
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import jaxguard as jg
+from benchmarks.timing import interleaved, print_ratios
+from examples import transformer
+from jaxguard._core.walker import Body
+from jaxguard.shapes import checking
+
+TX = optax.adamw(1e-3)
+LONGEST = 256
+
+
+def step(params, state, batch):
+    loss, grads = jax.value_and_grad(transformer.mean_loss)(params, batch, jnp.float32)
+    updates, state = TX.update(grads, state, params)
+    return optax.apply_updates(params, updates), state, loss
+
+
+def model(layers):
+    key = jax.random.key(0)
+    params = jax.eval_shape(lambda: transformer.init(key, width=64, layers=layers, length=LONGEST))
+    return params, jax.eval_shape(TX.init, params)
+
+
+def batch_of(describe, shape, mask_shape):
+    tokens = describe(shape, "int32")
+    return {"inputs": tokens, "targets": tokens, "mask": describe(mask_shape, "float32")}
+
+
+def timed(run):
+    start = time.perf_counter()
+    return run(), time.perf_counter() - start
+
+
+def bench_guards(layers):
+    trained, symbolic = model(layers), []
+
+    def counted(params, state, batch):
+        symbolic.append(not isinstance(batch["inputs"].shape[0], int))
+        return step(params, state, batch)
+
+    specs = batch_of(jg.spec, "batch time", "rows columns")
+    table, seconds = timed(lambda: jg.infer_shapes(counted, *trained, specs))
+    print(f"\n{layers} layers: the guards are {', '.join(map(str, table.guards))}")
+    print(
+        f"  {seconds:.2f} s, {sum(symbolic)} symbolic traces (at most {len(table.guards) + 2}),"
+        f" {symbolic.count(False)} concrete audits"
+    )
+    for shapes in [[(3, 9)] * 2, [(3, 9), (4, 9)], [(2, LONGEST + 1)] * 2]:
+        args = (*trained, batch_of(jax.ShapeDtypeStruct, *shapes))
+        assert table.accepts(*args) == traces(*args)
+
+    sizes = itertools.count(10)
+
+    def on_new_sizes(ask):
+        shape = (next(sizes), next(sizes))
+        assert ask(*trained, batch_of(jax.ShapeDtypeStruct, shape, shape))
+
+    stored = jg.shapes.Domain.from_json(table.domain.to_json())
+    rivals = {
+        "jax.eval_shape": lambda: on_new_sizes(traces),
+        "table.accepts": lambda: on_new_sizes(table.accepts),
+        "accepts, from JSON": lambda: on_new_sizes(stored.accepts),
+    }
+    print_ratios(f"{layers} layers: do new sizes fit?", interleaved(rivals, 3), "jax.eval_shape")
+
+
+def traces(*args):
+    try:
+        jax.eval_shape(step, *args)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def bench_checking(layers):
+    def declared(params, state, batch):
+        jg.expect(batch, "batch time")
+        inputs = jg.bounded(batch["inputs"], batch["mask"].sum(1), axis=1)
+        return step(params, state, batch | {"inputs": inputs})
+
+    args = (*model(layers), batch_of(jax.ShapeDtypeStruct, (4, 100), (4, 100)))
+    print(f"\n{layers} layers: looking for broken contracts and misused padding")
+    for title, fn in {"none declared": step, "a contract and a bound": declared}.items():
+        with checking() as session:
+            jaxpr, tracing = timed(lambda fn=fn: jax.make_jaxpr(fn)(*args))
+        findings, seconds = timed(lambda s=session, j=jaxpr: s.findings(Body.of(j)))
+        assert findings == []
+        print(f"  {title:24}{seconds * 1e3:9.1f} ms, {seconds / tracing:.1%} of the trace")
+
+
+def main():
+    for layers in (1, 24):
+        bench_guards(layers)
+    bench_checking(24)
+
+
+if __name__ == "__main__":
+    main()
