@@ -193,13 +193,10 @@ OPERATORS: dict[str, Signature] = {
         "input:any* -> output:any*", attributes="cond_graph body_graph", needs="EXT-CONTROLFLOW"
     ),
     # The format has no field for a variable's name, so an operand has to stand for the variable.
+    # That tensor is what is held against the target.
     "VARIABLE": signature("-> variable:any?", rule=value.variable, needs="EXT-VARIABLE"),
-    "VARIABLE_WRITE": signature(
-        "input:any -> variable:any?", rule=value.variable, needs="EXT-VARIABLE"
-    ),
-    "VARIABLE_READ": signature(
-        "variable:any? -> output:any", rule=value.variable, needs="EXT-VARIABLE"
-    ),
+    "VARIABLE_WRITE": signature("input:any -> variable:any?", rule=value.variable),
+    "VARIABLE_READ": signature("variable:any? -> output:any", rule=value.variable),
     "CONST_SHAPE": signature("-> output:shape"),
 }
 OPERATOR_NAMES = dict(enumerate([*OPERATORS, *LATER_OPERATORS], start=1))

@@ -105,15 +105,15 @@ def _log1p(x: Array, **_: Any) -> Array:
 
 @in_float32
 def _expm1(x: Array, **_: Any) -> Array:
-    return jnp.where(abs(x) < 0.5, lax.tanh(0.5 * x) * (lax.exp(x) + 1), lax.exp(x) - 1)
+    series = _polynomial([1 / math.factorial(n) for n in range(1, 9)], x)
+    return jnp.where(abs(x) < 0.5, x * series, lax.exp(x) - 1)
 
 
 @in_float32
 def _erfc(x: Array, **_: Any) -> Array:
     inverse, series = _reciprocal(x), _erfc_series()
     offset, scale = map(float, series.mapparms())
-    point = offset + scale * inverse
-    scaled = functools.reduce(lambda total, c: total * point + c, series.coef[::-1].tolist())
+    scaled = _polynomial(series.coef.tolist(), offset + scale * inverse)
     return jnp.where(x < _ERFC_TAIL[0], 1 - lax.erf(x), scaled * inverse * lax.exp(-(x * x)))
 
 
@@ -124,6 +124,14 @@ def _erfc_series() -> Any:
     domain = [1 / end for end in reversed(_ERFC_TAIL)]
     series = np.polynomial.Chebyshev.interpolate(scaled, 10, domain)
     return series.convert(domain, np.polynomial.Polynomial)
+
+
+def _polynomial(coefficients: list[float], x: Array) -> Any:
+    """The lowest power comes first."""
+    total: Any = coefficients[-1]
+    for coefficient in coefficients[-2::-1]:
+        total = total * x + coefficient
+    return total
 
 
 def _sign(x: Array) -> Array:

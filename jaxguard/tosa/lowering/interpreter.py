@@ -98,11 +98,10 @@ class Lowering:
         foldable = name not in _NATIVES and can_fold(eqn, operands)
         if foldable and is_worth_folding(eqn, operands):
             return fold(eqn, operands)
-        needed = [x for x in operands if not (name == "concatenate" and is_empty(x))]
         obstacle: Obstacle | None
         if name not in PRIMITIVES and name not in _NATIVES:
             obstacle = _no_such(f"operator for {name}")
-        elif not (obstacle := _first_misfit([*needed, *results])):
+        elif not (obstacle := _first_misfit([*_needed(name, operands), *results])):
             try:
                 return self._primitive(eqn, operands)
             except NotLowerableError as error:
@@ -169,6 +168,15 @@ def type_obstacle(x: Tensor, subject: str = "") -> Obstacle | None:
             help="every size must be a number, and at least 1",
         )
     return None
+
+
+def _needed(name: str, operands: Sequence[Tensor]) -> Sequence[Tensor]:
+    """An empty part of a concatenation, or the empty index of `x.at[:]`, stays out of the graph."""
+    if name == "concatenate":
+        return [x for x in operands if not is_empty(x)]
+    if name.startswith(("gather", "scatter")) and operands[1].shape == (0,):
+        return [operands[0], *operands[2:]]
+    return operands
 
 
 def _first_misfit(tensors: Sequence[Tensor]) -> Obstacle | None:
