@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxguard._core.meta import Size
 from jaxguard.shapes.fills import ELEMENTWISE, Operand, fill_after, product
-from jaxguard.shapes.padding import AxisFact, Fact, Fill, Pad, either, plain_axes
+from jaxguard.shapes.padding import AxisFact, Fact, Fill, Pad, excused, merged, plain_axes
 
 _Rule: TypeAlias = Callable[[JaxprEqn, Sequence[Fact], Any], Sequence[AxisFact]]
 
@@ -71,12 +71,11 @@ def _reshape(eqn: JaxprEqn, operands: Sequence[Fact], aval: Any) -> list[AxisFac
     order = eqn.params["dimensions"] or range(len(old_shape))
     old_axes = [operands[0].axes[index] for index in order]
     for old, new in _regrouped([old_shape[index] for index in order], aval.shape):
-        pads = [axis for index in old if isinstance(axis := old_axes[index], Pad)]
-        if not pads:
-            if all(old_axes[index] == "uniform" for index in old):
+        parts = [old_axes[index] for index in old]
+        if not isinstance(pad := merged(parts), Pad):
+            if "varying" not in parts:
                 result[new[0] : new[-1] + 1] = ["uniform"] * (new[-1] + 1 - new[0])
             continue
-        pad = pads[0].holding(either(pad.fill for pad in pads))
         homes = new if len(new) == 1 else [i for i in new if aval.shape[i] == pad.size]
         for index in homes or new:
             result[index] = pad if len(homes) == 1 else pad.holding(Fill.LOST)
@@ -104,7 +103,7 @@ def _regrouped(old: Sequence[Size], new: Sequence[Size]) -> Iterator[tuple[list[
 def _dot(eqn: JaxprEqn, operands: Sequence[Fact], aval: Any) -> list[AxisFact]:
     contracted, batched = eqn.params["dimension_numbers"]
     free = [
-        _mixed(axis, keeps_zero=True)
+        _weighted(axis)
         for operand, gone, shared in zip(operands, contracted, batched, strict=True)
         for axis in _without(operand.axes, [*gone, *shared])
     ]
@@ -115,20 +114,21 @@ def paired_axes(operands: Sequence[Fact], indices: Sequence[Sequence[int]]) -> l
     """The axes of the products that a matmul forms, along which its operands go in step."""
 
     def multiplied(*pair: int) -> AxisFact:
-        seen = [Operand(_mixed(o.axes[i], True)) for o, i in zip(operands, pair, strict=True)]
+        seen = [Operand(_weighted(o.axes[i])) for o, i in zip(operands, pair, strict=True)]
         quiet = [operand.fill for operand in seen if operand.fill and operand.fill > Fill.RAW]
         return _combined(seen, lambda: max(quiet, default=None) or product(seen))
 
     return list(map(multiplied, *indices))
 
 
-def _mixed(axis: AxisFact, keeps_zero: bool = False) -> AxisFact:
-    """An axis whose entries were combined with others."""
-    if not isinstance(axis, Pad):
-        return axis if keeps_zero else "varying"
-    if axis.fill is Fill.LOW:
-        return axis.holding(Fill.RAW)
-    return axis if keeps_zero else axis.holding(max(axis.fill, Fill.CHOSEN))
+def _weighted(axis: AxisFact) -> AxisFact:
+    """An axis whose entries were multiplied by weights of either sign."""
+    return axis.holding(Fill.RAW) if isinstance(axis, Pad) and axis.fill is Fill.LOW else axis
+
+
+def _mixed(axis: AxisFact) -> AxisFact:
+    """An axis whose entries were combined with their neighbours."""
+    return axis.holding(max(axis.fill, Fill.CHOSEN)) if isinstance(axis, Pad) else "varying"
 
 
 def _convolution(eqn: JaxprEqn, operands: Sequence[Fact], aval: Any) -> list[AxisFact]:
@@ -181,11 +181,7 @@ def _gather(eqn: JaxprEqn, operands: Sequence[Fact], aval: Any) -> list[AxisFact
 
 
 def _side_by_side(operands: Sequence[Fact]) -> list[AxisFact]:
-    def joined(*axes: AxisFact) -> AxisFact:
-        pads = [axis for axis in axes if isinstance(axis, Pad)]
-        return pads[0].holding(either(pad.fill for pad in pads)) if pads else "varying"
-
-    return list(map(joined, *(operand.axes for operand in operands)))
+    return [merged(axes) for axes in zip(*(operand.axes for operand in operands), strict=True)]
 
 
 def _concatenate(eqn: JaxprEqn, operands: Sequence[Fact], aval: Any) -> list[AxisFact]:
@@ -211,10 +207,7 @@ def _in_place(eqn: JaxprEqn, operands: Sequence[Fact], aval: Any) -> list[AxisFa
 
 def _overwrite(eqn: JaxprEqn, operands: Sequence[Fact], aval: Any) -> list[AxisFact]:
     """What is written may be the mask."""
-    return [
-        axis.holding(Fill.CHOSEN) if isinstance(axis, Pad) and axis.fill <= Fill.RAW else axis
-        for axis in map(_mixed, operands[0].axes)
-    ]
+    return [excused(_mixed(axis)) for axis in operands[0].axes]
 
 
 def _sort(eqn: JaxprEqn, operands: Sequence[Fact], aval: Any) -> list[AxisFact]:

@@ -43,7 +43,6 @@ class Condition:
         parts = re.split(r"\s*([=!]=|[<>]=?)\s*", text)
         if len(parts) != 3:
             raise ValueError(f"{text!r} is not a comparison of two sizes")
-        expression(parts[0]), expression(parts[2])
         return cls(*parts)
 
     @property

@@ -77,8 +77,9 @@ def _promises(x: Any, axes: Any) -> Iterator[tuple[str, Any, str]]:
         )
     for text in texts:
         parse_axes(text)
+    prefix: Any = jax.tree.structure(axes)
     try:
-        parts = jax.tree.structure(axes).flatten_up_to(x)
+        parts = prefix.flatten_up_to(x)
     except ValueError as error:
         raise ValueError(f"the tree of axes is no prefix of x: {error}") from None
     for (outer, text), part in zip(jax.tree.leaves_with_path(axes), parts, strict=True):

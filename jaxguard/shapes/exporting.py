@@ -1,6 +1,7 @@
 """One exported trace for all the sizes that the guards admit."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -38,6 +39,7 @@ class Exporter:
     domain: Domain
     assumed: Assumptions
 
+    @functools.cached_property
     def arguments(self) -> dict[str, Any]:
         """Each argument by name, with `ShapeDtypeStruct`s in a scope that holds the guards."""
         guards = [Condition.parse(guard.condition) for guard in self.domain.guards]
@@ -47,7 +49,7 @@ class Exporter:
         return {name: with_sizes(value, sizes) for name, value in arguments.items()}
 
     def export(self, **options: Any) -> GuardedExport:
-        arguments, domain = self.arguments(), self.domain
+        arguments, domain = self.arguments, self.domain
 
         def exported(*dynamic: Any) -> Any:
             given = arguments | {

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jaxguard.shapes.padding import AxisFact, Fill, Pad, either, fill_of_constant
@@ -32,7 +33,8 @@ def fill_after(eqn: JaxprEqn, operands: Sequence[Operand]) -> Fill:
     if worst > Fill.RAW:
         return worst
     name = eqn.primitive.name
-    if name in _COMPARISONS and _finds_padding(eqn, operands):
+    is_test = name in _COMPARISONS or eqn.params.get("new_dtype") == np.dtype(bool)
+    if is_test and _finds_padding(eqn, operands):
         return Fill.CHOSEN
     return _RULES[name](operands)
 
@@ -98,7 +100,7 @@ def _unknown(operands: Sequence[Operand]) -> Fill:
 
 def _finds_padding(eqn: JaxprEqn, operands: Sequence[Operand]) -> bool:
     """Whether a comparison could tell the padding by its value, as `tokens != 0` does."""
-    if len({id(atom) for atom in eqn.invars}) == 1:  # isnan and isfinite
+    if len({id(atom) for atom in eqn.invars}) == 1:  # isnan, isfinite and a cast to bool
         return True
     aval: Any = eqn.invars[0].aval
     is_sharp = eqn.primitive.name in ("eq", "ne") or jnp.issubdtype(aval.dtype, jnp.integer)

@@ -150,9 +150,12 @@ class GuardSearch:
         self._rule_out(min(suspects, key=lambda equality: equality.right != "0"), source)
 
     def _is_stricter(self, found: _Found) -> bool:
-        """Whether some sizes of 2 or more that break only this guard get past its line."""
-        others = [condition for condition in self._conditions if condition != found.condition]
-        broken = [*others, found.condition.negated()]
+        """Whether some sizes of 2 or more that break this guard get past its line."""
+        conditions = self._conditions
+        place = conditions.index(found.condition)
+        broken = [*conditions[:place], found.condition.negated(), *conditions[place + 1 :]]
+        if witness(broken, self._names, 2) is None:  # Later guards imply it, and may be stricter.
+            broken = broken[: place + 1]
         samples = [witness(broken, self._names, 2, seed) for seed in (None, 1)]
         samples += [witness([*broken, rival], self._names, 2) for rival in found.rivals]
         distinct = {tuple(sizes.values()): sizes for sizes in samples if sizes}

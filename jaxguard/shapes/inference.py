@@ -84,7 +84,7 @@ def _table(call: Call, traced: Trace, assumed: Assumptions, guards: Sequence[Gua
         positional=tuple(argument_names(call.fn, len(call.args))),
         dynamic=tuple(traced.arguments.names),
         arrays={
-            path: (str(var.aval.dtype), _axes(specs.get(path, var.aval)))
+            path: (str(TensorMeta.of(var.aval).dtype), _axes(specs.get(path, var.aval)))
             for path, var in zip(inputs, traced.body.jaxpr.invars, strict=True)
         },
         static={path: describe_static(leaf) for path, leaf in static.items()},

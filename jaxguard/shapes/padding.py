@@ -130,6 +130,17 @@ def either(fills: Iterable[Fill]) -> Fill:
     return distinct.pop() if len(distinct) == 1 else max(Fill.CHOSEN, *distinct)
 
 
+def excused(axis: AxisFact) -> AxisFact:
+    """The axis, with nothing held against what its padding holds."""
+    return axis.holding(Fill.CHOSEN) if isinstance(axis, Pad) and axis.fill <= Fill.RAW else axis
+
+
+def merged(axes: Iterable[AxisFact]) -> AxisFact:
+    """An axis whose entries come from any of these."""
+    pads = [axis for axis in axes if isinstance(axis, Pad)]
+    return pads[0].holding(either(pad.fill for pad in pads)) if pads else "varying"
+
+
 def join(first: Fact, second: Fact) -> Fact:
     """What holds for a value that may be either."""
 

@@ -27,8 +27,9 @@ from jaxguard.shapes.padding import (
     Fact,
     Fill,
     Pad,
-    either,
+    excused,
     join,
+    merged,
     plain_axes,
 )
 
@@ -140,7 +141,7 @@ class PaddingFlow(Dataflow[Fact]):
         if misuse.total.is_masked:
             return Fact(result.axes, total=dataclasses.replace(misuse.total, divided_at=(source,)))
         # What follows from this fault is not another one.
-        return Fact(tuple(_excused(axis) for axis in result.axes))
+        return Fact(tuple(map(excused, result.axes)))
 
     def _marker(self, eqn: JaxprEqn, fact: Fact) -> Fact:
         tag, shape = eqn.params["tag"], shape_of(eqn.invars[0])
@@ -190,24 +191,17 @@ def _refilled(fact: Fact, fill: Fill) -> Fact:
     return Fact(tuple(a.holding(max(a.fill, fill)) if isinstance(a, Pad) else a for a in fact.axes))
 
 
-def _excused(axis: AxisFact) -> AxisFact:
-    return axis.holding(Fill.CHOSEN) if isinstance(axis, Pad) and axis.fill <= Fill.RAW else axis
-
-
 def _with_scanned_padding(
     scan: Scan, operands: Sequence[Fact], results: Sequence[Fact]
 ) -> Sequence[Fact]:
     """A scan along a padded axis stacks its outputs along a padded axis."""
     scanned = [fact.axes[0] for fact in operands[scan.num_consts + scan.num_carry :]]
-    pads = [axis for axis in scanned if isinstance(axis, Pad)]
-    if not pads:
+    pad = merged(scanned)
+    if not isinstance(pad, Pad):
         return results
-    pad = pads[0].holding(either(pad.fill for pad in pads))
     may_mask = any(e.primitive.name in ("select_n", "cond", "lt") for e, _ in walk(scan.body.jaxpr))
     is_raw = not may_mask and all(isinstance(a, Pad) and a.fill is Fill.RAW for a in scanned)
-    stacked = [
-        _with_axis(f, 0, pad if is_raw else _excused(pad)) for f in results[scan.num_carry :]
-    ]
+    stacked = [_with_axis(f, 0, pad if is_raw else excused(pad)) for f in results[scan.num_carry :]]
     return [*results[: scan.num_carry], *stacked]
 
 

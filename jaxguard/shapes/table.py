@@ -128,7 +128,11 @@ class ShapeTable:
 
     def symbolic_args(self) -> tuple[Any, ...]:
         """The arguments for `jax.export.export(...)`, with the guards as their constraints."""
-        return tuple(self._inference.arguments().values())
+        return tuple(self._inference.arguments[name] for name in self.domain.positional)
+
+    def symbolic_kwargs(self) -> dict[str, Any]:
+        """The keyword arguments that go with `symbolic_args`."""
+        return {name: self._inference.arguments[name] for name in self._inference.call.kwargs}
 
     def export(self, **options: Any) -> GuardedExport:
         """Export the function once for all accepted sizes. `options` go to `jax.export.export`."""

@@ -183,6 +183,17 @@ def test_each_example_may_have_its_length_and_a_mask_may_be_an_argument():
     assert len(padding_findings(lambda x, m: loss(x, m, lambda x, _: x), X, W)) == 1
 
 
+@pytest.mark.parametrize("is_real", [lambda t: t != 0, lambda t: t > 0, lambda t: t.astype(bool)])
+def test_a_mask_may_come_from_the_padding_token(is_real):
+    def loss(tokens, n):
+        tokens = jg.bounded(tokens, n)
+        mask = is_real(tokens)
+        total = (jnp.asarray(W)[tokens, 0] * mask).mean()
+        return total / mask.mean()
+
+    assert padding_findings(loss, jnp.arange(T), LENGTH) == []
+
+
 def test_vmap_moves_the_bounded_axis():
     pooled = jax.vmap(lambda x, n: jg.bounded(x, n) * 2, (0, 0), 1)
     table = jg.infer_shapes(pooled, jg.spec("batch 9 4"), jg.spec("batch", "int32"))

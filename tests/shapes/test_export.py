@@ -56,6 +56,16 @@ def test_jax_export_takes_the_guards_as_constraints(table):
             exported.call(*(ramp(*shape) for shape in shapes))
 
 
+def test_keyword_arguments_are_exported_too():
+    def scale(x, *, by):
+        return x * by
+
+    table = jg.infer_shapes(scale, jg.spec("m"), kwargs={"by": jg.spec("n")})
+    own = export.export(jax.jit(scale))(*table.symbolic_args(), **table.symbolic_kwargs())
+    for served in (own, table.export()):
+        assert served.call(ramp(3), by=ramp(3)).tolist() == [0, 1, 4]
+
+
 def test_the_branch_that_was_not_traced_is_never_served():
     table = jg.infer_shapes(lambda x: x if x.shape[0] == x.shape[1] else -x, jg.spec("m n"))
     served = table.export()

@@ -79,6 +79,13 @@ def test_a_derivative_has_guards_of_its_own_at_the_differentiated_line(transform
     assert (guard.condition, guard.source.line) == ("m >= n", inspect.getsourcelines(loss)[1] + 1)
 
 
+def test_a_guard_that_later_ones_imply_is_still_audited():
+    def fn(x):
+        return x if x.size > 5 and x.size > 9 else lax.top_k(x, 99) if x.size > 5 else -x
+
+    assert guards(fn, "n")[0] == "n >= 6 suffices"
+
+
 def test_a_declared_range_needs_no_guard_and_is_still_held():
     table = jg.infer_shapes(lambda x: lax.top_k(x, 4), jg.spec("n", n=(5, 9)))
     assert table.guards == ()
