@@ -49,6 +49,11 @@ class ShapeGuardError(GuardError):
 class ADRuleError(GuardError):
     """A `ShapeGuardError` met inside a derivative rule, and kept as this error's `__cause__`."""
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # JAX replaces the cause of what a backward pass raises with a stack trace of its own.
+        if name != "__cause__" or not isinstance(self.__cause__, ShapeGuardError):
+            super().__setattr__(name, value)
+
 
 class TensorConflictError(GuardError):
     """Two observations of one tensor that disagree."""

@@ -8,12 +8,12 @@ from typing import Any, Literal, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxguard._core.errors import GradientTransformError, WeightedAccumulationError
 from jaxguard._core.kinds import AccumulationKind
 from jaxguard.gradients import exact
+from jaxguard.gradients.compiler import unmerged
 from jaxguard.gradients.fit import require_fit
 from jaxguard.gradients.leaves import (
     PyTree,
@@ -238,9 +238,7 @@ def _added(
 
 @jax.jit(inline=True)
 def _divided(leaves: list[jax.Array], first: jax.Array, second: jax.Array) -> list[jax.Array]:
-    # Without the barrier XLA may multiply the divisors, and their product can overflow.
-    once = lax.optimization_barrier([times(x, 1 / first) for x in leaves])
-    return [x / second.astype(x.dtype) for x in once]
+    return [unmerged(times(x, 1 / first)) / second.astype(x.dtype) for x in leaves]
 
 
 def _first_refusal(status: jax.Array, *refusals: tuple[jax.Array, AccumulatorStatus]) -> jax.Array:

@@ -1,7 +1,7 @@
-"""The end of a window: judge its sums, and run the inner optimizer if they are sound."""
+"""The end of a window: judge its sums, and keep count."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,12 +9,10 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from jaxguard.gradients.gating import gated
-from jaxguard.gradients.leaves import PyTree, to_work_dtype, varying_axes
+from jaxguard.gradients.compiler import computed_once
+from jaxguard.gradients.leaves import varying_axes
 from jaxguard.gradients.loss_scale import DynamicLossScale
-from jaxguard.gradients.masters import needs_master, precise_value, step_towards
 from jaxguard.gradients.norms import Rescaling, global_norm
-from jaxguard.gradients.optimizers import shaped_for_inner
 from jaxguard.gradients.scalars import checked_scalar
 from jaxguard.gradients.settings import Settings
 from jaxguard.gradients.state import GuardState, HistoryState, LeafFault, LossScaleState, Outcome
@@ -39,7 +37,9 @@ class Totals:
     stranded: Any
 
 
-class _Verdict(NamedTuple):
+class Verdict(NamedTuple):
+    """Whether a window can be applied, and what turns its sums into the clipped mean."""
+
     sound: jax.Array
     empty: jax.Array
     norm: jax.Array
@@ -47,55 +47,23 @@ class _Verdict(NamedTuple):
     to_mean: Rescaling
 
 
-def close_window(
-    settings: Settings,
-    state: GuardState,
-    totals: Totals,
-    treedef: Any,
-    params: Sequence[jax.Array] | None,
-    extra: Mapping[str, Any],
-) -> tuple[list[jax.Array], GuardState]:
-    """The updates in the work dtype, zero on a skip; and the state, but for its window."""
-    verdict = _judge(settings, totals, varying_axes(state.history.applied_steps))
-    means = [jnp.where(verdict.sound, verdict.to_mean(x), 0) for x in totals.sums]
-    masters = iter(jax.tree.leaves(state.master_params))
-    precise = [
-        precise_value(x, next(masters))
-        if needs_master(x, settings.dtype)
-        else to_work_dtype(x, settings.dtype)
-        for x in params or ()
-    ]
+def undecided(history: HistoryState) -> Verdict:
+    """The verdict on a window that is still open."""
+    no, zero = jnp.zeros_like(history.applied_steps, bool), jnp.zeros_like(history.last_grad_norm)
+    return Verdict(no, no, zero, history.leaf_faults, Rescaling(zero, zero))
 
-    def run_inner() -> tuple[PyTree, PyTree]:
-        grads = shaped_for_inner(jax.tree.unflatten(treedef, means))
-        inner_params = None if params is None else jax.tree.unflatten(treedef, precise)
-        value = {} if totals.value is None else {"value": totals.value}
-        return settings.inner.update(grads, state.inner_state, inner_params, **extra, **value)
 
-    proposed, inner_state = gated(run_inner, state.inner_state, verdict.sound)
-    updates = [
-        jnp.zeros_like(mean)
-        if x is None
-        else jnp.where(verdict.sound & used, x, 0).astype(mean.dtype)
-        for x, mean, used in zip(
-            treedef.flatten_up_to(proposed), means, totals.present, strict=True
-        )
-    ]
-    new_masters = []
-    for index, x in enumerate(params or ()):
-        if needs_master(x, settings.dtype):
-            new_masters.append(precise[index] + updates[index])
-            updates[index] = step_towards(x, new_masters[-1])
-    return updates, state._replace(
-        inner_state=inner_state,
-        master_params=jax.tree.unflatten(jax.tree.structure(state.master_params), new_masters),
+def recorded(settings: Settings, state: GuardState, verdict: Verdict) -> GuardState:
+    """`state` with the window counted, and the loss scale adapted to it."""
+    return state._replace(
         scaling=state.scaling and _next_scaling(settings, state.scaling, verdict),
         history=_next_history(state.history, verdict),
     )
 
 
-def _judge(settings: Settings, totals: Totals, local_axes: frozenset[Any]) -> _Verdict:
-    measured = global_norm(totals.sums, local_axes)
+def judge(settings: Settings, state: GuardState, totals: Totals) -> Verdict:
+    local_axes = varying_axes(state.history.applied_steps)
+    measured = global_norm(totals.sums, local_axes, stored=settings.accumulates)
     dtype = measured.root.dtype
     empty = totals.divisor == 0
     divisor = checked_scalar(jnp.where(empty, 1, totals.divisor), "weight", dtype, divisor=True)
@@ -115,13 +83,13 @@ def _judge(settings: Settings, totals: Totals, local_axes: frozenset[Any]) -> _V
     faults = jnp.where(empty, LeafFault.NONE.value, faults).astype(jnp.int8)
 
     to_mean = measured.clipping(limit, divisor)
-    sound = ~empty & ~faults.any() & jnp.isfinite(to_mean.factor) & jnp.isfinite(divisor)
+    sound = ~empty & ~faults.any() & jnp.isfinite(to_mean.second) & jnp.isfinite(divisor)
     if totals.value is not None:
         sound &= jnp.isfinite(totals.value)
-    return _Verdict(sound, empty, lax.stop_gradient(norm), faults, to_mean)
+    return Verdict(computed_once(sound), empty, lax.stop_gradient(norm), faults, to_mean)
 
 
-def _next_history(history: HistoryState, verdict: _Verdict) -> HistoryState:
+def _next_history(history: HistoryState, verdict: Verdict) -> HistoryState:
     def counted(count: jax.Array, happened: jax.Array) -> jax.Array:
         return jnp.where(happened, optax.safe_increment(count), count)
 
@@ -139,7 +107,7 @@ def _next_history(history: HistoryState, verdict: _Verdict) -> HistoryState:
     )
 
 
-def _next_scaling(settings: Settings, scaling: LossScaleState, verdict: _Verdict) -> LossScaleState:
+def _next_scaling(settings: Settings, scaling: LossScaleState, verdict: Verdict) -> LossScaleState:
     setting, used = settings.loss_scale, scaling.loss_scale
     if not isinstance(setting, DynamicLossScale):
         assert setting is not None

@@ -15,9 +15,10 @@ def split(value: Any, dtype: Any) -> jax.Array:
     if not is_traced(value):
         high = np.dtype(dtype).type(float(value))
         return jnp.asarray([high, float(value) - float(high)], dtype)
+    value = jnp.asarray(value)
     if not jnp.issubdtype(value.dtype, jnp.integer):
         return jnp.stack([value.astype(dtype), jnp.zeros((), dtype)])
-    # Each half of a 32-bit integer is exact in float32.
+    # The low 24 bits and the rest are each exact in float32.
     value = value.astype(
         np.promote_types(value.dtype, np.int32) if value.itemsize < 4 else value.dtype
     )

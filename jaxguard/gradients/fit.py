@@ -35,10 +35,16 @@ def require_fit(
     raise_findings(findings)
 
 
-def require_same_types(before: PyTree, after: PyTree) -> None:
-    """An inner optimizer's state has to keep its types, but for the width of its floats."""
+def in_types_of(before: PyTree, after: PyTree) -> PyTree:
+    """An inner optimizer's new state. Only the width of its floats may differ, and is restored."""
     remedy = "the inner optimizer's update must return the types that its init gave"
     require_fit(after, before, "state.inner_state", remedy, any_float=True)
+
+    def restored(old: jax.Array, new: Any) -> Any:
+        aval = jax.typeof(new)
+        return jnp.asarray(new, old.dtype) if aval.weak_type or aval.dtype != old.dtype else new
+
+    return jax.tree.map(restored, before, after)
 
 
 def _differences(

@@ -9,7 +9,6 @@ from jax import lax
 from jax.extend import core
 
 from jaxguard._core.walker import Body
-from jaxguard.gradients.fit import require_same_types
 from jaxguard.gradients.leaves import PyTree, varying_axes
 
 
@@ -22,15 +21,14 @@ def gated(
     written over them, and XLA would copy every moment first. So each select goes right behind the
     equation that gives the new leaf, and the updates, unused on a skip, read the selected value.
     """
-    closed, (updates, new_state) = jax.make_jaxpr(update, return_shape=True)()
-    require_same_types(state, new_state)
+    closed, (updates, _) = jax.make_jaxpr(update, return_shape=True)()
     body, old_leaves = Body.of(closed), jax.tree.leaves(state)
     first = len(body.jaxpr.outvars) - len(old_leaves)
     pairs = list(zip(body.jaxpr.outvars[first:], old_leaves, strict=True))
     jaxpr, selected = _with_selects(body.jaxpr, pairs, condition)
     results = jax.core.eval_jaxpr(jaxpr, body.consts, condition, *old_leaves)
     new_leaves = [
-        new if position in selected else jnp.where(condition, _in_type_of(old, new), old)
+        new if position in selected else jnp.where(condition, new, old)
         for position, (new, old) in enumerate(zip(results[first:], old_leaves, strict=True))
     ]
     return (
@@ -69,7 +67,3 @@ def _with_selects(
             selected.add(wanted[var])
     unnamed = jaxpr.debug_info.with_unknown_names()
     return jaxpr.replace(invars=[flag, *olds], eqns=eqns, debug_info=unnamed), selected
-
-
-def _in_type_of(old: Any, new: Any) -> Any:
-    return new if jax.typeof(new).dtype == old.dtype else jnp.asarray(new, old.dtype)

@@ -98,13 +98,19 @@ class GuardedTransformation(optax.GradientTransformationExtraArgs):  # type: ign
         """`update` and `optax.apply_updates` in one, touching `params` only once a window."""
         return self._guard.apply(grads, state, params, Mode(applies=True), **extra)
 
-    def flush(self, state: GuardState, params: PyTree, **extra: Any) -> tuple[PyTree, GuardState]:
-        """Close a short last window, if one is open, and give the new `(params, state)`."""
+    def flush(
+        self, state: GuardState, params: PyTree, *, with_value: bool = False, **extra: Any
+    ) -> tuple[PyTree, GuardState]:
+        """Close a short last window, if one is open, and give the new `(params, state)`.
+
+        `with_value` passes the mean of the window's `value=` to an optimizer that needs it.
+        """
         if not self._guard.settings.accumulates:
             return params, state
+        if with_value:
+            extra["value"] = 0.0  # Nothing is added, so only its presence counts.
         mode = Mode(applies=True, adds=False)
-        # The window has kept the mean of `value=`; this asks for it to be passed on.
-        return self._guard.apply(None, state, params, mode, flush=True, **{"value": 0.0} | extra)
+        return self._guard.apply(None, state, params, mode, flush=True, **extra)
 
     def adopt(self, inner_state: PyTree, params: PyTree) -> GuardState:
         """Like `init`, but go on from the state of a run of the inner optimizer without `guard`."""

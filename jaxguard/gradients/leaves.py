@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import export
 
 from jaxguard._core.errors import GradientTransformError
 from jaxguard._core.findings import Finding
@@ -48,7 +49,9 @@ def is_overwritten(keys: Keys) -> bool:
 
 
 def is_traced(tree: PyTree) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+    """Whether any value is unknown until run time, as a symbolic size is too."""
+    leaves = jax.tree.leaves(tree)
+    return any(isinstance(x, jax.core.Tracer) or export.is_symbolic_dim(x) for x in leaves)
 
 
 def trainable(params: PyTree) -> PyTree:

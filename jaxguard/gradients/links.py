@@ -5,12 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
-from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxguard._core.errors import GuardWarning
+from jaxguard.gradients.compiler import unmerged
 from jaxguard.gradients.leaves import PyTree, checked_dtype, times, to_work_dtype
 from jaxguard.gradients.norms import global_norm, real_dtype
 from jaxguard.gradients.scalars import checked_scalar, require_scalar
@@ -20,7 +19,7 @@ from jaxguard.gradients.validation import Gradients, validated
 def check_gradients() -> optax.GradientTransformationExtraArgs:
     """Refuse gradients that do not fit their parameters, and pass the rest on untouched.
 
-    >>> import jaxguard
+    >>> import jax.numpy as jnp, jaxguard
     >>> tx, params = check_gradients(), {"w": jnp.ones((3, 1))}
     >>> try:
     ...     tx.update({"w": jnp.ones(3)}, tx.init(params), params)
@@ -56,6 +55,7 @@ def scale(
 ) -> optax.GradientTransformationExtraArgs:
     """Multiply gradients by `factor`, in `dtype`: by default float32, or a leaf's wider type.
 
+    >>> import jax.numpy as jnp
     >>> tx = scale(1024)
     >>> tx.update(jnp.float16(300), tx.init(None))[0]
     Array(307200., dtype=float32)
@@ -77,6 +77,7 @@ def unscale(
 def clip_by_global_norm(max_norm: ArrayLike) -> optax.GradientTransformationExtraArgs:
     """Scale gradients down to a global norm of at most `max_norm`, in float32 or wider.
 
+    >>> import jax.numpy as jnp
     >>> tx = clip_by_global_norm(1.0)
     >>> [f"{x:.3f}" for x in tx.update(jnp.array([3e30, 4e30]), tx.init(None))[0]]
     ['0.600', '0.800']
@@ -107,9 +108,7 @@ def _multiplying(
         factors = {
             d: factor_in(d) for d in dict.fromkeys(x.dtype for x in gradients.proper().values())
         }
-        # XLA merges successive factors, and 1e-20 * 1e-20 is 0. It cannot see through this select.
-        always = lax.optimization_barrier(jnp.array(True))
-        return gradients.map(lambda x: jnp.where(always, times(x, factors[x.dtype]), x))
+        return gradients.map(lambda x: unmerged(times(x, factors[x.dtype])))
 
     return _link(multiply)
 

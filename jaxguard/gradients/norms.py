@@ -12,21 +12,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxguard.gradients.compiler import computed_once
 from jaxguard.gradients.leaves import times, varying_axes
 
 _SHORTEST_RUN, _LONGEST_RUN = 32, 4096
+_NEGLIGIBLE_SHARE = 1 / 32
 
 
 class Rescaling(NamedTuple):
     """A multiplication in two stages, because the whole factor may be too small for its dtype."""
 
-    shrink: jax.Array
-    factor: jax.Array
+    first: jax.Array
+    second: jax.Array
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        # Without the select between them, XLA would multiply the two factors first.
-        shrunk = times(x, _scales(self.factor.dtype)[1])
-        return times(jnp.where(self.shrink, shrunk, x), self.factor)
+        return times(times(x, self.first), self.second)
 
 
 class Norm(NamedTuple):
@@ -53,7 +53,9 @@ class Norm(NamedTuple):
         """What divides the tree by `divisor` and then cuts its norm to `limit`."""
         clips = ~(self.over(divisor) <= limit)  # True for NaN, which then spreads.
         root = jnp.where(clips, jnp.where(jnp.isfinite(self.root), self.root, jnp.nan), 1)
-        return Rescaling(clips & self.shrunk, jnp.where(clips, limit / root, 1 / divisor))
+        factor = jnp.where(clips, limit / root, 1 / divisor)
+        shrink = jnp.where(clips & self.shrunk, _scales(root.dtype)[1], jnp.ones_like(root))
+        return Rescaling(computed_once(shrink), computed_once(factor))
 
 
 def real_dtype(leaves: Sequence[Any]) -> np.dtype[Any]:
@@ -61,13 +63,23 @@ def real_dtype(leaves: Sequence[Any]) -> np.dtype[Any]:
     return np.dtype(f"f{max([32, *(jnp.finfo(x.dtype).bits for x in leaves)]) // 8}")
 
 
-def global_norm(leaves: Sequence[jax.Array], local_axes: frozenset[Any] | None = None) -> Norm:
-    """Under `shard_map`, sums also run over the leaves' axes that are not in `local_axes`."""
+def global_norm(
+    leaves: Sequence[jax.Array], local_axes: frozenset[Any] | None = None, *, stored: bool = False
+) -> Norm:
+    """The norm of all `leaves` together.
+
+    Args:
+        leaves: In their work dtypes.
+        local_axes: Under `shard_map`, sums also run over the leaves' axes that are not among these.
+        stored: Whether the leaves are known to lie in memory already. Small ones then get plain
+            sums, which take a scratch copy but compile faster.
+    """
     dtype = real_dtype(leaves)
-    sums = [_square_sums(x, dtype) for x in leaves] or [(jnp.zeros((), dtype),) * 2]
+    small = stored * _NEGLIGIBLE_SHARE * sum(x.size for x in leaves if isinstance(x.size, int))
+    sums = [_square_sums(x, dtype, small) for x in leaves] or [(jnp.zeros((), dtype),) * 2]
     if local_axes is not None:
         sums = [lax.psum(pair, tuple(varying_axes(pair[0]) - local_axes)) for pair in sums]
-    magnified, shrunk = (jnp.stack(column) for column in zip(*sums, strict=True))
+    magnified, shrunk = (computed_once(jnp.stack(column)) for column in zip(*sums, strict=True))
     overflowed = ~jnp.isfinite(magnified.sum())
     total = jnp.where(overflowed, shrunk.sum(), magnified.sum())
     root = jnp.where(total == 0, 0, jnp.sqrt(jnp.where(total == 0, 1, total)))
@@ -81,8 +93,9 @@ def _scales(dtype: Any) -> tuple[float, float]:
     return 2.0 ** (largest * 5 // 16), 2.0 ** -(largest // 2 + 2)
 
 
-def _square_sums(x: jax.Array, dtype: np.dtype[Any]) -> tuple[jax.Array, ...]:
-    x, axes = _in_short_runs(x)
+@jax.jit(static_argnums=(1, 2), inline=True)  # Traced once for each shape.
+def _square_sums(x: jax.Array, dtype: np.dtype[Any], small: float) -> tuple[jax.Array, ...]:
+    x, axes = _in_short_runs(x) if isinstance(x.size, int) and x.size > small else (x, ())
     parts = [x.real, x.imag] if jnp.iscomplexobj(x) else [x]
     squares = []
     for scale in _scales(dtype):
@@ -100,7 +113,7 @@ def _in_short_runs(x: jax.Array) -> tuple[jax.Array, tuple[int, ...]]:
     On a CPU, `jnp.sum` is a library call whose operand has to be stored first. A reduction of
     pairs is fused with its operand instead, but adds in sequence, so it must stay short.
     """
-    if jax.default_backend() != "cpu" or not isinstance(x.size, int):
+    if jax.default_backend() != "cpu":
         return x, ()
     if x.size <= _LONGEST_RUN and jax.typeof(x).sharding.mesh.empty:
         return x, tuple(range(x.ndim))

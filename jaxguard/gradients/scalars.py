@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import export, lax
 from jax.typing import ArrayLike
 
 from jaxguard._core.errors import GradientTransformError, WeightedAccumulationError
@@ -81,7 +81,7 @@ def _float_info(dtype: Any) -> Any:
 
 
 def _problem(value: Any, info: Any, divisor: bool) -> str | None:
-    if not isinstance(value, numbers.Real):
+    if not isinstance(value, numbers.Real) and not export.is_symbolic_dim(value):
         if dtype_of(value) is None or jnp.iscomplexobj(value):
             return f"is a {type(value).__name__}, not a real number"
         if np.ndim(value):

@@ -57,4 +57,4 @@ class Settings:
 def _is_count(every: Any) -> bool:
     if dtype_of(every) is None or np.ndim(every):
         return False
-    return is_traced(every) or bool(1 <= every < 2**31 and every == int(every))
+    return is_traced(every) or (1 <= float(every) < 2**31 and float(every).is_integer())

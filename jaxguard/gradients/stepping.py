@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxguard.gradients.closing import Totals, close_window
+from jaxguard.gradients.closing import Totals, Verdict, judge, recorded, undecided
+from jaxguard.gradients.inner import InnerCall, Optimized
 from jaxguard.gradients.leaves import PyTree, work_dtype
 from jaxguard.gradients.placement import made_varying
 from jaxguard.gradients.scalars import screened_weight, weighted
@@ -60,48 +61,79 @@ def step(
     value = extra.pop("value", None)
     value = None if value is None else jnp.asarray(value, weight.dtype)
 
-    def close(state: GuardState, totals: Totals) -> tuple[list[jax.Array], GuardState]:
-        given = leaves if mode.has_params else None
-        updates, state = close_window(settings, state, totals, treedef, given, extra)
-        return _applied(leaves, updates) if mode.applies else updates, state
+    call = InnerCall(settings, treedef, leaves if mode.has_params else None, extra)
+    if state.window is not None:
+        if mode.adds:
+            state = state._replace(window=_added(settings, state.window, gradients, weight, value))
+        present = [x is not None for x in gradients]
+        return _close_if_due(call, mode, state, leaves, present, batch.flush, value is not None)
 
-    if state.window is None:
-        return close(state, _single(settings, gradients, leaves, weight, value))
+    # With no window there is no buffer for a branch to write to, so selecting is faster.
+    totals = _single(settings, gradients, leaves, weight, value)
+    verdict = judge(settings, state, totals)
+    before = Optimized(state.inner_state, state.master_params)
+    updates, after = call.run(before, totals, verdict, known_sound=False)
+    state = recorded(settings, state, verdict)._replace(**after._asdict())
+    return _applied(leaves, updates) if mode.applies else updates, state
 
-    window = _added(settings, state.window, gradients, weight, value) if mode.adds else state.window
-    every = settings.every(history.applied_steps) if callable(settings.every) else settings.every
-    count = window.window_microbatches
-    due = (count > 0) & (
-        ~(count < jnp.ceil(every).astype(count.dtype)) | jnp.asarray(batch.flush, bool)
-    )
+
+def _close_if_due(
+    call: InnerCall,
+    mode: Mode,
+    state: GuardState,
+    params: list[jax.Array],
+    present: Sequence[bool],
+    flush: Any,
+    has_value: bool,
+) -> tuple[list[jax.Array], GuardState]:
+    settings, window = call.settings, state.window
+    assert window is not None
+    due = _is_due(settings, state.history.applied_steps, window.window_microbatches, flush)
+    sums = jax.tree.leaves(window.window_sums)
     # Updates are written over the sums, which are spent by then, so no buffer is allocated.
     # Sums that differ by device have another type than the updates, and cannot take them.
     in_place = not mode.applies and not settings.axis_names
-    sums = jax.tree.leaves(window.window_sums)
-    rest = state._replace(window=None, leaf_names=None)  # type: ignore[arg-type]
+    if settings.axis_names:
+        nothing = [_zeros(settings, x) for x in params]
+        sums = lax.cond(due, lambda: [_over_devices(settings, x[0]) for x in sums], lambda: nothing)
+    totals = Totals(
+        sums=sums,
+        divisor=window.window_weight,
+        value=window.window_value / window.window_weight if has_value else None,
+        # A constant where it is known, so that leaves of one shape share their kernels.
+        present=[now or window.window_leaves[index] for index, now in enumerate(present)],
+        stranded=window.window_leaves & _flags([not (now or mode.applies) for now in present]),
+    )
+    kept = state.scaling, state.history
+    before = Optimized(state.inner_state, state.master_params)
 
-    def finish() -> tuple[list[jax.Array], GuardState]:
-        undeliverable = _flags([x is None and not mode.applies for x in gradients])
-        totals = Totals(
-            sums=[_over_devices(settings, x[0]) for x in sums] if settings.axis_names else sums,
-            divisor=window.window_weight,
-            value=None if value is None else window.window_value / window.window_weight,
-            present=window.window_leaves[: len(sums)],
-            stranded=window.window_leaves & undeliverable,
-        )
-        return close(rest, totals)
+    def close() -> tuple[Verdict, Any]:
+        verdict = judge(settings, state, totals)
+        counted = recorded(settings, state, verdict)
+        return verdict, (counted.scaling, counted.history)
 
-    def wait() -> tuple[list[jax.Array], GuardState]:
-        if mode.applies:
-            return leaves, rest
-        return sums if in_place else [_zeros(settings, x) for x in leaves], rest
+    def optimize() -> tuple[list[jax.Array], Optimized]:
+        updates, after = call.run(before, totals, verdict, known_sound=True)
+        return _applied(params, updates) if mode.applies else updates, after
 
-    results, rest = lax.cond(due, finish, wait)
-    window = window._replace(window_microbatches=jnp.where(due, 0, count))
+    verdict, (scaling, history) = lax.cond(due, close, lambda: (undecided(state.history), kept))
+    results, after = lax.cond(
+        verdict.sound, optimize, lambda: (params if mode.applies else sums, before)
+    )
+    window = window._replace(window_microbatches=jnp.where(due, 0, window.window_microbatches))
     if in_place:
-        window = window._replace(window_sums=jax.tree.unflatten(treedef, results))
-        results = [jnp.where(due, x, 0) for x in results]
-    return results, rest._replace(window=window, leaf_names=state.leaf_names)
+        window = window._replace(window_sums=jax.tree.unflatten(call.treedef, results))
+    if not mode.applies:
+        results = [jnp.where(verdict.sound, x, 0) for x in results]
+    return results, state._replace(
+        window=window, scaling=scaling, history=history, **after._asdict()
+    )
+
+
+def _is_due(settings: Settings, steps: jax.Array, count: jax.Array, flush: Any) -> jax.Array:
+    every = settings.every(steps) if callable(settings.every) else settings.every
+    is_full = count >= jnp.ceil(every).astype(count.dtype)
+    return (count > 0) & (is_full | jnp.asarray(flush, bool))
 
 
 def _weight(settings: Settings, batch: Microbatch, dtype: Any) -> tuple[jax.Array, jax.Array]:

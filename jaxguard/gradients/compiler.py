@@ -1,0 +1,21 @@
+"""Identities that keep XLA from rewriting a computation."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+def computed_once(x: jax.Array) -> jax.Array:
+    """`x`, stored. Otherwise XLA repeats all that led to it inside the kernel of every leaf.
+
+    It never repeats a division. A plain barrier would be gone before fusion on JAX 0.10's CPU.
+    """
+    if x.dtype == bool:
+        return computed_once(x.astype(jnp.float32)) != 0
+    quotient: jax.Array = x / lax.optimization_barrier(jnp.ones((), x.dtype))
+    return quotient
+
+
+def unmerged(product: jax.Array) -> jax.Array:
+    """`product`, whose factor XLA cannot merge with the next one: 1e-20 * 1e-20 would be 0."""
+    return jnp.where(lax.optimization_barrier(jnp.array(True)), product, 0)
