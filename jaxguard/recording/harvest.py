@@ -17,7 +17,7 @@ from jaxguard._core.walker import Body, Call, Cond, Scan, While, control_of, wal
 from jaxguard.recording.columns import assign_columns, is_probe
 from jaxguard.recording.interpreter import as_written, bind, evaluate, where_leading
 from jaxguard.recording.records import Column
-from jaxguard.recording.statistics import EMPTY_ROW, measure, merge
+from jaxguard.recording.statistics import EMPTY_ROWS, measure, merge
 
 Harvested: TypeAlias = tuple[list[Any], jax.Array]
 """The results of a jaxpr, and a row of statistics for each of its columns."""
@@ -167,14 +167,14 @@ class _Scope:
         """Inside `shard_map`, keep only the first device's copy of what several devices hold."""
         for axis in self.manual_axes:
             if axis not in jax.typeof(rows).manual_axis_type.varying:
-                rows = jnp.where(lax.axis_index(axis) == 0, rows, EMPTY_ROW)
+                rows = jnp.where(lax.axis_index(axis) == 0, rows, EMPTY_ROWS)
         return jnp.asarray(rows)
 
     def _gather(
         self, tables: Sequence[tuple[Sequence[Column], jax.Array]], columns: Sequence[Column]
     ) -> jax.Array:
         """One row for each column, of everything that was measured under its name."""
-        rows = jnp.concatenate([self._once(EMPTY_ROW[None]), *(rows for _, rows in tables)])
+        rows = jnp.concatenate([self._once(EMPTY_ROWS), *(rows for _, rows in tables)])
         positions = collections.defaultdict(list)
         for position, column in enumerate((c for names, _ in tables for c in names), start=1):
             positions[column].append(position)

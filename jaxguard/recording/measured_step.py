@@ -66,6 +66,12 @@ class MeasuredStep:
     """Calls a step through a `jax.jit` that donates and places what the step's own would."""
 
     def __init__(self, convention: Convention, result: str, all_values: bool) -> None:
+        if not convention.is_compiled:  # Compiling it here would freeze its side effects, unseen.
+            raise TypeError(
+                "a Recorder with values watches a step from jax.jit, jg.jit or eqx.filter_jit, "
+                f"not a {type(convention.fn).__name__}: jit the whole step (with Flax NNX, "
+                "through nnx.split and nnx.merge), or record without values"
+            )
         self._convention, self._result, self._all_values = convention, result, all_values
         self._jits: dict[_Skeleton, Callable[..., Any]] = {}
 
@@ -96,13 +102,10 @@ class MeasuredStep:
     def _marked_step(self, skeleton: _Skeleton, *arrays: Any) -> tuple[list[Any], _Skeleton]:
         fn = self._convention.fn
         args, kwargs = skeleton.filled(arrays)
-        before = [
-            leaf for name, x in named_arguments(fn, args, kwargs) for leaf in named_leaves(x, name)
-        ]
-        result = fn(*args, **kwargs)
-        _refuse_mutation(before, jax.tree.leaves((args, kwargs)))
         if self._all_values:
-            _mark_values(before)
+            for name, argument in named_arguments(fn, args, kwargs):
+                _mark_values(named_leaves(argument, name))
+        result = fn(*args, **kwargs)
         self._mark_result(result)
         return _split(result, lambda leaf_type: issubclass(leaf_type, ARRAYS))
 
@@ -124,17 +127,6 @@ def _mark_values(leaves: Sequence[tuple[str, Any]]) -> None:
     for path, leaf in leaves:
         if isinstance(leaf, jax.Array):
             markers.mark(leaf, Measured(Column(path, Role.VALUE)))
-
-
-def _refuse_mutation(before: Sequence[tuple[str, Any]], after: Sequence[Any]) -> None:
-    """The step gets copies of its arguments' containers, so a change in place would be lost."""
-    for (path, old), new in itertools.zip_longest(before, after, fillvalue=("an argument", None)):
-        if old is not new:
-            raise TypeError(
-                f"the step changes {path} in place, which a Recorder with values would lose: "
-                "return the new value (for Flax NNX, use nnx.split and nnx.merge), "
-                "or record without values"
-            )
 
 
 def _jit_options(jaxpr: Any) -> dict[str, Any]:

@@ -40,7 +40,10 @@ def recompile_timeline(recompiles: Sequence[Recompile], steps: tuple[int, int]) 
 
 
 def gradient_heat_map(history: History, steps: tuple[int, int]) -> str | None:
-    rows = _rows({c.id: i for i, c in enumerate(history.columns) if c.role == Role.GRADIENT})
+    gradients = {c.id: i for i, c in enumerate(history.columns) if c.role == Role.GRADIENT}
+    # Those of observed values carry the loss scale, and would take up most of the colours.
+    observed = {column.id for column in history.columns if column.role == Role.VALUE}
+    rows = _rows({id_: i for id_, i in gradients.items() if id_ not in observed} or gradients)
     if not rows or not len(history.starts):
         return None
     squares = np.square(history.norm, dtype=np.float64)

@@ -28,7 +28,7 @@ class Static:
 
 
 class Convention:
-    """Which arguments of a function are traced, and which are compiled in."""
+    """Which arguments of a function are traced. `is_compiled` if it is a jit that JAX caches."""
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         self.fn = fn
@@ -38,7 +38,7 @@ class Convention:
     def traces(self, leaf_type: type) -> bool:
         if issubclass(leaf_type, ARRAYS) or is_filter_jit(self.fn):
             return issubclass(leaf_type, ARRAYS)
-        # Plain Python may branch on a flag or an enum.
+        # To plain Python a flag or an enum is more likely a setting than data.
         return issubclass(leaf_type, NUMBERS) if self.is_compiled else leaf_type in NUMBERS
 
     def boxed(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -1,5 +1,10 @@
-"""A tensor's statistics, computed on its devices in one pass. A row holds each `Statistic`."""
+"""A tensor's statistics, computed on its devices. A row holds each `Statistic`.
 
+The form of these reductions matters on a CPU. XLA vectorises one with several results only if its
+minimum and maximum are of integers, and if at most one of its sums is of floats.
+"""
+
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,14 +15,12 @@ from jax import lax
 
 from jaxguard.recording.records import Statistic
 
-EMPTY_ROW = np.array([np.inf, -np.inf] + [0] * (len(Statistic) - 2), np.float32)
-"""The row of no entries, which changes nothing in `merge`."""
-
 _LARGEST = np.finfo(np.float32).max
-_INFINITE_KEY = np.float32(np.inf).view(np.int32)
-# Squares leave float32's range, so they are also summed scaled up and scaled down.
-_SCALE, _SAFE = 2.0**80, 2.0**40
+_LARGEST_KEY = _LARGEST.view(np.int32)
 _LONGEST_SUM = 2**16
+
+EMPTY_ROWS = np.array([[_LARGEST, -_LARGEST] + [0] * (len(Statistic) - 2)], np.float32)
+"""The one row of no entries, which changes nothing in `merge`."""
 
 
 def is_measurable(dtype: Any) -> bool:
@@ -27,47 +30,36 @@ def is_measurable(dtype: Any) -> bool:
 @jax.jit
 def measure(stacked: jax.Array) -> jax.Array:
     """A row for each index of the first axis."""
-    size = float(np.prod(stacked.shape[1:]))
-    terms = _terms(stacked)
-    if size > _LONGEST_SUM and stacked.ndim > 2:  # A long float32 sum loses its small terms.
-        terms = _reduce(terms, range(2, stacked.ndim))
-    low, high, plain, up, down, *counts = _reduce(terms, range(1, terms[0].ndim))
-    low, high = _from_key(low), _from_key(high)
-    peak = jnp.maximum(-low, high)
-    norm = jnp.where(peak > _SAFE, jnp.sqrt(down) * _SCALE, jnp.sqrt(plain))
-    norm = jnp.where(peak < 1 / _SAFE, jnp.sqrt(up) / _SCALE, jnp.minimum(norm, _LARGEST))
-    counts = [count.astype(jnp.float32) for count in counts]
-    return jnp.stack([low, high, norm, *counts, jnp.full_like(norm, size)], axis=-1)
+    x = jnp.abs(stacked) if jnp.iscomplexobj(stacked) else stacked
+    wide = x if x.dtype == jnp.float64 else x.astype(jnp.float32)
+    finite = jnp.isfinite(wide)
+    value = jnp.clip(wide, -_LARGEST, _LARGEST).astype(jnp.float32) if x.itemsize > 4 else wide
+    low, high, zero, saturated = _range(value, finite, wide == 0, _is_saturated(x, wide))
+    unit = _unit(jnp.maximum(-low, high))
+    scaled = jnp.where(finite, value, 0) * jnp.expand_dims(1 / unit, range(1, x.ndim))
+    squares, nonfinite, nan = _sums(jnp.square(scaled), ~finite, jnp.isnan(wide))
+    size = jnp.full_like(low, float(math.prod(x.shape[1:])))
+    row = low, high, _norm(squares, unit), nonfinite, nan, zero, saturated, size
+    return jnp.stack([number.astype(jnp.float32) for number in row], axis=-1)
 
 
 @jax.jit
 def merge(rows: jax.Array) -> jax.Array:
     """The statistics of all the tensors along the first axis together."""
     low, high, norms, counts = jnp.split(rows, [1, 2, 3], axis=-1)
-    # Dividing by the largest floats multiplies by a subnormal, which a CPU takes for zero.
-    unit = jnp.clip(norms.max(0, initial=0), 2.0**-100, 2.0**100)
-    norm = jnp.minimum(jnp.sqrt(jnp.sum((norms / unit) ** 2, 0)) * unit, _LARGEST)
-    parts = [low.min(0, initial=np.inf), high.max(0, initial=-np.inf), norm, counts.sum(0)]
+    unit = _unit(norms.max(0, initial=0))
+    norm = _norm(jnp.sum(jnp.square(norms / unit[None]), 0), unit)
+    parts = [low.min(0, initial=_LARGEST), high.max(0, initial=-_LARGEST), norm, counts.sum(0)]
     return jnp.concatenate(parts, axis=-1)
 
 
-def _terms(x: jax.Array) -> Sequence[jax.Array]:
-    """Each entry's share of the range, of the three sums of squares and of the counts."""
-    if jnp.issubdtype(x.dtype, jnp.complexfloating):
-        x = jnp.abs(x)
-    wide = x if x.dtype == jnp.float64 else x.astype(jnp.float32)
-    finite = jnp.isfinite(wide)
-    value = jnp.where(finite, wide, 0)
-    if x.dtype == jnp.float64:
-        value = jnp.clip(value, -_LARGEST, _LARGEST).astype(jnp.float32)
-    key = _to_key(value)
-    flags = (~finite, jnp.isnan(wide), wide == 0, _is_saturated(x, wide))
-    return (
-        jnp.where(finite, key, _INFINITE_KEY),
-        jnp.where(finite, key, -_INFINITE_KEY),
-        *(jnp.square(scaled) for scaled in (value, value * _SCALE, value / _SCALE)),
-        *(flag.astype(jnp.uint32) for flag in flags),
-    )
+def _unit(peak: jax.Array) -> jax.Array:
+    """A divisor that keeps squares in float32's range, and whose reciprocal is no subnormal."""
+    return jnp.clip(peak, 2.0**-100, 2.0**100)
+
+
+def _norm(squares: jax.Array, unit: jax.Array) -> jax.Array:
+    return jnp.minimum(jnp.sqrt(squares) * unit, _LARGEST)
 
 
 def _is_saturated(x: Any, wide: Any) -> Any:
@@ -79,20 +71,32 @@ def _is_saturated(x: Any, wide: Any) -> Any:
     return (x == np.array(limits.max, x.dtype)) | (x == np.array(limits.min or limits.max, x.dtype))
 
 
-def _reduce(terms: Sequence[jax.Array], axes: range) -> Sequence[jax.Array]:
+def _range(value: jax.Array, finite: jax.Array, *flags: jax.Array) -> Sequence[jax.Array]:
+    """The least and greatest finite entry, and the count of each flag."""
+
     def combine(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
         return lax.min(a[0], b[0]), lax.max(a[1], b[1]), *map(lax.add, a[2:], b[2:])
 
-    initial = (_INFINITE_KEY, -_INFINITE_KEY, *(np.zeros((), term.dtype) for term in terms[2:]))
-    return tuple(lax.reduce(tuple(terms), initial, combine, tuple(axes)))
+    key = _reinterpret(value, jnp.int32)
+    ends = (jnp.where(finite, key, _LARGEST_KEY), jnp.where(finite, key, -_LARGEST_KEY))
+    initial = (_LARGEST_KEY, -_LARGEST_KEY, *(np.uint32(0) for _ in flags))
+    terms = (*ends, *(flag.astype(jnp.uint32) for flag in flags))
+    low, high, *counts = lax.reduce(terms, initial, combine, tuple(range(1, value.ndim)))
+    return _reinterpret(low, jnp.float32), _reinterpret(high, jnp.float32), *counts
 
 
-def _to_key(x: jax.Array) -> jax.Array:
-    """Integers in the order of the floats. A CPU vectorises their minimum, but not a float's."""
-    magnitude = lax.bitcast_convert_type(jnp.abs(x), jnp.int32)
+def _reinterpret(x: jax.Array, dtype: Any) -> jax.Array:
+    """Floats as integers of the same order, or those integers as floats again."""
+    magnitude = lax.bitcast_convert_type(jnp.abs(x), dtype)
     return jnp.where(x < 0, -magnitude, magnitude)
 
 
-def _from_key(key: jax.Array) -> jax.Array:
-    magnitude = lax.bitcast_convert_type(jnp.abs(key), jnp.float32)
-    return jnp.where(key < 0, -magnitude, magnitude)
+def _sums(squares: jax.Array, *flags: jax.Array) -> Sequence[jax.Array]:
+    def add_up(terms: Sequence[jax.Array], first_axis: int) -> Sequence[jax.Array]:
+        zeros, axes = [np.zeros((), term.dtype) for term in terms], range(first_axis, terms[0].ndim)
+        return list(lax.reduce(terms, zeros, lambda a, b: list(map(lax.add, a, b)), tuple(axes)))
+
+    terms = [squares, *(flag.astype(jnp.uint32) for flag in flags)]
+    # A long float32 sum loses its small terms, so a large tensor is summed row by row first.
+    is_long = squares.ndim > 2 and math.prod(squares.shape[1:]) > _LONGEST_SUM
+    return add_up(add_up(terms, 2) if is_long else terms, 1)

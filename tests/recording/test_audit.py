@@ -132,7 +132,7 @@ def test_a_nan_on_one_shard_of_a_guarded_step(axis_type):
 
 def test_a_thousand_dead_gradients_print_briefly():
     recorder = jg.Recorder(values=True)
-    recorder.watch(lambda x: jg.observe([0 * x] * 1000, "g", gradient=True))(X)
+    recorder.watch(jax.jit(lambda x: jg.observe([0 * x] * 1000, "g", gradient=True)))(X)
     report = recorder.report()
     assert len(report.findings) == 1000
     assert "990 more of the kind zero_gradient" in repr(report)

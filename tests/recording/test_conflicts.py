@@ -39,8 +39,11 @@ def test_swapped_arguments_are_named():
         jg.Recorder(may_vary={"x": "batch"})
 
 
-@both_modes
-@wrappers
+@pytest.mark.parametrize(
+    ("wrap", "values"),
+    [(jax.jit, False), (jg.jit, True), (eqx.filter_jit, True), (lambda fn: fn, False)],
+    ids=["jax", "jg", "equinox", "plain"],
+)
 def test_a_conflict_has_each_value_with_its_first_step_and_line(wrap, values):
     recorder = jg.Recorder(values=values)
     step = recorder.watch(wrap(total))
@@ -71,8 +74,8 @@ def test_a_conflict_has_each_value_with_its_first_step_and_line(wrap, values):
 )
 @both_modes
 def test_metadata_under_transformations(transform, x, requires_grad, values):
-    recorder = jg.Recorder(values=values)
-    recorder.watch(transform(total))(x)
+    recorder, step = jg.Recorder(values=values), transform(total)
+    recorder.watch(jax.jit(step) if values else step)(x)
     meta = recorder.metadata("hidden")
     assert (meta.dtype, meta.shape, meta.requires_grad) == (jnp.float32, (4, 2), requires_grad)
 

@@ -94,6 +94,17 @@ def test_norms_of_large_tensors_and_of_loops_keep_their_digits(scale):
     assert_describes(audit_of(lambda x: lax.map(NAMED, x), x[:3]).values["x"], x[:3])
 
 
+@pytest.mark.parametrize("number", [0.0, 1e-30, 1e30])
+def test_norms_of_values_that_the_compiler_can_simplify(number):
+    def step(x):
+        return jg.observe([x, jnp.full(5, x), jnp.full((80, 80), number), 2 * x], "x")
+
+    recorder = jg.Recorder(values=True)
+    results = recorder.watch(jax.jit(step))(np.float32(number))
+    for index, x in enumerate(results):
+        assert_describes(recorder.report().audit.values[f"x[{index}]"], x)
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float8_e4m3fn", "int8", "uint8"])
 def test_entries_at_the_limit_of_their_dtype_are_saturated(dtype):
     limits = jnp.iinfo(dtype) if "int" in dtype else jnp.finfo(dtype)
@@ -134,9 +145,8 @@ def test_scalar_results_are_measured_and_all_others_on_request():
         lambda f: jax.jit(f, donate_argnums=1),
         lambda f: jg.jit(f, donate_argnames="state"),
         eqx.filter_jit(donate="all-except-first"),
-        lambda f: lambda x, state: jax.jit(f, donate_argnums=1)(x, state),
     ],
-    ids=["jax", "jg", "equinox", "plain"],
+    ids=["jax", "jg", "equinox"],
 )
 def test_donation_survives_watching(jit, values):
     def step(x, state):
@@ -176,11 +186,19 @@ def test_under_shard_map_shards_add_up_and_copies_do_not(axis_type):
     assert_describes(audit.values["total"], np.sin(2 * XS).sum())
 
 
-def test_a_step_that_changes_its_arguments_in_place_is_refused():
-    def step(model):
-        model["w"] = model["w"] + 1
+@pytest.mark.parametrize(
+    "setting",
+    [jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"), jax.debug_infs(True)],
+    ids=["dtypes", "ranks", "infinities"],
+)
+def test_strict_settings_do_not_trip_over_the_statistics(setting):
+    with setting:
+        audit = audit_of(lambda xs: DIFFERENTIABLE["scan"](xs) + while_loop(xs, 0), XS)
+    assert_describes(audit.values["h"], 2 * XS)
 
-    with pytest.raises(TypeError, match=r"changes model\['w'\] in place"):
-        jg.Recorder(values=True).watch(step)({"w": jnp.ones(2)})
+
+def test_values_need_a_jitted_step_that_is_called_directly():
+    with pytest.raises(TypeError, match="jit the whole step"):
+        jg.Recorder(values=True).watch(layer)
     with pytest.raises(TypeError, match="watch it after jit"):
-        jax.jit(jg.Recorder(values=True).watch(layer))(XS)
+        jax.jit(jg.Recorder(values=True).watch(NAMED))(XS)
