@@ -1,6 +1,8 @@
 """Finding the user's own line, among the frames of JAX and other libraries."""
 
+import contextlib
 import functools
+import importlib.util
 import inspect
 import os
 import sysconfig
@@ -8,17 +10,25 @@ import traceback
 from collections.abc import Iterable
 from pathlib import Path
 from types import CodeType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from jaxguard._core.findings import Source
 
 if TYPE_CHECKING:
     from jax.extend.core import JaxprEqn
 
+Frame: TypeAlias = tuple[CodeType, int]
+"""A function's code, and the bytecode offset that it had reached."""
+
 _LIBRARY_ROOTS = (
     f"{Path(__file__).parents[1]}{os.sep}",
     f"{sysconfig.get_path('stdlib')}{os.sep}",
     "<frozen ",
+)
+_JAX_ROOTS = tuple(
+    f"{folder}{os.sep}"
+    for package in ("jax", "jaxlib")
+    for folder in getattr(importlib.util.find_spec(package), "submodule_search_locations", ())
 )
 _INSTALL_FOLDERS = frozenset({"site-packages", "dist-packages"})
 
@@ -28,8 +38,14 @@ def is_user_file(file: str) -> bool:
     return not file.startswith(_LIBRARY_ROOTS) and _INSTALL_FOLDERS.isdisjoint(Path(file).parts)
 
 
-def equation_frames(eqn: "JaxprEqn") -> Iterable[tuple[CodeType, int]]:
-    """The code and bytecode offset of each frame that made `eqn`, innermost first."""
+@functools.cache
+def is_jax_file(file: str) -> bool:
+    """Whether `file` is JAX's, or a part of Python that JAX's calls pass through."""
+    return file.startswith(_JAX_ROOTS) or file == contextlib.__file__
+
+
+def equation_frames(eqn: "JaxprEqn") -> Iterable[Frame]:
+    """The frames that made `eqn`, innermost first. They end at the function that was traced."""
     recorded = eqn.source_info.traceback
     return zip(*recorded.raw_frames(), strict=True) if recorded else ()
 
@@ -42,7 +58,7 @@ def equation_source(eqn: "JaxprEqn", *enclosing: "JaxprEqn") -> Source | None:
     """
     chain = [*enclosing, eqn]
     for depth, outer in enumerate(enclosing):
-        if _is_library_jit(outer):
+        if is_jax_function(outer):
             chain = chain[: depth + 1]
             break
     for candidate in reversed(chain):
@@ -60,12 +76,25 @@ def caller_source() -> Source | None:
     return None
 
 
-def _is_library_jit(eqn: "JaxprEqn") -> bool:
-    if eqn.primitive.name != "jit":
-        return False
-    body = eqn.params["jaxpr"].jaxpr
-    # Libraries also jit wrappers around the user's function, so only JAX's own count.
-    return f"{os.sep}jax{os.sep}_src{os.sep}" in (body.debug_info.func_filename or "")
+def function_source(fn: Any) -> Source | None:
+    """Where the user defined `fn`, under any decorators."""
+    code = getattr(inspect.unwrap(fn), "__code__", None)
+    if code is None or not is_user_file(code.co_filename):
+        return None
+    return Source(code.co_filename, code.co_firstlineno, code.co_name)
+
+
+def is_jax_function(eqn: "JaxprEqn") -> bool:
+    """Whether `eqn` calls one of JAX's own jitted functions, such as `jnp.where`."""
+    # Other libraries also jit wrappers around the user's function, so only JAX's own count.
+    return eqn.primitive.name == "jit" and _is_jax_definition(
+        eqn.params["jaxpr"].jaxpr.debug_info.func_src_info or ""
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_jax_definition(name_at_file: str) -> bool:
+    return is_jax_file(name_at_file.rpartition(" at ")[2])
 
 
 def _line_at(code: CodeType, offset: int) -> int:

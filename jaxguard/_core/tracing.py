@@ -1,18 +1,22 @@
 """From a function and example arguments to a jaxpr whose inputs and results have names."""
 
 import dataclasses
+import functools
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import jax
 import numpy as np
-from jax.tree_util import KeyPath, PyTreeDef
+from jax.tree_util import PyTreeDef
 
 from jaxguard._core.paths import leaf_path, named_arguments
 from jaxguard._core.spec import resolve_specs
 from jaxguard._core.versions import is_filter_jit, static_arguments
 from jaxguard._core.walker import Body
+
+Keys: TypeAlias = tuple[Any, ...]
+"""A key path, as `jax.tree.flatten_with_path` gives it."""
 
 _ARRAYS = (jax.Array, jax.ShapeDtypeStruct, np.ndarray, np.generic)
 _NUMBERS = (int, float, complex)
@@ -20,7 +24,7 @@ _NUMBERS = (int, float, complex)
 
 @dataclasses.dataclass(frozen=True)
 class Leaves:
-    """The leaves of a list of named pytrees: a call's dynamic arguments, or its one result.
+    """The leaves of a list of named pytrees: a call's dynamic arguments, or its results.
 
     Attributes:
         names: What each pytree is called.
@@ -31,7 +35,7 @@ class Leaves:
 
     names: Sequence[str]
     structure: PyTreeDef
-    keys: Sequence[KeyPath]
+    keys: Sequence[Keys]
     static: Mapping[int, Any]
 
     @classmethod
@@ -40,12 +44,12 @@ class Leaves:
         flat, structure = jax.tree.flatten_with_path(list(trees.values()))
         return cls(list(trees), structure, [keys for keys, _ in flat], static or {})
 
-    @property
+    @functools.cached_property
     def traced(self) -> list[int]:
         """The places of the leaves that the jaxpr has."""
         return [place for place in range(len(self.keys)) if place not in self.static]
 
-    def path(self, keys: KeyPath) -> str:
+    def path(self, keys: Keys) -> str:
         return leaf_path(self.names[keys[0].idx], keys[1:])
 
 
@@ -62,7 +66,7 @@ class Trace:
     arguments: Leaves
     results: Leaves
 
-    @property
+    @functools.cached_property
     def input_paths(self) -> list[str]:
         return [self.arguments.path(self.arguments.keys[i]) for i in self.arguments.traced]
 
@@ -76,11 +80,14 @@ def trace(
     args: Sequence[Any],
     kwargs: Mapping[str, Any] | None = None,
     static_argnums: int | Sequence[int] = (),
+    *,
+    with_mutations: bool = False,
 ) -> Trace:
     """Trace `fn` on arrays, `ShapeDtypeStruct`s or specs, and run nothing.
 
     What `fn` itself holds static, if it is jitted, stays static. So do leaves that are no arrays
     or numbers, and the Python numbers of an Equinox module, such as a dropout's `inference`.
+    `with_mutations` adds the arguments that `fn` changes in place, as NNX does, to the results.
     """
     if not callable(fn):
         raise TypeError(f"the first argument must be the function, not a {type(fn).__name__}")
@@ -90,9 +97,8 @@ def trace(
     numbers += (static_argnums,) if isinstance(static_argnums, int) else tuple(static_argnums)
     places = dynamic_places(len(args), kwargs, numbers, names)
     declared = [arguments[place][1] for place in places]
-    resolved = resolve_specs(declared)
-    leaves = jax.tree.leaves(resolved)
-    static = _static_leaves(resolved, _ARRAYS if is_filter_jit(fn) else _ARRAYS + _NUMBERS)
+    resolved, traceable = resolve_specs(declared), _ARRAYS + _NUMBERS * (not is_filter_jit(fn))
+    leaves, static = jax.tree.leaves(resolved), _static_leaves(resolved, traceable)
     dynamic = Leaves.of((arguments[place] for place in places), static)
     results: list[Leaves] = []
 
@@ -102,15 +108,19 @@ def trace(
         rebuilt = dict(zip(places, dynamic.structure.unflatten(filled), strict=True))
         values = [rebuilt.get(place, value) for place, (_, value) in enumerate(arguments)]
         keywords = dict(zip(sorted(kwargs), values[len(args) :], strict=True))
-        result = fn(*values[: len(args)], **keywords)
-        untraced = _static_leaves(result, _ARRAYS if is_filter_jit(fn) else _ARRAYS + _NUMBERS)
-        results.append(Leaves.of([("result", result)], untraced))
-        return [x for i, x in enumerate(jax.tree.leaves(result)) if i not in untraced]
+        returned = {"result": fn(*values[: len(args)], **keywords)}
+        if with_mutations:
+            returned |= _mutated(
+                zip(dynamic.names, rebuilt.values(), strict=True), filled, returned
+            )
+        trees = list(returned.values())
+        untraced = _static_leaves(trees, traceable)
+        results.append(Leaves.of(returned.items(), untraced))
+        return [leaf for i, leaf in enumerate(jax.tree.leaves(trees)) if i not in untraced]
 
-    given, traced = jax.tree.leaves(declared), dynamic.traced
-    inputs = [leaves[i] for i in traced]
+    given, inputs = jax.tree.leaves(declared), [leaves[i] for i in dynamic.traced]
     body = Body.of(jax.make_jaxpr(flat_fn)(*inputs))
-    return Trace(body, inputs, [given[i] for i in traced], dynamic, results[0])
+    return Trace(body, inputs, [given[i] for i in dynamic.traced], dynamic, results[0])
 
 
 def dynamic_places(
@@ -120,6 +130,16 @@ def dynamic_places(
     static = {number + count * (number < 0) for number in static_numbers}
     keywords = [i for i, name in enumerate(sorted(kwargs), count) if name not in static_names]
     return [i for i in range(count) if i not in static] + keywords
+
+
+def _mutated(arguments: Iterable[tuple[str, Any]], before: Any, result: Any) -> dict[str, Any]:
+    """The arguments that hold a new leaf, which is not among the results either."""
+    known = {id(leaf) for leaf in jax.tree.leaves([before, result])}
+    return {
+        f"new {name}": tree
+        for name, tree in arguments
+        if not known.issuperset(map(id, jax.tree.leaves(tree)))
+    }
 
 
 def _static_leaves(tree: Any, traceable: tuple[type, ...]) -> dict[int, Any]:

@@ -70,6 +70,7 @@ _CALLS = {
     "custom_vjp_call": "call_jaxpr",
     "custom_vmap_call": "call",
 }
+CONTROL_PRIMITIVES = frozenset({*_CALLS, "cond", "scan", "while"})
 
 
 def control_of(eqn: JaxprEqn) -> Control | None:

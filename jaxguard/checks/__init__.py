@@ -1,6 +1,21 @@
 """Find the silent mistakes of a training step from its jaxpr."""
 
+from jaxguard.checks.analyses.graph import Value
 from jaxguard.checks.checking import check
 from jaxguard.checks.jitting import jit
+from jaxguard.checks.program import Program
+from jaxguard.checks.registry import RuleKind, Suspicion, rule
+from jaxguard.checks.silencing import SettingsError
+from jaxguard.checks.targets import Target
 
-__all__ = ["check", "jit"]
+__all__ = [
+    "Program",
+    "RuleKind",
+    "SettingsError",
+    "Suspicion",
+    "Target",
+    "Value",
+    "check",
+    "jit",
+    "rule",
+]

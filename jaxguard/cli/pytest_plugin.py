@@ -1,1 +1,79 @@
-"""`pytest --jaxguard`."""
+"""`pytest --jaxguard`: check every function that the tests jit, and fail the run on a finding."""
+
+import contextlib
+import pickle
+from typing import Any
+
+import pytest
+
+from jaxguard.cli.interception import Interception, kinds
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("jaxguard")
+    group.addoption("--jaxguard", action="store_true", help="check every function that is jitted")
+    group.addoption("--jaxguard-target", metavar="TARGET", help="also check for this target")
+    group.addoption(
+        "--jaxguard-ignore",
+        type=kinds,
+        action="extend",
+        default=[],
+        metavar="KIND[,KIND]",
+        help="leave these findings out",
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """A conftest may import the code under test, and with it run `@jax.jit`."""
+    _start(early_config, early_config.known_args_namespace)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    _start(config, config.option)
+
+
+def _start(config: pytest.Config, options: Any) -> None:
+    if options.jaxguard and not config.pluginmanager.has_plugin(_Session.NAME):
+        interception = Interception(
+            config.rootpath, options.jaxguard_target, options.jaxguard_ignore
+        )
+        stack = contextlib.ExitStack()
+        stack.enter_context(interception.active())
+        config.add_cleanup(stack.close)
+        config.pluginmanager.register(_Session(interception), _Session.NAME)
+
+
+class _Session:
+    NAME = "jaxguard-session"
+
+    def __init__(self, interception: Interception) -> None:
+        self._interception = interception
+
+    def pytest_collection_finish(self) -> None:
+        try:
+            self._interception.settings  # noqa: B018  # By now the tests have set JAX up.
+        except ValueError as error:
+            raise pytest.UsageError(f"jaxguard: {error}") from None
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if session.exitstatus == pytest.ExitCode.USAGE_ERROR:
+            return
+        report, traces = self._interception.report(), self._interception.traces
+        if hasattr(session.config, "workeroutput"):  # A process of pytest-xdist.
+            findings = pickle.dumps(report.findings if traces else ())
+            session.config.workeroutput["jaxguard"] = findings, traces
+        elif (report.errors or report.warnings) and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        if output := getattr(node, "workeroutput", {}).get("jaxguard"):
+            self._interception.add(pickle.loads(output[0]), traces=output[1])
+
+    def pytest_terminal_summary(
+        self, terminalreporter: pytest.TerminalReporter, exitstatus: int
+    ) -> None:
+        if exitstatus != pytest.ExitCode.USAGE_ERROR:
+            terminalreporter.section("jaxguard")
+            terminalreporter.write_line(repr(self._interception.report()))

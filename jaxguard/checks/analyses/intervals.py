@@ -1,0 +1,238 @@
+"""Interval arithmetic that also knows whether an interval's ends are really reached."""
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, Literal, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxguard.checks.analyses import ops
+from jaxguard.checks.analyses.graph import Scope, Value
+
+TINY = 1e-300
+"""The low end of what is positive, however little: `exp(x)`."""
+
+
+class Origin(NamedTuple):
+    """What a range's elements vary with: positions or a loop's turns, data, or a run's steps."""
+
+    value: Value | Scope
+    kind: Literal["positions", "data", "steps"]
+
+
+class Range(NamedTuple):
+    """Every element lies from `low` to `high`.
+
+    If both ends can be reached, `sources` says what the elements vary with. Two ranges that share
+    a source, as in `i - i`, need not reach their ends together.
+    """
+
+    low: float
+    high: float
+    sources: frozenset[Origin] | None = None
+
+    @property
+    def is_proven(self) -> bool:
+        """Whether both ends are reached whatever the data."""
+        return self.sources is not None and all(s.kind == "positions" for s in self.sources)
+
+    @property
+    def magnitude(self) -> float:
+        return max(-self.low, self.high)
+
+    def holds(self, other: "Range") -> bool:
+        return self.low <= other.low and other.high <= self.high
+
+
+ANYTHING = Range(-math.inf, math.inf)
+
+
+def point(number: float) -> Range:
+    return Range(number, number, frozenset())
+
+
+def positions(low: float, high: float, value: Value | Scope) -> Range:
+    return point(low) if low == high else Range(low, high, frozenset([Origin(value, "positions")]))
+
+
+def data(bounds: Range, value: Value) -> Range:
+    """`bounds`, as the range of data that may lie anywhere in them."""
+    return bounds._replace(sources=frozenset([Origin(value, "data")]))
+
+
+@functools.cache
+def of_dtype(dtype: Hashable) -> Range:
+    if ops.is_integer(dtype):
+        limits = jnp.iinfo(dtype)
+        return Range(int(limits.min), int(limits.max))
+    return Range(0, 1) if dtype == np.bool_ else ANYTHING
+
+
+def stored(bounds: Range, dtype: Any) -> Range:
+    """What is left of `bounds` in `dtype`: nothing, if integers wrap."""
+    limits = of_dtype(dtype)
+    if not limits.holds(bounds) or bounds.low > bounds.high:  # NaN fails the first test.
+        return limits
+    return (
+        Range(int(bounds.low), int(bounds.high), bounds.sources) if limits != ANYTHING else bounds
+    )
+
+
+def join(ranges: Iterable[Range]) -> Range:
+    lows, highs, _ = zip(*ranges, strict=True)
+    return point(lows[0]) if min(lows) == max(highs) else Range(min(lows), max(highs))
+
+
+def where(whole: Range, comparison: str, limit: float, holds: bool, gap: float) -> Range:
+    """The part of `whole` on which a comparison with `limit` holds, or fails."""
+    if not holds:
+        comparison = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne"}.get(
+            comparison, ""
+        )
+    if comparison == "ne" and whole.low == limit:
+        comparison = "gt"
+    low = {"gt": limit + gap, "ge": limit}.get(comparison, whole.low)
+    high = {"lt": limit - gap, "le": limit}.get(comparison, whole.high)
+    return Range(max(low, whole.low), min(high, whole.high), whole.sources)
+
+
+def _corners(combine: Callable[[float, float], float]) -> Callable[[Range, Range], Range]:
+    def apply(a: Range, b: Range) -> Range:
+        ends = [combine(x, y) for x in a[:2] for y in b[:2]]
+        ends = [end for end in ends if not math.isnan(end)] or [-math.inf, math.inf]
+        if a.sources is None or b.sources is None or a.sources & b.sources:
+            return Range(min(ends), max(ends))
+        return Range(min(ends), max(ends), a.sources | b.sources)
+
+    return apply
+
+
+def _times(x: float, y: float) -> float:
+    if x == 0 or y == 0:
+        return 0
+    product = x * y or math.copysign(TINY, x) * math.copysign(1, y)
+    return product if abs(product) < 1e300 else math.inf if product > 0 else -math.inf
+
+
+add = _corners(lambda x, y: x + y)
+subtract = _corners(lambda x, y: x - y)
+multiply = _corners(_times)
+_maximum, _minimum = _corners(max), _corners(min)
+_quotient = _corners(lambda x, y: x / y or _times(x, math.copysign(TINY, y)))
+
+
+def divide(a: Range, b: Range) -> Range:
+    if b.low > 0 or b.high < 0:
+        return _quotient(a, b)
+    return Range(0, math.inf) if a.low >= 0 and b.low >= 0 else ANYTHING
+
+
+def _absolute(a: Range) -> Range:
+    return Range(max(a.low, -a.high, 0), a.magnitude, a.sources)
+
+
+def power(a: Range, exponent: int) -> Range:
+    if exponent < 0:
+        return divide(point(1), power(a, -exponent))
+    base = a if exponent % 2 else _absolute(a)
+    low, high = (functools.reduce(_times, [end] * exponent) if exponent else 1 for end in base[:2])
+    return Range(low, high, a.sources)
+
+
+def _real_power(base: Range, exponent: Range) -> Range:
+    if exponent.low == exponent.high and abs(exponent.low) < 64 and exponent.low % 1 == 0:
+        return power(base, int(exponent.low))
+    if base.low < 0:
+        return ANYTHING
+    result = _exp(multiply(_log(base), exponent))
+    return Range(result.low if base.low > 0 else 0, result.high)
+
+
+def _rising(
+    function: Callable[[float], Any], start: float = -math.inf, floor: float = -math.inf
+) -> Callable[[Range], Range]:
+    """A function that never falls, is defined from `start` on, and stays above `floor`."""
+
+    def apply(a: Range) -> Range:
+        with np.errstate(all="ignore"):
+            low, high = (max(float(function(float(max(end, start)))), floor) for end in a[:2])
+        return Range(low, high, a.sources)
+
+    return apply
+
+
+_exp, _log, _sqrt = _rising(np.exp, floor=TINY), _rising(np.log, 0), _rising(np.sqrt, 0)
+
+
+def _below(a: Range, b: Range, *, strictly: bool) -> Range:
+    if a.high < b.low or (a.high == b.low and not strictly):
+        return point(1)
+    return point(0) if a.low > b.high or (a.low == b.high and strictly) else Range(0, 1)
+
+
+def _masked(a: Range, b: Range) -> Range:
+    highs = [operand.high for operand in (a, b) if operand.low >= 0]
+    return Range(0, min(highs)) if highs else ANYTHING
+
+
+def _remainder(a: Range, b: Range) -> Range:
+    return Range(max(min(a.low, 0), -b.magnitude), min(max(a.high, 0), b.magnitude))
+
+
+def _shifted(a: Range, bits: Range, sign: int) -> Range:
+    if bits.low != bits.high or a.low < 0 or not 0 <= bits.low < 64:
+        return ANYTHING
+    return multiply(a, point(2 ** (sign * bits.low)))
+
+
+_WITHOUT_PARAMETERS: Mapping[str, Callable[..., Range]] = {
+    "add": add,
+    "add_any": add,
+    "sub": subtract,
+    "mul": multiply,
+    "div": divide,
+    "rem": _remainder,
+    "max": _maximum,
+    "min": _minimum,
+    "clamp": lambda low, a, high: _minimum(_maximum(a, low), high),
+    "neg": lambda a: Range(-a.high, -a.low, a.sources),
+    "abs": _absolute,
+    "square": lambda a: power(a, 2),
+    "pow": _real_power,
+    "exp": _exp,
+    "exp2": _rising(np.exp2, floor=TINY),
+    "expm1": _rising(np.expm1),
+    "log": _log,
+    "log1p": _rising(np.log1p, -1),
+    "sqrt": _sqrt,
+    "rsqrt": lambda a: divide(point(1), _sqrt(a)),
+    "tanh": _rising(np.tanh),
+    "logistic": _rising(lambda x: 1 / (1 + np.exp(-x)), floor=TINY),
+    "floor": _rising(np.floor),
+    "ceil": _rising(np.ceil),
+    "round": _rising(np.round),
+    "and": _masked,
+    "shift_left": functools.partial(_shifted, sign=1),
+    "shift_right_logical": functools.partial(_shifted, sign=-1),
+    "shift_right_arithmetic": functools.partial(_shifted, sign=-1),
+    "lt": functools.partial(_below, strictly=True),
+    "le": functools.partial(_below, strictly=False),
+    "gt": lambda a, b: _below(b, a, strictly=True),
+    "ge": lambda a, b: _below(b, a, strictly=False),
+    **dict.fromkeys(("eq", "ne"), lambda a, b: Range(0, 1)),
+    **dict.fromkeys(("sin", "cos", "erf", "sign"), lambda a: Range(-1, 1)),
+    **dict.fromkeys(("reduce_max", "reduce_min", "cummax", "cummin"), lambda a: join([a])),
+}
+
+
+def _ignoring_parameters(rule: Callable[..., Range]) -> Callable[..., Range]:
+    return lambda _params, *operands: rule(*operands)
+
+
+RULES: Mapping[str, Callable[..., Range]] = {
+    **{op: _ignoring_parameters(rule) for op, rule in _WITHOUT_PARAMETERS.items()},
+    "integer_pow": lambda params, a: power(a, params["y"]),
+}
+"""For each primitive, the range of its result from its parameters and its operands' ranges."""

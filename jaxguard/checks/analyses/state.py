@@ -1,0 +1,247 @@
+"""Which results are new versions of which arguments.
+
+A result that is computed as `old + ...` or `0.9 * old + ...` is evidence for the pair of subtrees
+that give both the same path. The pairs with the most evidence are the state, wherever in the
+arguments and results they stand.
+"""
+
+import bisect
+import collections
+import dataclasses
+import itertools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from jax.tree_util import SequenceKey
+
+from jaxguard._core.tracing import Keys, Leaves, Trace
+from jaxguard.checks.analyses import ops
+from jaxguard.checks.analyses.graph import Graph, Value
+from jaxguard.checks.analyses.ranges import Ranges
+
+_WRITES = ops.SCATTERS | {"dynamic_update_slice", "sub"}
+_EITHER = frozenset({"add", "max", "min", "concatenate", "clamp"})
+_FIRST = ops.COPIES | _WRITES | {"carry"}
+_COMBINING = _WRITES | _EITHER | ops.CHOICES
+_MOST_SEARCHED = 64
+_STATE_NAME = re.compile(r"state|carry|cache|stats|^h$|^hidden$", re.IGNORECASE)
+_MODEL_NAME = re.compile(r"param|weight|model|ema", re.IGNORECASE)
+_BATCH_NAME = re.compile(r"(\w*batch\w*|xs?|ys?|data|inputs?|images?|labels?)\b", re.IGNORECASE)
+
+
+class Lineage(NamedTuple):
+    """How a value descends from an older one.
+
+    Attributes:
+        steps: The values from the new one back to the old one, both included.
+        weight: How much of the old value is left in the new one.
+    """
+
+    steps: tuple[Value, ...]
+    weight: float
+
+    def additions(self) -> Iterator[tuple[Value, Value]]:
+        """Each sum on the way, with what it adds or subtracts."""
+        for step, earlier in itertools.pairwise(self.steps):
+            if step.op in ops.SUMS:
+                yield step, step.inputs[step.inputs[0] is earlier]
+            elif step.op == "scatter-add":
+                yield step, step.inputs[2]
+
+    @property
+    def is_update(self) -> bool:
+        """Whether the old value decayed or had something combined with it, and much is left."""
+        decays = self.weight < 1 and not self.steps[0].shape
+        return self.weight >= 0.5 and (decays or any(step.op in _COMBINING for step in self.steps))
+
+
+class Slot(NamedTuple):
+    """A leaf of the state, or the carry of a loop."""
+
+    old: Value
+    new: Value
+    lineage: Lineage | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Subtree:
+    """A part of the arguments that comes back as a part of the results.
+
+    Attributes:
+        argument: Its keys among the arguments.
+        result: Its keys among the results.
+        slots: The leaves that both have, by their places among the inputs and the outputs.
+        is_fed_back: Whether it is a step's state, and not a layer's input or a prepared batch.
+    """
+
+    argument: Keys
+    result: Keys
+    slots: dict[tuple[int, int], Slot]
+    is_fed_back: bool
+
+
+def lineages(new: Value, ranges: Ranges) -> dict[Value, Lineage]:
+    """The shortest lineage from each input and each carry that `new` descends from.
+
+    Of `where(ok, old + step, old)` it is the one through the sum.
+    """
+    queue: list[tuple[tuple[Value, ...], float, bool]] = [((new,), 1.0, False)]
+    seen, found = {(new, False)}, dict[Value, Lineage]()
+    for steps, weight, changed in queue:
+        value = steps[-1]
+        if value.op in ("input", "carry") and (changed or value not in found):
+            found[value] = Lineage(steps, weight)
+        changes = changed or value.op in ops.BINARY
+        parents, factor = _parents(value, ranges)
+        for parent in parents:
+            if parent.op != "constant" and (parent, changes) not in seen:
+                seen.add((parent, changes))
+                queue.append(((*steps, parent), weight * factor, changes))
+        if len(seen) > _MOST_SEARCHED:
+            break
+    return found
+
+
+def carry_slots(graph: Graph, ranges: Ranges) -> Iterator[Slot]:
+    for carry in graph.values("carry"):
+        yield Slot(carry, carry.inputs[1], lineages(carry.inputs[1], ranges).get(carry))
+
+
+def find_state(trace: Trace, graph: Graph, ranges: Ranges, differentiates: bool) -> list[Subtree]:
+    old_keys, new_keys = _traced_keys(trace.arguments), _traced_keys(trace.results)
+    places = {value: i for i, value in enumerate(graph.inputs)}
+    found = {
+        (places[old], j): lineage
+        for j, new in enumerate(graph.outputs)
+        for old, lineage in lineages(new, ranges).items()
+        if old in places
+    }
+    subtrees, taken_inputs, taken_outputs = [], set[int](), set[int]()
+    candidates = _by_evidence(found, old_keys, new_keys), _by_name(trace, graph, old_keys, new_keys)
+    for i, j, argument, result in itertools.chain(*candidates):
+        if i in taken_inputs or j in taken_outputs:
+            continue
+        old, new = _leaves_under(argument, old_keys, i), _leaves_under(result, new_keys, j)
+        pairs = [(place, new[keys]) for keys, place in old.items() if keys in new]
+        is_free = taken_inputs.isdisjoint(old.values()) and taken_outputs.isdisjoint(new.values())
+        if is_free and 2 * len(pairs) >= max(len(old), len(new)):
+            taken_inputs.update(old.values())
+            taken_outputs.update(new.values())
+            slots = {
+                (i, j): Slot(graph.inputs[i], graph.outputs[j], found.get((i, j))) for i, j in pairs
+            }
+            name, is_tree = trace.arguments.path(argument), () not in old
+            is_fed_back = _is_fed_back(list(slots.values()), name, is_tree or differentiates)
+            subtrees.append(Subtree(argument, result, slots, is_fed_back))
+    return sorted(subtrees, key=lambda subtree: min(subtree.slots))
+
+
+def is_batch(path: str) -> bool:
+    """Whether an argument is named as data is."""
+    return bool(_BATCH_NAME.match(path))
+
+
+def _is_fed_back(slots: Sequence[Slot], name: str, looks_like_a_step: bool) -> bool:
+    """The jaxpr of `x + f(x)` does not tell a layer from a step, so names count as evidence."""
+    updated = [slot for slot in slots if slot.lineage and slot.lineage.is_update]
+    if _STATE_NAME.search(name) and any(slot.lineage is None for slot in slots):
+        return True
+    if is_batch(name) or not updated:
+        return False
+    has_scalar = any(not slot.old.shape for slot in updated)
+    return (
+        looks_like_a_step
+        or has_scalar
+        or bool(_STATE_NAME.search(name) or _MODEL_NAME.search(name))
+    )
+
+
+_Candidates = Iterator[tuple[int, int, Keys, Keys]]
+"""The places of an input and an output, and the keys of two subtrees around them."""
+
+
+def _by_evidence(
+    found: Mapping[tuple[int, int], Lineage], old_keys: list[Keys], new_keys: list[Keys]
+) -> _Candidates:
+    """The subtrees with the most evidence first, and then single leaves."""
+    voters, evidence = collections.defaultdict(list), {}
+    for (i, j), (steps, weight) in found.items():
+        roots = _roots(old_keys[i], new_keys[j])
+        voters[roots].append((i, j))
+        # Ties go to the same keys, then to the same type, and then to the nearer one.
+        has_keys, has_type = len(roots[0]) < len(old_keys[i]), steps[0].aval == steps[-1].aval
+        evidence[i, j] = weight * (1 + 2e-4 * has_keys + 1e-4 * has_type - 1e-6 * len(steps))
+    for roots, pairs in sorted(voters.items(), key=lambda v: -sum(map(evidence.__getitem__, v[1]))):
+        yield *pairs[0], *roots
+    for i, j in sorted(evidence, key=evidence.__getitem__, reverse=True):
+        yield i, j, old_keys[i], new_keys[j]
+
+
+def _by_name(trace: Trace, graph: Graph, old_keys: list[Keys], new_keys: list[Keys]) -> _Candidates:
+    """State that is replaced whole, as an RNN's is: a result of its form, beside other results."""
+    firsts = {keys[0]: i for i, keys in reversed(list(enumerate(old_keys)))}
+    for argument, i in firsts.items():
+        if not _STATE_NAME.search(trace.arguments.path((argument,))):
+            continue
+        for j, keys in enumerate(new_keys):
+            is_item = len(keys) > 1 and isinstance(keys[1], SequenceKey)
+            old, new = graph.inputs[i], graph.outputs[j]
+            is_alike = is_item and keys[2:] == old_keys[i][1:] and old.shape == new.shape
+            is_placed = len(keys) > 2 or keys[-1] == argument
+            if is_alike and is_placed and not new.is_backward:
+                yield i, j, (argument,), keys[:2]
+
+
+def _parents(value: Value, ranges: Ranges) -> tuple[Sequence[Value], float]:
+    """The operands that `value` may be a new version of, and the share of them that it keeps."""
+    op, inputs = value.op, value.inputs
+    if op in _EITHER or (op == "add_any" and value.scope.chain):  # Only a loop sums cotangents up.
+        return inputs, 1
+    if op in ops.CHOICES:
+        return inputs[1:], 1
+    if op in ("mul", "div"):
+        return _scaled(value, ranges)
+    return (inputs[:1], 1) if op in _FIRST else ((), 0)
+
+
+def _scaled(product: Value, ranges: Ranges) -> tuple[Sequence[Value], float]:
+    operand, factor = product.inputs
+    if product.op == "mul" and (operand.op == "constant" or _entries(factor) > _entries(operand)):
+        operand, factor = factor, operand
+    if _entries(factor) > 1:
+        return (), 0
+    low, high, _ = ranges[factor]
+    if low == high > 0:
+        share = min(low, 1 / low) if product.op == "mul" else min(1 / low, 1)
+    else:
+        share = min(high, 0.5) if low != high and operand.shape else 0
+    return ((operand,), share) if share > 0 and not product.is_backward else ((), 0)
+
+
+def _entries(value: Value) -> int:
+    return ops.size(ops.original(value).shape) if value.shape else 1
+
+
+def _traced_keys(leaves: Leaves) -> list[Keys]:
+    return [leaves.keys[place] for place in leaves.traced]
+
+
+def _roots(old: Keys, new: Keys) -> tuple[Keys, Keys]:
+    """Both paths without their common end."""
+    # The caller unpacks a tuple of results, so its items are no parts of one state.
+    shortest = 2 if len(new) > 1 and isinstance(new[1], SequenceKey) else 1
+    while len(old) > 1 and len(new) > shortest and old[-1] == new[-1]:
+        old, new = old[:-1], new[:-1]
+    return old, new
+
+
+def _leaves_under(prefix: Keys, paths: Sequence[Keys], one: int) -> dict[Keys, int]:
+    """The places of a subtree's leaves, which lie around `one`, by the rest of their paths."""
+
+    def inside(place: int) -> bool:
+        return paths[place][: len(prefix)] == prefix
+
+    start = bisect.bisect_left(range(one), True, key=inside)
+    end = one + bisect.bisect_left(range(one, len(paths)), True, key=lambda i: not inside(i))
+    return {paths[place][len(prefix) :]: place for place in range(start, end)}

@@ -1,0 +1,86 @@
+"""Something is added to the updates that `jg.guard` returned.
+
+The guard returns zeros while it accumulates and when it skips a step. A later link, such as a
+weight decay or a momentum, moves the parameters on those steps all the same.
+
+Left alone: scaling the updates, which keeps zeros zero, and statistics of them.
+
+Bad:
+
+```python
+tx = optax.chain(jg.guard(optax.sgd(0.1), every=4), optax.add_decayed_weights(-1e-3))
+
+def step(params, state, grads):
+    updates, state = tx.update(grads, state, params)
+    return optax.apply_updates(params, updates), state
+
+report = jg.check(step, jnp.ones(4), tx.init(jnp.ones(4)), jnp.ones(4))
+```
+
+Good:
+
+```python
+tx = jg.guard(optax.chain(optax.add_decayed_weights(1e-2), optax.sgd(0.1)), every=4)
+
+def step(params, state, grads):
+    updates, state = tx.update(grads, state, params)
+    return optax.apply_updates(params, updates), state
+
+report = jg.check(step, jnp.ones(4), tx.init(jnp.ones(4)), jnp.ones(4))
+```
+"""
+
+from collections.abc import Iterator
+
+from jaxguard._core.markers import GUARD_SCOPE, GUARD_UPDATES_SCOPE
+from jaxguard.checks.analyses import ops
+from jaxguard.checks.analyses.graph import Value, reach
+from jaxguard.checks.program import Program
+from jaxguard.checks.registry import RuleKind, Suspicion, rule
+
+_KEEPING_ZEROS = (
+    ops.COPIES | ops.CHOICES | {"mul", "div", "neg", "min", "max", "clamp", "integer_pow"}
+)
+
+
+@rule(RuleKind.UPDATE_AFTER_GUARD)
+def find(program: Program) -> Iterator[Suspicion]:
+    last_steps = program.graph.values("add", ops.CAST)
+    returned = [value for value in last_steps if value.is_under(GUARD_UPDATES_SCOPE)]
+    if not returned:
+        return
+
+    def scaled(value: Value) -> Iterator[Value]:
+        return (user for user in value.users if user.op in _KEEPING_ZEROS and not ops.squared(user))
+
+    updates = dict.fromkeys(reach(returned, scaled))
+    slots = [*program.carries, *program.state]
+    state = {slot.new: slot for slot in slots if slot.lineage and slot.lineage.weight == 1}
+    for update in updates:
+        for total in update.users:
+            if total.op not in ops.SUMS or total.is_under(GUARD_SCOPE):
+                continue
+            other = total.inputs[total.inputs[0] is update]
+            if other in updates or not _is_term(other, program):
+                continue
+            later = reach(
+                [total], lambda v: (u for u in v.users if u.op in _KEEPING_ZEROS | ops.SUMS), 32
+            )
+            moved = [state[value] for value in later if value in state]
+            if moved:
+                yield Suspicion(
+                    kind=RuleKind.UPDATE_AFTER_GUARD,
+                    message="this adds to the updates that `guard` returned",
+                    source=total.source,
+                    path=program.path(moved[-1].old),
+                    notes=("parameters now move on skipped steps, and between those of a window",),
+                    help="put the link inside: `jg.guard(optax.chain(...))`",
+                )
+
+
+def _is_term(value: Value, program: Program) -> bool:
+    """Whether it is a decay, a momentum or noise, and not the parameter that is being updated."""
+    value = ops.original(value)
+    if value.op not in ("mul", "div", "neg"):
+        return False
+    return not any(program.ranges.constant(factor) in (0, 1) for factor in value.inputs)

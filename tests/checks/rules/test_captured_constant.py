@@ -1,0 +1,60 @@
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax, random
+
+from tests.checks.helpers import (
+    clean,
+    f32,
+    flags,
+    i32,
+    pair,
+)
+
+KIND = "captured_constant"
+
+
+@pair(KIND, arrays=1, nbytes=256 * 64 * 4)
+def test_numpy_table_in_a_nested_jit_in_a_cond(bug):
+    table = np.ones((256, 64), "float32")
+
+    @jax.jit
+    def lookup(ids, given):
+        return jnp.take(table if bug else given, ids, 0).sum()  # here
+
+    return (lambda on, *args: lax.cond(on, lookup, lambda *_: 0.0, *args)), flags(), i32(4), table
+
+
+@pair(KIND, arrays=6)
+def test_many_small_arrays_together(bug):
+    teacher = [jnp.full((64, 64), float(i)) for i in range(6)]
+
+    def predict(x, given):
+        for w in teacher if bug else given:
+            x = jnp.tanh(x @ w)  # here
+        return x
+
+    return predict, f32(2, 64), teacher
+
+
+@pair(KIND)
+def test_equinox_model_in_a_closure(bug):
+    frozen = eqx.nn.Linear(256, 256, key=random.key(0))
+    return eqx.filter_jit(lambda model, x: (frozen if bug else model)(x)), frozen, f32(256)
+
+
+@clean
+def test_one_small_array_used_in_many_places():
+    small = jnp.ones((64, 64))
+    inner = [jax.jit(lambda x: x @ small) for _ in range(8)]
+    return (lambda x: sum(f(x) for f in inner)), f32(64)
+
+
+@clean
+def test_masks_computed_in_the_step_and_traced_values_in_a_loop():
+    def fn(w, xs):
+        mask = jnp.tril(jnp.ones((256, 256)))
+        return lax.map(lambda x: x @ (w * mask), xs)
+
+    return fn, f32(256, 256), f32(3, 256)

@@ -1,0 +1,225 @@
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import lax, random
+
+from tests.checks.helpers import (
+    KEY,
+    clean,
+    f32,
+    i32,
+    pair,
+    u32,
+)
+
+KIND = "key_reuse"
+
+RAW = u32(2)
+
+
+@pair(KIND, path="key")
+def test_two_draws(bug):
+    def sample(key):
+        a, b = (key, key) if bug else random.split(key)
+        times = random.randint(a, (4,), 0, 10)
+        return times * random.normal(b, (4,))  # here
+
+    return sample, KEY
+
+
+@pair(KIND)
+def test_same_part_of_a_raw_split(bug):
+    def sample(key):
+        keys = random.split(key, 3)
+        first, second, _ = keys
+        return (
+            random.normal(second) + random.normal(first) + random.uniform(keys[1 if bug else 2])
+        )  # here
+
+    return sample, RAW
+
+
+@pair(KIND)
+def test_split_twice(bug):
+    def sample(key):
+        rest, a = random.split(key)
+        _, b = random.split(key if bug else rest)
+        return random.normal(a) * random.gumbel(b)
+
+    return sample, KEY
+
+
+@pair(KIND)
+def test_same_data_folded_in(bug):
+    return (
+        lambda key: [random.normal(random.fold_in(key, 0 if bug else i)) for i in range(3)]
+    ), KEY
+
+
+@pair(KIND)
+def test_equinox_dropouts_in_a_shared_jit(bug):
+    drop = jax.jit(lambda x, key: eqx.nn.Dropout(0.5)(x, key=key))
+
+    def loss(x, key):
+        a, b = (key, key) if bug else random.split(key)
+        return drop(jnp.tanh(drop(x, a)), b).sum()
+
+    return jax.grad(loss), f32(4), KEY
+
+
+@pair(KIND)
+def test_key_carried_unchanged_through_a_while_loop(bug):
+    def walk(x, key):
+        def body(carry):
+            x, key = carry
+            following, now = random.split(key)
+            return x + random.uniform(now), key if bug else following  # here
+
+        return lax.while_loop(lambda c: c[0] < 9, body, (x, key))[0]
+
+    return walk, f32(), RAW
+
+
+@pair(KIND)
+def test_inner_loop_that_only_folds_in_the_outer_index(bug):
+    def noise(key):
+        def outer(i, x):
+            def inner(j, x):
+                return x + random.normal(random.fold_in(key, i if bug else 8 * i + j))  # here
+
+            return lax.fori_loop(0, 8, inner, x)
+
+        return lax.fori_loop(0, 8, outer, 0.0)
+
+    return noise, KEY
+
+
+@pair(KIND)
+def test_differentiated_scan_over_layers(bug):
+    def loss(ws, x, key):
+        def layer(h, inputs):
+            w, own = inputs
+            return h @ w * random.bernoulli(key if bug else own, 0.9, h.shape), None  # here
+
+        return lax.scan(jax.checkpoint(layer), x, (ws, random.split(random.fold_in(key, 1), 3)))[
+            0
+        ].sum()
+
+    return jax.grad(loss), f32(3, 4, 4), f32(4), KEY
+
+
+@pair(KIND, path="key")
+def test_split_but_the_old_key_returned(bug):
+    def step(w, key):
+        following, now = random.split(key)
+        return w + random.normal(now, w.shape), key if bug else following  # here
+
+    return step, f32(4), RAW
+
+
+@pair(KIND)
+def test_step_number_that_never_advances(bug):
+    def step(state):
+        noise = random.normal(random.fold_in(state["key"], state["step"]), (4,))  # here
+        return state | {
+            "w": state["w"] + noise,
+            "step": state["step"] if bug else state["step"] + 1,
+        }
+
+    return step, {"w": f32(4), "key": KEY, "step": i32()}
+
+
+@pair(KIND)
+def test_constant_seed_in_a_step(bug):
+    def step(w, count):
+        key = random.key(0) if bug else random.fold_in(random.key(0), count)
+        return w + random.normal(key, w.shape), count + 1  # here
+
+    return step, f32(4), i32()
+
+
+@pair(KIND)
+def test_drawn_from_and_handed_on(bug):
+    def step(w, key):
+        key, now = random.split(key)
+        return w + random.normal(key if bug else now, w.shape), key  # here
+
+    return step, f32(4), KEY
+
+
+@pair(KIND)
+def test_one_key_for_all_rows(bug):
+    def augment(x, key):
+        def add_noise(row, key):
+            return row + random.normal(key, row.shape)  # here
+
+        return jax.vmap(add_noise, (0, None if bug else 0))(x, key if bug else random.split(key, 4))
+
+    return augment, f32(4, 3), KEY
+
+
+@clean
+def test_exclusive_branches():
+    def sample(key, which):
+        a, b, c = random.split(key, 3)
+        switched = lax.switch(which[0], [random.normal, random.uniform, random.gumbel], a)
+
+        def either(which, key):
+            return lax.cond(which > 0, random.normal, random.uniform, key)
+
+        chosen = jnp.where(which[1] > 0, random.normal(b), 2 * random.uniform(b))
+        return switched + chosen + jax.vmap(either)(which, random.split(c, 4))
+
+    return sample, KEY, i32(4)
+
+
+@clean
+def test_remat_draws_again_on_purpose():
+    return jax.grad(jax.checkpoint(lambda x, key: jnp.sin(x * random.normal(key)))), f32(), KEY
+
+
+@clean
+def test_samplers_with_loops_and_splits_of_their_own():
+    def sample(key):
+        k = iter(random.split(key, 8))
+        counts = random.poisson(next(k), 3.0, (4,)) + random.binomial(next(k), 9, 0.5, (4,))
+        reals = random.beta(next(k), 1.0, 2.0, (4,)) + random.t(next(k), 3.0, (4,))
+        return (
+            counts,
+            reals,
+            random.permutation(next(k), 9),
+            random.dirichlet(next(k), jnp.ones(3)),
+            random.choice(next(k), 9, (2,), False),
+            random.ball(next(k), 2),
+        )
+
+    return sample, KEY
+
+
+@clean
+def test_initialising_from_a_seed():
+    return (lambda x: nn.Dense(4).init(random.key(0), x)), f32(2, 4)
+
+
+@clean
+def test_keys_looked_up_by_the_counter():
+    def walk(key):
+        keys = random.split(key, 8)
+        return lax.fori_loop(0, 8, lambda i, x: x + random.normal(keys[i]), 0.0)
+
+    return walk, RAW
+
+
+@pair(KIND)
+def test_samplers_that_split_inside(bug):
+    return (lambda a, b: random.poisson(a, 2.0) + random.poisson(a if bug else b, 3.0)), KEY, KEY
+
+
+@clean
+def test_parts_of_a_grid_of_keys():
+    def sample(key):
+        grid = random.split(key, (3, 2))
+        return random.normal(grid[0, 1]) + random.normal(grid[1, 0]) + random.normal(grid[1][1])
+
+    return sample, KEY

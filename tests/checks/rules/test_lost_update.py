@@ -1,0 +1,114 @@
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+import jaxguard as jg
+from tests.checks.helpers import bf16, clean, f16, f32, i32, pair, training
+
+KIND = "lost_update"
+
+ROUNDED = ("constant_out_of_range",)
+
+
+def _loss(w, x):
+    return jnp.mean((x @ w.astype(x.dtype)).astype(jnp.float32) ** 2)
+
+
+@pair(KIND, path="params", rate=float(jnp.bfloat16(1e-4)))
+def test_sgd_with_momentum(bug):
+    return training(_loss, optax.sgd(1e-4 if bug else 0.05, 0.9), bf16(8, 8), bf16(4, 8))
+
+
+@pair(KIND)
+def test_schedule_inside_apply_if_finite(bug):
+    schedule = optax.warmup_cosine_decay_schedule(0, 3e-4, 100, 1000)
+    tx = optax.apply_if_finite(optax.adamw(schedule, b2=0.95), 5)
+    return training(_loss, tx, bf16(8, 8) if bug else f32(8, 8), bf16(4, 8))
+
+
+@pair(KIND)
+def test_step_computed_wide_and_stored_narrow(bug):
+    def step(w, x):
+        wide = w.astype(jnp.float32)
+        new = wide - 1e-5 * jax.grad(_loss)(wide, x)  # here
+        return jnp.where(jnp.isfinite(new).all(), new.astype(w.dtype), w)
+
+    return step, f16(8, 8) if bug else f32(8, 8), f16(4, 8)
+
+
+@pair(KIND, also=ROUNDED, path="ema['w']")
+def test_moving_average_beside_its_parameters(bug):
+    def step(params, ema, x):
+        params = {"w": params["w"] - 0.1 * jax.grad(_loss)(params["w"], x)}
+        cast = jax.tree.map(lambda p, e: p.astype(e.dtype), params, ema)
+        return params, optax.incremental_update(cast, ema, 1e-3)  # here
+
+    return step, {"w": f32(8, 8)}, {"w": bf16(8, 8) if bug else f32(8, 8)}, f32(4, 8)
+
+
+@pair(KIND, also=ROUNDED)
+def test_second_moment_of_adam(bug):
+    return training(_loss, optax.adam(0.05, b2=0.999 if bug else 0.95), bf16(8, 8), bf16(4, 8))
+
+
+@pair(KIND, also=ROUNDED)
+def test_decay_by_a_factor(bug):
+    rate, decay = 1e-4, 1e-4 if bug else 0.1
+
+    def step(w, x):
+        w = w * (1 - rate * decay)  # here
+        return w - rate * jax.grad(_loss)(w, x)
+
+    return step, f32(8, 8), f32(4, 8)
+
+
+@pair(KIND)
+def test_float32_average_in_a_while_loop(bug):
+    def average(mean, x, steps):
+        def body(_, mean):
+            return mean + (1e-8 if bug else 1e-3) * (x - mean)  # here
+
+        return lax.fori_loop(0, steps, body, mean)
+
+    return average, f32(4), f32(4), i32()
+
+
+@pair(KIND, also=("low_precision_accumulation",))
+def test_clock(bug):
+    return (lambda state: {"t": state["t"] + 1e-3}), {"t": bf16() if bug else f32()}
+
+
+@clean
+def test_adamw_with_its_default_decay():
+    return training(_loss, optax.adamw(1e-4), f32(8, 8), f32(4, 8))
+
+
+@clean
+def test_loss_scale_and_master_weights():
+    def step(master, half, x):
+        grads = jax.grad(lambda w: _loss(w, x) * 2.0**15)(half).astype(jnp.float32)
+        master = master - 1e-5 * (grads * 2.0**-15)
+        return master, master.astype(half.dtype)
+
+    return step, f32(8, 8), f16(8, 8), f16(4, 8)
+
+
+@clean
+def test_compensated_update():
+    def step(w, lost, x):
+        change = -1e-4 * jax.grad(_loss)(w, x) + lost
+        new = w + change
+        return new, change - (new - w)
+
+    return step, bf16(8, 8), bf16(8, 8), bf16(4, 8)
+
+
+@clean
+def test_velocity_that_holds_the_rate():
+    return (lambda v, g: 0.9 * v + 1e-4 * g), bf16(8), bf16(8)
+
+
+@clean
+def test_guard_on_half_precision_parameters():
+    return training(_loss, jg.guard(optax.adamw(1e-4), every=4, clip=1.0), bf16(8, 8), bf16(4, 8))

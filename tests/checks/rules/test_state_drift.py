@@ -1,0 +1,171 @@
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
+
+from tests.checks.helpers import (
+    bf16,
+    clean,
+    f32,
+    i32,
+    pair,
+    u8,
+)
+
+KIND = "state_drift"
+
+
+def _grad(w, x):
+    return jax.grad(lambda w: jnp.sum((x @ w.astype(x.dtype)).astype(jnp.float32) ** 2))(w)
+
+
+@pair(KIND, attribute="dtype", path="w", before="bfloat16", after="float32")
+def test_numpy_rate_widens_a_bare_argument(bug):
+    def step(w, x):
+        return w - (np.float32(0.1) if bug else 0.1) * _grad(w, x)  # here
+
+    return step, bf16(4), bf16(2, 4)
+
+
+@pair(KIND, attribute="dtype", paths=("state[0].trace",))
+def test_optimizer_state_that_starts_narrow(bug):
+    tx = optax.sgd(0.1, 0.9)
+
+    def step(x, w, state):
+        updates, state = tx.update(_grad(w, x), state)  # here
+        return {"loss": x.sum()}, state, optax.apply_updates(w, updates)
+
+    return step, f32(2, 4), f32(4), jax.eval_shape(tx.init, bf16(4) if bug else f32(4))
+
+
+@pair(KIND, attribute="shape", path="stats['mean']")
+def test_running_mean_gains_an_axis(bug):
+    def step(stats, x):
+        return {"mean": 0.9 * stats["mean"] + 0.1 * x.mean(0, keepdims=bug), "n": stats["n"] + 1}
+
+    return step, {"mean": f32(4), "n": i32()}, f32(8, 4)
+
+
+@pair(KIND, attribute="shape")
+def test_growing_history(bug):
+    def step(w, history, x):
+        history = jnp.append(history if bug else history[1:], x.sum())  # here
+        return w - _grad(w, x), history
+
+    return step, f32(4), f32(3), f32(2, 4)
+
+
+@pair(KIND, attribute="dtype", path="state['count']")
+def test_integer_count_becomes_a_float(bug):
+    def step(state, mask):
+        return {"count": state["count"] + mask.sum()}  # here
+
+    return step, {"count": i32() if bug else f32()}, f32(8)
+
+
+@pair(KIND, attribute="weak type", path="state['last']")
+def test_replaced_leaf_beside_updated_ones(bug):
+    def step(state, x):
+        return {"w": state["w"] - _grad(state["w"], x), "last": x.sum()}
+
+    return jax.jit(step), {"w": f32(4), "last": 0.0 if bug else f32()}, f32(2, 4)
+
+
+@pair(KIND, attribute="structure", path="state['velocity']")
+def test_none_becomes_an_array(bug):
+    def step(state, x):
+        g, old = _grad(state["w"], x), state["velocity"]
+        velocity = g if old is None else 0.9 * old + g
+        return {"w": state["w"] - velocity, "velocity": velocity}, x.sum()
+
+    return step, {"w": f32(4), "velocity": None if bug else f32(4)}, f32(2, 4)
+
+
+@pair(KIND, attribute="structure", before="tuple", after="list")
+def test_tuple_becomes_a_list(bug):
+    def step(params, x):
+        return [w - _grad(w, x) for w in params], x.sum()
+
+    return step, (tuple if bug else list)([f32(4), f32(4)]), f32(2, 4)
+
+
+@pair(KIND, attribute="static value", path="state['step']")
+def test_python_counter_under_filter_jit(bug):
+    @eqx.filter_jit
+    def step(state, x):
+        return {"w": state["w"] - _grad(state["w"], x), "step": state["step"] + 1}
+
+    return step, {"w": f32(4), "step": 0 if bug else i32()}, f32(2, 4)
+
+
+@pair(KIND, attribute="sharding")
+def test_constraint_on_an_auto_mesh(bug):
+    mesh = jax.make_mesh((2,), ("x",), axis_types=(AxisType.Auto,), devices=jax.devices("cpu")[:2])
+
+    def step(w, x):
+        new = w - _grad(w, x)
+        return lax.with_sharding_constraint(
+            new, NamedSharding(mesh, P("x") if bug else P(None))
+        )  # here
+
+    return step, jax.ShapeDtypeStruct((4,), "float32", sharding=NamedSharding(mesh, P())), f32(2, 4)
+
+
+@pair(KIND, attribute="dtype")
+def test_parameters_left_in_the_compute_dtype(bug):
+    def step(params, x):
+        half = jax.tree.map(lambda p: p.astype(jnp.bfloat16), params)  # here
+        return jax.tree.map(lambda p, h: p - 0.1 * _grad(h, x), half if bug else params, half)
+
+    return step, {"a": f32(4), "b": f32(4)}, bf16(2, 4)
+
+
+@clean
+def test_a_layer_is_no_step():
+    return (lambda x, bias: x + bias), bf16(4, 4), f32(4)
+
+
+@clean
+def test_preparing_a_batch():
+    def prepare(batch, noise):
+        return {"image": batch["image"] + noise, "label": batch["label"].astype(jnp.int32)}
+
+    return prepare, {"image": u8(4, 4), "label": u8(4)}, f32(4, 4)
+
+
+@clean
+def test_python_numbers_as_settings_and_metrics_that_echo_the_state():
+    def step(state, x, rate, beta):
+        new = {"w": state["w"] - rate * _grad(state["w"], x), "step": state["step"] + 1}
+        return (
+            new,
+            {"step": new["step"].astype(jnp.float32), "loss": x.sum() + beta * x.max()},
+            rate * x.min(),
+        )
+
+    return step, {"w": f32(4), "step": 0}, f32(2, 4), 0.1, 0.5
+
+
+@clean
+def test_state_returned_flat():
+    return (
+        (lambda state, x: (state[0] - _grad(state[0], x), state[1] + 1, x.sum())),
+        (f32(4), i32()),
+        f32(2, 4),
+    )
+
+
+@pair(KIND, attribute="dtype", path="carry")
+def test_recurrent_state_that_is_replaced_whole(bug):
+    return (lambda carry, x: (jnp.tanh(carry * x), x.sum())), bf16(8) if bug else f32(8), f32(8)
+
+
+@pair(KIND, attribute="weak type", path="rate")
+def test_decaying_rate(bug):
+    def step(w, rate, x):
+        return w - rate * _grad(w, x), rate * np.float32(0.99)  # here
+
+    return step, f32(4), 0.1 if bug else f32(), f32(2, 4)

@@ -1,0 +1,160 @@
+"""`jaxguard run` and `pytest --jaxguard`, on code that knows nothing of jaxguard."""
+
+import json
+import subprocess
+import sys
+import textwrap
+
+import jax
+import pytest
+
+from jaxguard.cli.main import main
+
+STEP = """
+import functools, sys
+import jax, jax.numpy as jnp
+
+@functools.partial(jax.jit, static_argnums=2)
+def loss(pred, y, flawed):
+    return jnp.mean(((pred if flawed else pred[:, 0]) - y) ** 2)
+
+def train(flawed):
+    for size in (4, 8):
+        print("loss", loss(jnp.ones((size, 1)), jnp.ones(size), flawed))
+"""
+ENVIRONMENT = """
+import os, sys
+assert "jax" not in sys.modules
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "3"
+import jax
+assert jax.device_count() == 3
+"""
+
+
+@pytest.fixture
+def run(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(text, *options, args=()):
+        (script := tmp_path / "train.py").write_text(STEP + textwrap.dedent(text))
+        real = jax.jit
+        code = main(["run", *options, str(script), *args])
+        assert jax.jit is real
+        return code, *capsys.readouterr()
+
+    return run
+
+
+def test_one_report_follows_the_scripts_output(run):
+    code, out, _ = run("train(sys.argv[1:] == ['--json', 'x'])", args=["--json", "x"])
+    assert code == 1 and out.startswith("loss 0.0\nloss 0.0\nwarning[outer_broadcast]")
+    assert "train.py:7 in loss" in out and out.endswith("1 warning\n")
+    assert run("train(False)")[:2] == (0, "loss 0.0\nloss 0.0\nno findings\n")
+
+
+def test_kinds_are_ignored_by_option_and_beside_the_script(run, tmp_path):
+    assert run("train(True)", "--ignore", "key_reuse,outer_broadcast")[0] == 0
+    code, _, err = run("train(True)", "--ignore", "outer")
+    assert code == 2 and "no finding has the kind 'outer'" in err and "Traceback" not in err
+    (tmp_path / "pyproject.toml").write_text('[tool.jaxguard]\nignore = ["outer_broadcast"]')
+    assert run("train(True)")[0] == 0
+
+
+def test_a_targets_obstacles_are_reported_and_do_not_stop_the_script(run):
+    code, out, _ = run("jax.jit(jnp.sort)(jnp.ones(3)); print('after')", "--target", "tosa")
+    assert code == 1 and out.startswith("after\nerror[")
+    assert run("train(False)", "--target", "toaster")[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("ending", "code", "message"),
+    [
+        ("sys.exit(7)", 7, ""),
+        ("sys.exit(0)", 1, ""),
+        ("sys.exit('no data')", 1, "no data"),
+        ("1 / 0", 1, "ZeroDivisionError"),
+        ("raise KeyboardInterrupt", 130, "interrupted"),
+    ],
+)
+def test_findings_outlive_the_scripts_end(run, ending, code, message):
+    result, out, err = run(f"train(True); {ending}")
+    assert result == code and "outer_broadcast" in out and message in err and "runpy" not in err
+
+
+def test_a_script_that_jits_nothing_or_is_missing(run, capsys):
+    code, out, _ = run("")
+    assert code == 0 and "nothing was checked" in out
+    assert main(["run", "missing.py"]) == 2 and "missing.py" in capsys.readouterr().err
+
+
+def test_jitting_again_in_a_loop_still_hits_the_cache(run):
+    script = """
+    def double(x):
+        print("traced")
+        return 2 * x
+    for _ in range(3):
+        jax.jit(double)(1.0)
+    """
+    assert run(script)[1] == "traced\nno findings\n"
+
+
+def test_equinox_pmap_and_jg_jit_are_checked_too(run):
+    script = """
+    import equinox as eqx, jaxguard as jg, warnings
+
+    @eqx.filter_jit(donate="all")
+    def step(layers, x):
+        grads = eqx.filter_grad(lambda layers: layers[0](x).sum())(layers)
+        return eqx.apply_updates(layers, grads)
+
+    step([eqx.nn.Linear(2, 2, False, key=jax.random.key(i)) for i in range(2)], x=jnp.ones(2))
+    jax.pmap(lambda x, i: x[i], static_broadcasted_argnums=1)(jnp.ones((1, 3)), 3)
+    with warnings.catch_warnings(action="ignore"):
+        jg.jit(lambda x: x + 200)(jnp.ones(2, jnp.uint8))
+    """
+    found = [(f["kind"], f["path"]) for f in json.loads(run(script, "--json")[1])["findings"]]
+    assert found == [
+        ("no_gradient", "layers[1].weight"),
+        ("index_out_of_bounds", "x"),
+        ("integer_overflow", None),
+    ]
+
+
+def test_the_script_sets_jax_up_and_json_stays_alone_on_stdout(tmp_path):
+    (tmp_path / "steps.py").write_text(STEP)
+    script = ENVIRONMENT + "import steps\nsteps.train(True)\nos.write(1, b'native')"
+    (tmp_path / "train.py").write_text(script)
+    command = "import sys; from jaxguard.cli.main import main; sys.exit(main())"
+    done = subprocess.run(
+        [sys.executable, "-c", command, "run", "--json", tmp_path / "train.py"],
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 1 and "loss 0.0" in done.stderr, done.stderr
+    assert [finding["source"]["line"] for finding in json.loads(done.stdout)["findings"]] == [7]
+
+
+@pytest.mark.parametrize(
+    ("options", "code", "summary"),
+    [
+        ("", 0, "2 passed"),
+        ("--jaxguard", 1, "warning[outer_broadcast]"),
+        ("--jaxguard -n 1", 1, "warning[outer_broadcast]"),
+        ("--jaxguard -k right", 0, "no findings"),
+        ("--jaxguard --jaxguard-ignore outer", 4, "no finding has the kind"),
+    ],
+)
+def test_pytest(options, code, summary, tmp_path):
+    (tmp_path / "steps.py").write_text(STEP)
+    (tmp_path / "conftest.py").write_text(ENVIRONMENT + "import steps")
+    tests = "from steps import train\ndef test_right(): train(False)\ndef test_wrong(): train(True)"
+    (tmp_path / "test_steps.py").write_text(tests)
+    plugins = ["--disable-plugin-autoload", "-p", "jaxguard", "-p", "xdist"]
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", *plugins, *options.split()],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == code and summary in done.stdout + done.stderr, done.stdout
