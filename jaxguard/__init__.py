@@ -39,7 +39,7 @@ _LAZY_NAMES = {
     "checks": "check jit",
     "shapes": "ShapeTable bounded expect infer_shapes require_exact",
     "recording": "Recorder find_nonfinite observe",
-    "staging": "decode_batch prefetch stage",
+    "staging": "decode_batch prefetch prepare_batch stage",
 }
 _HOMES = {name: module for module, names in _LAZY_NAMES.items() for name in names.split()}
 

@@ -10,10 +10,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxguard._core.meta import is_concrete_array
 from jaxguard._core.paths import named_leaves
 from jaxguard.gradients.leaves import PyTree, dtype_of
-from jaxguard.gradients.placement import sharded_like
+from jaxguard.gradients.placement import sharded_like, sharding_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,13 +67,9 @@ def stacked(x: jax.Array, start: int, count: int, size: int) -> jax.Array:
         return x[rows].reshape(shape)
     # Left alone, every device would work on every row. Rows that are dealt out in turn keep their
     # sharding, so take it from those.
-    whole = lax.with_sharding_constraint(x[rows].reshape(shape), _replicated(x))
+    replicated = NamedSharding(sharding_of(x).mesh, PartitionSpec())
+    whole = lax.with_sharding_constraint(x[rows].reshape(shape), replicated)
     return sharded_like(whole, x[rows].reshape(size, count, *x.shape[1:]).swapaxes(0, 1))
-
-
-def _replicated(x: jax.Array) -> NamedSharding:
-    sharding = x.sharding if is_concrete_array(x) else jax.typeof(x).sharding
-    return NamedSharding(sharding.mesh, PartitionSpec())
 
 
 def _has_rows(x: Any) -> bool:

@@ -50,7 +50,8 @@ def in_types_of(before: PyTree, after: PyTree) -> PyTree:
 def _differences(
     actual: PyTree, expected: PyTree, root: str, any_float: bool
 ) -> Iterator[tuple[str, str, str]]:
-    if jax.tree.structure(actual) == jax.tree.structure(expected):
+    treedef: Any = jax.tree.structure(actual)
+    if treedef == jax.tree.structure(expected):  # The usual case needs no paths.
         pairs = zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True)
         if all(_fits(*pair, any_float) for pair in pairs):
             return

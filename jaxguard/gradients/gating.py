@@ -54,7 +54,7 @@ def _with_selects(
         renamed = {var: core.Var(var.aval) for var in eqn.outvars if var in wanted}
         eqns.append(eqn.replace(outvars=[renamed.get(var, var) for var in eqn.outvars]))
         for var, candidate in renamed.items():
-            operands = [flag, olds[wanted[var]], candidate]
+            operands: list[Any] = [flag, olds[wanted[var]], candidate]
             eqns.append(
                 eqn.replace(
                     invars=operands,

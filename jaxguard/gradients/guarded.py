@@ -158,6 +158,7 @@ class _Guard:
             gradients, results, state = self._run(updates, state, params, mode, **extra)
             owners = dict(jax.tree.leaves_with_path(params))
             results |= {k: x - owners[k] for k, x in _overwrites(gradients, owners).items()}
+            # Adding 0 gives each update an equation of its own, by which the checker knows it.
             with jax.named_scope(markers.GUARD_UPDATES_SCOPE):
                 results = {k: x.astype(dtype_of(owners[k])) + 0 for k, x in results.items()}
         return gradients.replace(results).tree(), state

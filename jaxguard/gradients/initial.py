@@ -37,13 +37,23 @@ def initial_state(settings: Settings, params: PyTree) -> GuardState:
     names = [path for path, _ in named_leaves(params, "params")]
     slots = max(len(names), 1)  # Orbax refuses empty arrays.
     real = real_dtype(jax.tree.leaves(working))
-    counts = (jnp.zeros((), jnp.int32) for _ in range(6))
+    zero = jnp.zeros((), jnp.int32)
+    history = HistoryState(
+        last_outcome=zero,
+        applied_steps=zero,
+        skipped_nonfinite=zero,
+        skipped_empty=zero,
+        consecutive_skips=zero,
+        invalid_weights=zero,
+        last_grad_norm=jnp.zeros((), real),
+        leaf_faults=jnp.zeros(slots, jnp.int8),
+    )
     return GuardState(
         inner_state=inner_state,
         master_params=masters if jax.tree.leaves(masters) else None,
         window=_empty_window(settings, params, slots, real) if settings.accumulates else None,
         scaling=_initial_scaling(settings.loss_scale),
-        history=HistoryState(*counts, jnp.zeros((), real), jnp.zeros(slots, jnp.int8)),
+        history=history,
         leaf_names=encoded_names(names),
     )
 
@@ -82,8 +92,8 @@ def _empty_window(settings: Settings, params: PyTree, slots: int, real: Any) -> 
     sums = jax.tree.map(lambda x: jnp.zeros_like(x, work_dtype(x, settings.dtype)), params)
     if settings.axis_names:
         sums = jax.tree.map(lambda zeros: per_device(zeros, settings.axis_names), sums)
-    scalars = (jnp.zeros((), dtype) for dtype in (jnp.int32, real, real))
-    return WindowState(sums, *scalars, jnp.zeros(slots, bool))
+    zero = jnp.zeros((), real)
+    return WindowState(sums, jnp.zeros((), jnp.int32), zero, zero, jnp.zeros(slots, bool))
 
 
 def _initial_scaling(setting: Any) -> LossScaleState | None:

@@ -36,7 +36,7 @@ class InnerCall:
         self, before: Optimized, totals: Totals, verdict: Verdict, *, known_sound: bool
     ) -> tuple[list[jax.Array], Optimized]:
         """The updates, in the work dtype. Unless `known_sound`, a skip is made by selecting."""
-        sound = True if known_sound else verdict.sound
+        sound: Any = True if known_sound else verdict.sound
         means = [_only_if(sound, verdict.to_mean(x)) for x in totals.sums]
         precise = self._precise_params(before.master_params)
 

@@ -96,7 +96,8 @@ def clip_by_global_norm(max_norm: ArrayLike) -> optax.GradientTransformationExtr
 
 @jax.jit(inline=True)  # So that an eager call is one dispatch.
 def _clipped(leaves: list[jax.Array], limit: jax.Array) -> list[jax.Array]:
-    return list(map(global_norm(leaves).clipping(limit), leaves))
+    clip = global_norm(leaves).clipping(limit)
+    return [clip(x) for x in leaves]
 
 
 def _multiplying(

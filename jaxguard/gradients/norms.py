@@ -45,7 +45,7 @@ class Norm(NamedTuple):
         quotient = self.root / divisor
         return jnp.where(self.shrunk, quotient / _scales(self.root.dtype)[1], quotient)
 
-    def leaves_over(self, divisor: Any) -> jax.Array:
+    def leaves_over(self, divisor: jax.Array) -> jax.Array:
         """Likewise for each leaf. Only large norms come out accurate."""
         return jnp.sqrt(self.shrunk_leaf_squares) / divisor / _scales(self.root.dtype)[1]
 
@@ -76,7 +76,9 @@ def global_norm(
     """
     dtype = real_dtype(leaves)
     small = stored * _NEGLIGIBLE_SHARE * sum(x.size for x in leaves if isinstance(x.size, int))
-    sums = [_square_sums(x, dtype, small) for x in leaves] or [(jnp.zeros((), dtype),) * 2]
+    # Hidden from XLA, which would turn (x * c)^2 into x^2 * c^2.
+    scales = lax.optimization_barrier([jnp.asarray(scale, dtype) for scale in _scales(dtype)])
+    sums = [_square_sums(x, scales, small) for x in leaves] or [(jnp.zeros((), dtype),) * 2]
     if local_axes is not None:
         sums = [lax.psum(pair, tuple(varying_axes(pair[0]) - local_axes)) for pair in sums]
     magnified, shrunk = (computed_once(jnp.stack(column)) for column in zip(*sums, strict=True))
@@ -93,12 +95,13 @@ def _scales(dtype: Any) -> tuple[float, float]:
     return 2.0 ** (largest * 5 // 16), 2.0 ** -(largest // 2 + 2)
 
 
-@jax.jit(static_argnums=(1, 2), inline=True)  # Traced once for each shape.
-def _square_sums(x: jax.Array, dtype: np.dtype[Any], small: float) -> tuple[jax.Array, ...]:
+@jax.jit(static_argnums=2, inline=True)  # Traced once for each shape.
+def _square_sums(x: jax.Array, scales: list[jax.Array], small: float) -> tuple[jax.Array, ...]:
     x, axes = _in_short_runs(x) if isinstance(x.size, int) and x.size > small else (x, ())
     parts = [x.real, x.imag] if jnp.iscomplexobj(x) else [x]
     squares = []
-    for scale in _scales(dtype):
+    dtype = scales[0].dtype
+    for scale in scales:
         first, *rest = (jnp.square(part.astype(dtype) * scale) for part in parts)
         squares.append(sum(rest, first))
     if axes:

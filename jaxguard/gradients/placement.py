@@ -31,6 +31,10 @@ def placed_like(state: PyTree, params: PyTree) -> PyTree:
     return jax.tree.map_with_path(place, state)
 
 
+def sharding_of(x: jax.Array) -> Any:
+    return x.sharding if is_concrete_array(x) else jax.typeof(x).sharding
+
+
 def sharded_like(x: jax.Array, model: jax.Array) -> jax.Array:
     """`x`, tied to the sharding that the compiler gives `model`: Auto axes cannot be read."""
     return jnp.where(False, model.astype(x.dtype), x)
@@ -51,7 +55,7 @@ def unaliased(state: PyTree, params: PyTree) -> PyTree:
 
 def per_device(zeros: jax.Array, axis_names: tuple[Any, ...]) -> Any:
     """A copy for each device along the named axes, stacked; inside `shard_map`, this device's."""
-    sharding = zeros.sharding if is_concrete_array(zeros) else jax.typeof(zeros).sharding
+    sharding = sharding_of(zeros)
     mesh = sharding.mesh if isinstance(sharding, NamedSharding) else None
     if mesh is None or not set(axis_names) <= set(mesh.axis_names):
         return zeros[None]

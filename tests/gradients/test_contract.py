@@ -1,5 +1,6 @@
 """Every transform follows Optax's conventions, and shares one validation."""
 
+import functools
 import pickle
 
 import flax.linen as nn
@@ -19,8 +20,8 @@ TRANSFORMS = {
     "scale": lambda: jg.scale(0.5),
     "unscale": lambda: jg.unscale(4),
     "clip": lambda: jg.clip_by_global_norm(1.0),
-    "guard": lambda: jg.guard(optax.adam(0.1), clip=1.0),
-    "windows": lambda: jg.guard(optax.adam(0.1), every=2, loss_scale="dynamic"),
+    "guard": functools.partial(jg.guard, optax.rmsprop(0.1), clip=1.0),
+    "windows": functools.partial(jg.guard, optax.rmsprop(0.1), every=2, loss_scale="dynamic"),
 }
 PARAMS = {"dense": {"kernel": np.ones((3, 1), "f"), "bias": np.ones(3, "f")}}
 
@@ -103,21 +104,12 @@ def test_fp8_statistics_are_not_scaled_summed_or_clipped(tx):
     assert_close(updates["params"], alone)
 
 
-def test_it_lowers_for_every_platform():
-    for make in [*list(TRANSFORMS.values())[:5], *QUIET_GUARDS]:
-        tx = make()
-        export = jax.export.export(jax.jit(tx.update), platforms=["cpu", "cuda", "tpu"])
-        state = tx.init(PARAMS)
-        assert_close(
-            export(PARAMS, state, PARAMS).call(PARAMS, state, PARAMS)[0],
-            tx.update(PARAMS, state, PARAMS)[0],
-        )
-
-
-QUIET_GUARDS = [
-    lambda: jg.guard(optax.adam(0.1), clip=1.0, warn=False),
-    lambda: jg.guard(optax.adam(0.1), every=2, loss_scale="dynamic", warn=False),
-]
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_it_lowers_for_every_platform(name):
+    tx = TRANSFORMS[name](warn=False) if name in ("guard", "windows") else TRANSFORMS[name]()
+    arguments = PARAMS, tx.init(PARAMS), PARAMS
+    exported = jax.export.export(jax.jit(tx.update), platforms=["cpu", "cuda", "tpu"])(*arguments)
+    assert_close(exported.call(*arguments), tx.update(*arguments))
 
 
 def test_every_fault_is_reported_by_path(tx):
