@@ -87,10 +87,17 @@ class Domain:
             stored = json.loads(text.encode() if isinstance(text, str) else text)
             if stored["format"] != FORMAT:
                 raise ValueError(f"its format is {stored['format']!r}")
-            if stored["version"] > VERSION:
+            if int(stored["version"]) > VERSION:
                 raise ValueError(f"it has version {stored['version']}; upgrade jaxguard")
             return cls._from_stored(stored)
-        except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
+        except (
+            ArithmeticError,
+            AttributeError,
+            KeyError,
+            RecursionError,
+            TypeError,
+            ValueError,
+        ) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"this is not the text of a stored domain: {cause}") from None
 
@@ -99,7 +106,7 @@ class Domain:
         arrays = {path: (dtype, tuple(axes)) for path, (dtype, axes) in stored["arrays"].items()}
         names = {n for _, axes in arrays.values() for a in axes for n in expression(str(a)).names}
         guards = tuple(
-            Guard(g["condition"], g["source"] and Source(**g["source"]), g["sufficient_only"])
+            Guard(g["condition"], _source(g["source"]), g["sufficient_only"])
             for g in stored["guards"]
         )
         for guard in guards:
@@ -159,6 +166,10 @@ class Domain:
             if shape != axes:
                 shapes.append((path, axes, _concrete(path, shape)))
         return shapes, misfits
+
+
+def _source(stored: Any) -> Source | None:
+    return Source(stored["file"], int(stored["line"]), stored["function"]) if stored else None
 
 
 def leaves_by_path(arguments: Mapping[str, Any]) -> dict[str, Any]:
