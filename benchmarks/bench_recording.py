@@ -93,18 +93,19 @@ def runner(step, params, state, batch):
     return window
 
 
-def overheads(title, folder, step, *arguments, rivals=True, rounds=41):
+def overheads(title, folder, step, *arguments, rivals=True):
     def jitted(look=lambda grads: None):
         return jax.jit(functools.partial(step, look), donate_argnums=(0, 1))
 
-    def watched(values):
-        return jg.Recorder(folder / f"{values}.jsonl", values=values, overwrite=True).watch(
-            jitted()
-        )
+    def watched(values, path=None):
+        return jg.Recorder(path, values=values, overwrite=True).watch(jitted())
 
-    steps = {"plain": jitted(), "plain again": jitted()}
-    steps |= {"metadata": watched(False), "values": watched(True)}
+    steps = {"plain": jitted()}
+    steps["metadata, to a file"] = watched(False, folder / "metadata.jsonl")
+    steps["values, to a file"] = watched(True, folder / "values.jsonl")
     if rivals:
+        steps["plain again"] = jitted()
+        steps |= {"metadata, in memory": watched(False), "values, in memory": watched(True)}
         checked = checkify.checkify(jitted(), checkify.nan_checks)
         checked = jax.jit(checked, donate_argnums=(0, 1))
         steps["jax.debug.callback"] = jitted(through_callback)
@@ -116,7 +117,7 @@ def overheads(title, folder, step, *arguments, rivals=True, rounds=41):
         losses.append(run())
         first_call[name] = time.perf_counter() - start
     np.testing.assert_allclose(losses, losses[0], rtol=1e-3)
-    seconds = interleaved(runs, rounds)
+    seconds = interleaved(runs, rounds=61 if rivals else 21)
     print(f"\n{title}")
     for name, median in seconds.items():
         added, each = median / seconds["plain"] - 1, median / EVERY * 1e3

@@ -137,9 +137,8 @@ def _jit_options(jaxpr: Any) -> dict[str, Any]:
         if eqn.primitive.name == "jit":
             donated |= set(map(id, itertools.compress(eqn.invars, eqn.params["donated_invars"])))
             asked = specified([*eqn.params["in_shardings"], *eqn.params["out_shardings"]])
-            shardings |= {
-                id(v): s for v, s in zip([*eqn.invars, *eqn.outvars], asked, strict=True) if s
-            }
+            pairs = zip([*eqn.invars, *eqn.outvars], asked, strict=True)
+            shardings |= {id(var): sharding for var, sharding in pairs if sharding}
     return {
         "donate_argnums": [i for i, var in enumerate(jaxpr.invars) if id(var) in donated],
         "in_shardings": [shardings.get(id(var)) for var in jaxpr.invars],

@@ -90,9 +90,7 @@ class Replay:
         self.chosen, self.count = chosen, 0
         self.origin: Origin | None = None
         self.first_nan: Enclosing = ()
-        self._feeds_forward = (
-            False  # Whether a result of the forward pass comes from the chosen one.
-        )
+        self._feeds_forward = False  # Whether the forward pass ends in what the chosen one made.
         self._earlier: set[tuple[str, Source | None]] = set()  # Origins before it, not recomputed.
         self._enclosing: Enclosing = ()
         self._turns: tuple[int, ...] = ()
@@ -163,9 +161,8 @@ class Replay:
     def _primitive(self, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
         reals = bind(eqn, [operand.real for operand in operands])
         results = [self._result(eqn, operands, index, real) for index, real in enumerate(reals)]
-        if not any(operand.descends for operand in operands) or _is_backward(
-            _scopes(*self._enclosing, eqn)
-        ):
+        descends = any(operand.descends for operand in operands)
+        if not descends or _is_backward(_scopes(*self._enclosing, eqn)):
             return results
         return [dataclasses.replace(result, descends=True) for result in results]
 
@@ -204,10 +201,8 @@ class Replay:
             slices = [_slice(x, turn) for x in operands[end:]]
             results = self._turn(turn, scan.body, [*operands[:start], *carry, *slices])
             carry, outputs[turn] = results[: scan.num_carry], results[scan.num_carry :]
-        return [
-            *carry,
-            *map(_stack, zip(*(outputs[turn] for turn in sorted(outputs)), strict=True)),
-        ]
+        by_turn = [outputs[turn] for turn in range(scan.length)]
+        return [*carry, *map(_stack, zip(*by_turn, strict=True))]
 
     def _while(self, loop: While, operands: list[Value]) -> list[Value]:
         start, end = loop.num_cond_consts, loop.num_cond_consts + loop.num_body_consts
@@ -271,9 +266,8 @@ def _slice(value: Value, index: int) -> Value:
 def _stack(values: Sequence[Value]) -> Value:
     finite = all(value.shadow is None for value in values)
     shadow = None if finite else np.stack(list(map(_host, values)))
-    return Value(
-        jnp.stack([value.real for value in values]), shadow, any(v.descends for v in values)
-    )
+    real = jnp.stack([value.real for value in values])
+    return Value(real, shadow, any(value.descends for value in values))
 
 
 def _select(active: Any, new: Value, old: Value) -> Value:

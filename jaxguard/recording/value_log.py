@@ -176,8 +176,8 @@ def _greatest(steps: Any, table: Any) -> Any:
 def _summary(greatest: dict[str, float], log_sum: float, log_count: float) -> ValueSummary:
     known = {k: -v if k in _NEGATED else v for k, v in greatest.items() if math.isfinite(v)}
     low, high = known.get("min", math.inf), known.get("max", -math.inf)
-    ends = (low, high) if low <= high else (None, None)
+    lowest, highest = (low, high) if low <= high else (None, None)
     whole: dict[str, Any] = {name: int(known.get(name, 0)) for name in _COUNTS}
     whole |= {name: int(known[name]) if name in known else None for name in _FIRSTS + _LASTS}
     typical = math.exp(log_sum / log_count) if log_count else None
-    return ValueSummary(*ends, typical, known.get("norm", 0), **whole)
+    return ValueSummary(lowest, highest, typical, known.get("norm", 0), **whole)

@@ -70,16 +70,17 @@ class Watcher:
         self._signatures: collections.deque[Signature] = collections.deque(maxlen=_MOST_SIGNATURES)
         self._outlines: dict[str, Any] = {}
         self._cache_key = object()  # Not `self`, which JAX's caches would keep alive.
+        self._cache_size = self._read_cache_size()
 
     def __call__(self, step: int, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         call = _Call(step, args, kwargs, self)
         if self._has_changed("arguments", (args, kwargs)):
             self.read_arguments(call)
-        cache_size = self._cache_size()
         result = self._run(call)
         self._journal.add(Step(step))
+        previous, self._cache_size = self._cache_size, self._read_cache_size()
         try:
-            self._finish(call, result, is_new=call.compiled or self._cache_size() != cache_size)
+            self._finish(call, result, is_new=call.compiled or self._cache_size != previous)
         except TensorConflictError as error:
             error.result = result  # type: ignore[attr-defined]  # The arguments may be donated.
             raise
@@ -111,11 +112,10 @@ class Watcher:
                 self._explain_compilation(call, call.signature)
             self._signatures.appendleft(call.signature)
         if self._has_changed("result", result) or is_new or call.sites:
-            self._journal.add_tensors(
-                call.step, [*_settled(call.sites), *self._result_sites(result)]
-            )
+            sites = [*_settled(call.sites), *self._result_sites(result)]
+            self._journal.add_tensors(call.step, sites)
 
-    def _cache_size(self) -> int | None:
+    def _read_cache_size(self) -> int | None:
         if self._measured:
             return self._measured.cache_size()
         return versions.dispatch_cache_size(self._convention.fn)
@@ -125,10 +125,8 @@ class Watcher:
         if self._convention.is_compiled:
             return False
         leaves, structure = jax.tree.flatten(tree)
-        previous, self._outlines[name] = (
-            self._outlines.get(name),
-            (structure, *map(_outline, leaves)),
-        )
+        previous = self._outlines.get(name)
+        self._outlines[name] = (structure, *map(_outline, leaves))
         return bool(previous != self._outlines[name])
 
     def _result_sites(self, result: Any) -> list[Site]:
@@ -138,10 +136,8 @@ class Watcher:
     def _explain_compilation(self, call: _Call, signature: Signature) -> None:
         causes, expected = explain(signature, self._signatures, self._journal.header.may_vary)
         seconds = sum(end - start for start, end in call.spans)
-        kept = tuple(causes[:_MOST_CAUSES])
-        self._journal.add(
-            Recompile(call.step, self._name, seconds, kept, expected, caller_source())
-        )
+        kept, source = tuple(causes[:_MOST_CAUSES]), caller_source()
+        self._journal.add(Recompile(call.step, self._name, seconds, kept, expected, source))
 
 
 def _outline(leaf: Any) -> Any:

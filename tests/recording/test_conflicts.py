@@ -236,3 +236,12 @@ def test_a_plain_function_keeps_its_side_effects_and_host_values():
     watched(X[:2])
     assert log == [9, 3, 5]
     assert conflicts_of(recorder)["host", "shape"] == ((4, 2), (1, 2))
+
+
+@both_modes
+def test_a_donated_array_after_a_numpy_one_is_seen_though_nothing_compiles(values):
+    recorder = jg.Recorder(values=values)
+    step = recorder.watch(jax.jit(lambda x: x + 1, donate_argnums=0))
+    result = step(step(X))
+    assert recorder.metadata("x").sharding == result.sharding
+    assert recorder.report().totals.recompiles == 0
