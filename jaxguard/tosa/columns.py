@@ -44,7 +44,7 @@ class Buffer:
         width = np.dtype(dtype).itemsize
         self.check_bounds(positions, positions + width)
         count = max(len(self.data) - width + 1, 0)
-        return np.ndarray(count, dtype, self.data, strides=1)[positions]
+        return np.asarray(np.ndarray(count, dtype, self.data, strides=1)[positions])
 
     def follow(self, positions: Positions) -> Positions:
         return positions + self.read(positions, "<u4").astype(np.int64)
@@ -148,7 +148,7 @@ class Tables:
         except struct.error:
             raise EnvelopeError(_OUTSIDE) from None
         each = np.array(offsets, np.int64)[self._layout_of]
-        return np.where(each > 0, self.positions + each, 0)
+        return np.asarray(np.where(each > 0, self.positions + each, 0))
 
     def _entries(
         self, slot: int, what: str = "", limit: int | None = None

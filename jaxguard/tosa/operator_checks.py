@@ -81,7 +81,7 @@ def _attribute_table_faults(name: str, attributes: Attributes | None) -> Faults:
     if attributes and attributes.kind != name:
         message = f"it carries the attributes of {attributes.kind}"
         yield GraphFinding(kind=Kind.INVALID_ATTRIBUTE, message=message)
-    elif not attributes and OPERATORS[name].attributes:
+    elif not attributes and OPERATORS[name].attributes and name != "CAST":  # It has none in 1.0.
         message = f"it lacks its attributes: {', '.join(OPERATORS[name].attributes)}"
         yield GraphFinding(kind=Kind.INVALID_ATTRIBUTE, message=message)
 

@@ -171,7 +171,7 @@ OPERATORS: dict[str, Signature] = {
         window.resize,
         "mode",
     ),
-    "CAST": signature("input:T -> output:R", _CAST_TYPES, layout.same_shape),
+    "CAST": signature("input:T -> output:R", _CAST_TYPES, value.cast, "input_unsigned"),
     "RESCALE": signature(
         "input:T multiplier:any/1! shift:i8/1! input_zp:T/1! output_zp:R/1! -> output:R",
         "i8,i8 i16,i16 i32,i32 " + _pairs(_INTS + "i48", _INTS),

@@ -158,7 +158,8 @@ def _field(tables: Tables, slot: int, name: str) -> Sequence[Any]:
 
 
 def _named(codes: Any, names: dict[int, str]) -> list[str]:
-    return [names.get(code) or f"code {code}" for code in codes.tolist()]
+    known = {code: f"code {code}" for code in np.unique(codes).tolist()} | names
+    return list(map(known.__getitem__, codes.tolist()))
 
 
 def _records(record: type[Record], *columns: Iterable[Any]) -> list[Record]:

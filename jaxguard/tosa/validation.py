@@ -1,7 +1,10 @@
 """`validate`: the envelope of a file first, then its meaning."""
 
+import contextlib
+import gc
 import mmap
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from jaxguard._core.findings import Finding, Severity
@@ -33,10 +36,10 @@ def validate(
     """
     target = resolve_target(target)
     try:
-        graph = read_graph(_load(bytes_or_path))
+        with _collector_paused():
+            return Report(graph_findings(read_graph(_load(bytes_or_path)), target))
     except EnvelopeError as error:
         return Report([error.finding])
-    return Report(graph_findings(graph, target))
 
 
 def graph_findings(graph: Graph, target: Target) -> list[Finding]:
@@ -55,6 +58,18 @@ def graph_findings(graph: Graph, target: Target) -> list[Finding]:
     for block in blocks:
         findings += checker.check(block)
     return [*findings, *control_flow_faults(blocks, target.level), *variable_faults(blocks)]
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A graph is many small tuples with no cycles, and scanning them would double the time."""
+    was_running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_running:
+            gc.enable()
 
 
 def _load(source: object) -> Bytes:

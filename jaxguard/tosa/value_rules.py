@@ -10,6 +10,12 @@ _TABLE_SIZES = {"i8": 256, "i16": 513}
 _ROUNDING_EXTENSIONS = {"DOUBLE_ROUND": "EXT-DOUBLEROUND", "INEXACT_ROUND": "EXT-INEXACTROUND"}
 
 
+def cast(call: Call) -> Faults:
+    yield from same_shape(call)
+    if call.attributes.get("input_unsigned"):
+        yield call.attribute_fault("input_unsigned", "that belongs to a later version than 1.0")
+
+
 def clamp(call: Call) -> Faults:
     yield from same_shape(call)
     dtype, bounds = call.inputs[0].dtype, []

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator
-from enum import Enum, auto
+from enum import StrEnum, auto
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from jaxguard.tosa.target import Level, Target
 _VARIABLE_PROFILES = {"i8": "PRO-INT", "f16": "PRO-FP", "f32": "PRO-FP"}
 
 
-class Origin(Enum):
+class Origin(StrEnum):
     RUN_TIME = auto()
     CONSTANT = auto()
     VARIABLE = auto()
@@ -73,10 +73,10 @@ def decode(dtype: str, data: bytes | memoryview, count: int) -> NDArray[Any]:
     element = _element(dtype)
     if dtype == "i4":
         pairs = np.frombuffer(data, "u1", (count + 1) // 2)
-        return np.stack([pairs & 15, pairs >> 4], axis=1).ravel()[:count].astype(bool)
+        return np.asarray(np.stack([pairs & 15, pairs >> 4], axis=1).ravel()[:count], bool)
     if element.storage is None:
         return np.asarray(np.frombuffer(data, "u1", 6 * count).reshape(count, 6).any(axis=1))
-    numbers = np.frombuffer(data, element.storage, count)
+    numbers: NDArray[Any] = np.frombuffer(data, element.storage, count)
     if dtype == "bf16":
         return (numbers.astype(np.uint32) << 16).view(np.float32)
     return (numbers & 0x7F).astype(bool) if dtype.startswith("f8") else numbers

@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxguard._core.kinds import SemanticKind as Kind
 from jaxguard.tosa.findings import GraphFinding, Role, place, quoted
-from jaxguard.tosa.graph import Block, Graph, Value
+from jaxguard.tosa.graph import Block, Graph, Operator, Value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +30,8 @@ class Wiring:
 
     def uses(self) -> Iterator[tuple[str, int | None, Role, int]]:
         """Each mention of a name, with its operator's position, or `None` for the block itself."""
-        owners = itertools.chain(enumerate(self.block.operators), [(None, self.block)])
+        owners: list[tuple[int | None, Block | Operator]] = [*enumerate(self.block.operators)]
+        owners.append((None, self.block))
         for position, owner in owners:
             for index, name in enumerate(owner.inputs):
                 yield name, position, "input", index

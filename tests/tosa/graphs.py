@@ -2,7 +2,8 @@
 
 A value is `name:f32[2,3]`, and a constant `name:i8[1]=0` or `name:shape=2,3`. An operator is
 `NAME inputs -> outputs`, with its attributes in a dict after it. A value is declared at its first
-mention. Those that no operator writes are the block's inputs, and those that none reads its outputs.
+mention. Those that no operator writes are the block's inputs, and those that none reads are its
+outputs.
 """
 
 import re

@@ -14,20 +14,22 @@ from jaxguard.tosa.target import EXTENSIONS
 pytestmark = pytest.mark.skipif(not arm.HOME, reason="Arm's tosa-tools is not installed")
 
 NOT_GENERATED = {"CUSTOM", "VARIABLE", "VARIABLE_READ", "VARIABLE_WRITE"}
-# Left to itself, the generator makes tens of thousands of graphs.
+# Left to itself, the generator makes tens of thousands of graphs. It makes a valid sum of floats
+# only if that has at least 1,000 results.
 FEW = "--tensor-dim-range 2,6 --target-rank 2"
+ONE_WINDOW = " --max-conv-stride 1 --max-conv-padding 0 --max-conv-dilation 1"
 OPTIONS = {
-    "AVG_POOL2D MAX_POOL2D": "--target-shape 1,6,6,2 --target-dtype int8 fp16"
+    "AVG_POOL2D MAX_POOL2D": "--target-shape 1,24,24,2 --target-dtype int8 fp16"
     " --max-pooling-kernel 2 --max-pooling-stride 1 --max-pooling-padding 0",
-    "CONV2D DEPTHWISE_CONV2D TRANSPOSE_CONV2D": "--target-shape 1,5,5,2 --conv-kernel 2,2"
-    " --max-conv-stride 2 --max-conv-padding 0 --max-conv-dilation 1",
-    "CONV3D": "--target-shape 1,3,3,3,2 --conv-kernel 2,1,2"
-    " --max-conv-stride 2 --max-conv-padding 0 --max-conv-dilation 1",
-    "FFT2D RFFT2D": "--target-shape 1,4,8",
+    "CONV2D DEPTHWISE_CONV2D TRANSPOSE_CONV2D": "--target-shape 1,24,24,2 --conv-kernel 2,2"
+    " --target-dtype int8 fp32" + ONE_WINDOW,
+    "CONV3D": "--target-shape 1,3,3,3,2 --conv-kernel 2,1,2 --target-dtype int16" + ONE_WINDOW,
+    "FFT2D RFFT2D": "--target-shape 2,32,32",
     "MATMUL GATHER SCATTER": "--tensor-dim-range 2,6",
-    "RESIZE": "--target-shape 1,5,5,2 --max-resize-output-dim 64 --num-rand-permutations 2",
-    "CONCAT": "--target-shape 9,9",
+    "RESIZE": "--target-shape 1,5,5,2 --target-dtype int8 --max-resize-output-dim 64",
+    "CONCAT": "--target-shape 9,9 --target-dtype fp32",
     "CONST_SHAPE": "",
+    "PAD RESCALE RESHAPE SLICE TILE TRANSPOSE": FEW + " --target-dtype int16",
 }
 OPTIONS[" ".join(sorted(set(OPERATORS) - NOT_GENERATED - {*" ".join(OPTIONS).split()}))] = FEW
 

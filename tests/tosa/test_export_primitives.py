@@ -272,7 +272,7 @@ def test_every_rule_has_a_case():
     cases = itertools.chain(ELEMENTWISE.values(), STRUCTURAL.values())
     traced = (jax.make_jaxpr(fn)(*args) for fn, *args in cases)
     used = {eqn.primitive.name for jaxpr in traced for eqn, _ in walk(jaxpr)}
-    only_in_some_versions = {"empty", "log2"}
+    only_in_some_versions = {"empty", "log2", "one_minus_square"}
     need_a_mesh = {"reshard", "layout_constraint"}
     assert PRIMITIVES - used - only_in_some_versions - need_a_mesh == set()
 

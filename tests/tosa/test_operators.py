@@ -110,6 +110,7 @@ def test_a_valid_use_and_what_breaks_any_operator(name):
 
 BROKEN = [
     ("invalid_attribute", use("ARGMAX", axis=2)),
+    ("invalid_attribute", use("CAST", input_unsigned=True)),
     ("invalid_attribute", use("REDUCE_SUM", axis=-1)),
     ("invalid_attribute", use("REVERSE", axis=2)),
     ("invalid_attribute", use("CONCAT", axis=2)),

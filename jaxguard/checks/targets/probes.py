@@ -101,7 +101,8 @@ def _abstract(aval: Any) -> jax.ShapeDtypeStruct:
 
 
 def _obstacle(site: Enclosing, reason: str, target: Target) -> Obstacle:
-    name, notes = site[-1].primitive.name, (f"JAX says: {reason.strip().splitlines()[0][:300]}",)
+    name, headline = site[-1].primitive.name, reason.strip().partition("\n")[0]
+    notes: tuple[str, ...] = (f"JAX says: {headline[:300]}",)
     if not target.exportable:
         message = f"JAX cannot lower {name} for {target.platform}"
         remedy = "compute it outside this function, or on the host through jax.pure_callback"

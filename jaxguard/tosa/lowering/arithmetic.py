@@ -174,6 +174,7 @@ REWRITES: dict[str, Rewrite] = {
     "lt": lambda x, y: lax.gt(y, x),
     "ne": lambda x, y: ~lax.eq(x, y),
     "neg": lambda x: x * -1,  # NEGATE saturates integers, and need not give -0.0.
+    "one_minus_square": in_float32(lambda x, **_: (1 + x) * (1 - x)),
     "pow": _power,
     "rem": _remainder,
     "round": _round,

@@ -1,5 +1,6 @@
 """Computing at export what does not depend on the inputs."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,17 +44,19 @@ def can_fold(eqn: JaxprEqn, operands: Sequence[Tensor]) -> bool:
 def is_worth_folding(eqn: JaxprEqn, operands: Sequence[Tensor]) -> bool:
     """Whether the results take little room in the file, or no more than the operands would."""
     name = eqn.primitive.name
-    is_full = all(x.shape == atom.aval.shape for x, atom in zip(operands, eqn.invars, strict=True))
+    is_full = [x.shape for x in operands] == [stand_in(atom.aval).shape for atom in eqn.invars]
     if name in BROADCASTING_RULES or (name in ("reshape", "slice") and is_full):
         return False  # Their own rules do it in NumPy, sooner than JAX compiles a kernel.
-    size = sum(var.aval.size * var.aval.dtype.itemsize for var in eqn.outvars)
+    results = (stand_in(var.aval) for var in eqn.outvars)
+    size = sum(math.prod(x.shape) * x.dtype.itemsize for x in results)
     return bool(size <= max(_SMALL_BYTES, sum(x.value.nbytes for x in operands)))
 
 
 def fold(eqn: JaxprEqn, operands: Sequence[Tensor]) -> list[Tensor]:
+    shapes = (stand_in(atom.aval).shape for atom in eqn.invars)
     values = [
-        x.value if x.shape == var.aval.shape else np.broadcast_to(x.value, var.aval.shape)
-        for x, var in zip(operands, eqn.invars, strict=True)
+        x.value if x.shape == shape else np.broadcast_to(x.value, shape)
+        for x, shape in zip(operands, shapes, strict=True)
     ]
     with jax.ensure_compile_time_eval(), jax.debug_nans(False), jax.debug_infs(False):
         results = eqn.primitive.bind(*values, **eqn.params)

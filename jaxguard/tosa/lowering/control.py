@@ -12,6 +12,7 @@ from jax import Array
 
 from jaxguard._core.walker import Body, Cond, Scan, While
 from jaxguard.tosa.lowering.builder import Tensor
+from jaxguard.tosa.lowering.constants import stand_in
 from jaxguard.tosa.lowering.indexing import put_rows, take_rows
 from jaxguard.tosa.lowering.layout import expand
 from jaxguard.tosa.lowering.natives import NotLowerableError
@@ -46,7 +47,7 @@ def _lower_cond(lowering: "Lowering", cond: Cond, operands: Sequence[Tensor]) ->
         chosen = int(np.clip(index.value, 0, len(branches) - 1)) if index.is_constant else 0
         return lowering.call(branches[chosen], given)
     half = len(branches) // 2
-    results = [Tensor(var.aval.dtype, var.aval.shape) for var in branches[0].jaxpr.outvars]
+    results = [stand_in(var.aval) for var in branches[0].jaxpr.outvars]
     shared = [index] * (len(branches) > 2) + given
 
     def region(kind: str, own: tuple[Body, ...], first: int) -> str:
@@ -71,7 +72,7 @@ def _lower_cond(lowering: "Lowering", cond: Cond, operands: Sequence[Tensor]) ->
 
 
 def _lower_while(lowering: "Lowering", loop: While, operands: Sequence[Tensor]) -> list[Tensor]:
-    if loop.cond.jaxpr.outvars[0].aval.shape:
+    if stand_in(loop.cond.jaxpr.outvars[0].aval).shape:
         raise NotLowerableError("while loop under vmap whose condition differs across the batch")
     split, fixed = loop.num_cond_consts, loop.num_cond_consts + loop.num_body_consts
     return _loop(
@@ -91,8 +92,7 @@ def _lower_scan(lowering: "Lowering", scan: Scan, operands: Sequence[Tensor]) ->
     if length == 0:
         return list(operands[consts : consts + carried])
     inputs, outputs = scan.body.jaxpr.invars, scan.body.jaxpr.outvars
-    shapes = [(length, *var.aval.shape) for var in inputs[consts + carried :]]
-    stacked = [Tensor(var.aval.dtype, (length, *var.aval.shape)) for var in outputs[carried:]]
+    shapes = [(length, *stand_in(var.aval).shape) for var in inputs[consts + carried :]]
 
     def step(fixed: list[Tensor], state: list[Tensor]) -> list[Tensor]:
         counter, carry, tables = state[0], state[1 : 1 + carried], state[1 + carried :]
@@ -108,11 +108,10 @@ def _lower_scan(lowering: "Lowering", scan: Scan, operands: Sequence[Tensor]) ->
         ]
         return lowering.apply(lambda i: i + 1, [counter]) + results[:carried] + written
 
-    zeros = [Tensor.constant(np.zeros([1] * len(y.shape), y.dtype)) for y in stacked]
     start = [
         Tensor.constant(0, np.int32),
         *lowering.in_full(operands[consts : consts + carried], outputs[:carried]),
-        *(expand(lowering.builder, z, y.shape) for z, y in zip(zeros, stacked, strict=True)),
+        *(_blank_table(lowering, length, stand_in(var.aval)) for var in outputs[carried:]),
     ]
     return _loop(
         lowering,
@@ -121,6 +120,11 @@ def _lower_scan(lowering: "Lowering", scan: Scan, operands: Sequence[Tensor]) ->
         lambda _, state: lowering.apply(lambda i: i < length, state[:1]),
         step,
     )[1:]
+
+
+def _blank_table(lowering: "Lowering", length: int, row: Tensor) -> Tensor:
+    zero = Tensor.constant(np.zeros([1] * (1 + len(row.shape)), row.dtype))
+    return expand(lowering.builder, zero, (length, *row.shape))
 
 
 def _read(table: Array, row: Array) -> Array:

@@ -86,9 +86,10 @@ def _outputs(
     lowering: Lowering, results: Sequence[Tensor], body: Body, paths: Sequence[str]
 ) -> Iterator[Tensor]:
     for result, atom, path in zip(results, body.jaxpr.outvars, paths, strict=True):
-        obstacle = type_obstacle(stand_in(atom.aval), f" in {path}")
+        declared = stand_in(atom.aval)
+        obstacle = type_obstacle(declared, f" in {path}")
         if not obstacle:
-            yield expand(lowering.builder, result, atom.aval.shape)
+            yield expand(lowering.builder, result, declared.shape)
         elif result.is_constant or not lowering.obstacles.findings:
             lowering.obstacles.add(dataclasses.replace(obstacle, path=path))
 

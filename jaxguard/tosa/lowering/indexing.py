@@ -36,15 +36,15 @@ class _Slices:
     """The slices of a gather or a scatter, as rows of a table.
 
     The operand's batching axes become the table's first axis, the axes that a slice spans in full
-    its last, and the others its rows. The fields are the dimension numbers, in their order.
+    its last, and the others its rows. After its shape come the dimension numbers, in order.
     """
 
+    shape: Sequence[int]
     window_places: Sequence[int]
     collapsed: Sequence[int]
     indexed: Sequence[int]
     batching: Sequence[int]
     index_batching: Sequence[int]
-    shape: Sequence[int]
 
     @property
     def window_axes(self) -> list[int]:
@@ -86,7 +86,7 @@ class _Slices:
 
 
 def _gather(x: Array, indices: Array, *, slice_sizes: Sequence[int], **params: Any) -> Array:
-    slices = _Slices(*params["dimension_numbers"], shape=x.shape)
+    slices = _Slices(x.shape, *params["dimension_numbers"])
     rows, in_range = slices.rows(indices, slice_sizes)
     taken = take_rows(group_axes(x, *slices.groups(slice_sizes)), rows)
     if params["mode"] == _CHECKED:
@@ -107,7 +107,7 @@ def _scatter(
     combine: Callable[[Array, Array], Array] | None = None,
     **params: Any,
 ) -> Array:
-    slices = _Slices(*params["dimension_numbers"], shape=x.shape)
+    slices = _Slices(x.shape, *params["dimension_numbers"])
     window = dict(zip(slices.window_axes, slices.window_places, strict=True))
     sizes = [updates.shape[window[axis]] if axis in window else 1 for axis in range(x.ndim)]
     groups, clips = slices.groups(sizes), params["mode"] == lax.GatherScatterMode.CLIP

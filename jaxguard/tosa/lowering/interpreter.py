@@ -137,12 +137,12 @@ class Lowering:
         name, params, builder = eqn.primitive.name, eqn.params, self.builder
         if name in OPERATOR_OF or eqn.primitive is elementwise_p:
             operator = OPERATOR_OF.get(name) or params["name"]
-            return [elementwise(builder, operator, operands, eqn.outvars[0].aval.dtype)]
+            return [elementwise(builder, operator, operands, stand_in(eqn.outvars[0].aval).dtype)]
         if name in layout.BROADCASTING_RULES:
             return [layout.BROADCASTING_RULES[name](builder, *operands, **params)]
         needs_variable_pad = name == "pad" and not operands[1].is_constant
         if rule := indexing.pad_with_variable if needs_variable_pad else _REWRITES.get(name):
-            types = tuple((atom.aval.shape, atom.aval.dtype) for atom in eqn.invars)
+            types = tuple((x.shape, x.dtype) for x in (stand_in(v.aval) for v in eqn.invars))
             return self._inline(_trace_rule(rule, types, tuple(params.items())), operands)
         # Only a concatenation can have empty operands here, and it has no need of them.
         operands = [x for x in self.in_full(operands, eqn.invars) if 0 not in x.shape]
