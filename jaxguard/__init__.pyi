@@ -46,7 +46,12 @@ from .gradients import (
     unscale as unscale,
     value_and_grad as value_and_grad,
 )
-from .recording import Recorder as Recorder, find_nonfinite as find_nonfinite, observe as observe
+from .recording import (
+    Recorder as Recorder,
+    find_nonfinite as find_nonfinite,
+    observe as observe,
+    read_run as read_run,
+)
 from .shapes import (
     ShapeTable as ShapeTable,
     bounded as bounded,

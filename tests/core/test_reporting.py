@@ -69,6 +69,12 @@ def test_names_stay_text_everywhere():
     assert "&lt;b&gt;" in report._repr_html_()
 
 
+def test_only_python_source_is_quoted(tmp_path):
+    (tmp_path / "token").write_text("secret")
+    source = jg.Source(str(tmp_path / "token"), 1, "f")
+    assert "secret" not in str(dataclasses.replace(ERROR, source=source))
+
+
 def test_conflict_kinds_sort_as_listed():
     kinds = list(jg.TensorConflictKind)
     assert sorted(set(kinds)) == kinds == ["dtype", "device", "shape", "layout", "requires_grad"]
