@@ -3,6 +3,7 @@
 import gc
 import time
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -54,7 +55,25 @@ def loss(params, tokens, key):
     return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
 
-def new_step():
+class LinenModel(nn.Module):
+    @nn.compact
+    def __call__(self, tokens):
+        half, drop = {"dtype": jnp.bfloat16}, nn.Dropout(0.1, deterministic=False)
+        x = nn.Embed(VOCABULARY, WIDTH)(tokens).astype(jnp.bfloat16)
+        for _ in range(24):
+            attention = nn.MultiHeadAttention(HEADS, **half)
+            x += drop(attention(nn.LayerNorm(**half)(x), mask=nn.make_causal_mask(tokens)))
+            hidden = nn.gelu(nn.Dense(WIDTH, **half)(nn.LayerNorm(**half)(x)))
+            x += drop(nn.Dense(WIDTH, **half)(hidden))
+        return nn.Dense(VOCABULARY)(x.astype(jnp.float32))
+
+
+def linen_loss(params, tokens, key):
+    logits = LinenModel().apply(params, tokens[:, :-1], rngs=key)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+
+
+def new_step(loss=loss):
     """A function that JAX has not traced yet."""
 
     def step(params, state, tokens, key):
@@ -76,17 +95,16 @@ def initial(layers):
     return params, TX.init(params), jnp.ones((4, 33), jnp.int32), jax.random.key(0)
 
 
-def tracing(layers):
-    args = jax.eval_shape(lambda: initial(layers))
-    checked = jg.jit(new_step())
+def tracing(title, loss, args):
+    checked = jg.jit(new_step(loss))
     equations = sum(1 for _ in walk(checked.trace(*args).jaxpr))
     assert not checked.report().findings, checked.report()
-    rivals = {
-        "jax.jit": lambda: jax.jit(new_step()).trace(*args),
-        "jg.jit": lambda: jg.jit(new_step()).trace(*args),
-    }
-    seconds = interleaved(rivals, rounds=5)
-    print_ratios(f"Tracing {equations:,} equations", seconds, "jax.jit")
+    rivals = {}
+    for name, jit in {"jax.jit": jax.jit, "jg.jit": jg.jit}.items():
+        rivals[f"before {name}"] = gc.collect  # Or one would pay for the other's garbage.
+        rivals[name] = lambda jit=jit: jit(new_step(loss)).trace(*args)
+    seconds = {k: v for k, v in interleaved(rivals, rounds=5).items() if "before" not in k}
+    print_ratios(f"Tracing {title}: {equations:,} equations", seconds, "jax.jit")
     print(f"  jg.jit adds {seconds['jg.jit'] / seconds['jax.jit'] - 1:.1%}")
 
 
@@ -120,7 +138,10 @@ def calling():
 def main():
     print(f"JAX {jax.__version__}")
     calling()
-    tracing(layers=24)
+    tracing("24 layers in plain JAX", loss, jax.eval_shape(lambda: initial(24)))
+    tokens, key = initial(1)[2:]
+    params = jax.eval_shape(LinenModel().init, key, tokens)
+    tracing("24 layers in Flax", linen_loss, (params, jax.eval_shape(TX.init, params), tokens, key))
     growth(24, 240)
 
 

@@ -96,7 +96,7 @@ def walk(jaxpr: Any) -> Iterator[tuple[JaxprEqn, Enclosing]]:
     def visit(jaxpr: Jaxpr, enclosing: Enclosing) -> Iterator[tuple[JaxprEqn, Enclosing]]:
         for eqn in jaxpr.eqns:
             yield eqn, enclosing
-            for inner in jaxprs_in_params(eqn.params):
+            for inner in jaxprs_in_params(eqn.params) if eqn.params else ():
                 if id(inner) not in seen:
                     seen.add(id(inner))
                     yield from visit(inner, (*enclosing, eqn))

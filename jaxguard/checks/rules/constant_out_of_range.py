@@ -77,7 +77,7 @@ def _matters(user: Value, stored: float) -> bool:
 def _literals(program: Program) -> _Collapses:
     """Numbers that JAX rounded while it traced."""
     for constant in program.graph.values("constant"):
-        if constant.shape or not ops.is_float(constant.dtype) or not constant.users:
+        if constant.shape or not constant.users or not ops.is_float(constant.dtype):
             continue
         value, user = float(constant.data), constant.users[0]
         if (value in _SPECIAL or value != value) and not user.is_backward:

@@ -8,6 +8,7 @@ from tests.checks.helpers import (
     KEY,
     clean,
     f32,
+    flags,
     i32,
     pair,
     u8,
