@@ -67,6 +67,7 @@ class Graph(NamedTuple):
 
 
 # Locations are in MLIR's syntax, which Arm's tools read and write.
+_LONGEST_LOCATION = 2**13
 _ESCAPED = re.compile(r"\\([0-9A-F]{2})")
 _LOCATION = re.compile(r'loc\((?:"([^"]*)"\()?"([^"]*)":(\d{1,9}):')
 
@@ -83,7 +84,7 @@ def location_text(source: Source | None) -> str:
 
 def location_source(text: str) -> Source | None:
     """The line of Python that a location names, if it names one."""
-    match = _LOCATION.match(text)
+    match = _LOCATION.match(text, endpos=_LONGEST_LOCATION)
     if not match:
         return None
     function, file = (_unescape(part or "?") for part in match.group(1, 2))

@@ -85,6 +85,7 @@ def _tensors(tensors: Tables) -> list[Value]:
     for row, name in zip(rows, given, strict=True):
         variables[row] = name or names[row]
     shapes, unranked = tensors.int_vectors(TensorSlot.SHAPE), tensors.flags(TensorSlot.UNRANKED)
+    check_limit("axes in a tensor", max(map(len, shapes), default=0), schema.MAX_AXES)
     for row in np.flatnonzero(codes == schema.SHAPE_ENTRY.code):
         if len(shapes[row]) == 1 and shapes[row][0] >= 0:  # Drafts list shapes among the tensors.
             dtypes[row] = schema.SHAPE

@@ -10,6 +10,7 @@ MAX_OPERATORS = 2**20
 MAX_VALUES = 2**21
 MAX_REGIONS = 2**16
 MAX_NAME_BYTES = 2**14
+MAX_AXES = 2**10
 
 
 class ElementType(NamedTuple):

@@ -100,10 +100,7 @@ def _sign_faults(call: Call) -> Faults:
 
 
 def _range_faults(call: Call, index: int, low: int, high: int) -> Faults:
-    operand = call.inputs[index]
-    if operand.numbers is None or operand.dtype not in ("i8", "i16", "i32"):
-        return
-    for actual in operand.numbers[(operand.numbers < low) | (operand.numbers > high)][:1].tolist():
+    for actual in [n for n in call.inputs[index].extremes if not low <= n <= high][:1]:
         allowed = low if low == high else f"{low} to {high}"
         problem = f"holds {actual}, but must be {allowed}"
         yield call.input_fault(index, problem, actual, Kind.INVALID_CONSTANT_DATA)

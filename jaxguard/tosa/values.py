@@ -57,6 +57,13 @@ class Operand:
             return None
         return decode(self.dtype, self.data, math.prod(self.shape))
 
+    @functools.cached_property
+    def extremes(self) -> tuple[int, ...]:
+        """The lowest and the highest entry of a well-formed constant of integers."""
+        if self.numbers is None or self.numbers.dtype.kind != "i":
+            return ()
+        return int(self.numbers.min()), int(self.numbers.max())
+
     def __str__(self) -> str:
         return f"{self.dtype}{dims(self.shape)}"
 

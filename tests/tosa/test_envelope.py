@@ -175,6 +175,7 @@ def test_limits(monkeypatch):
     finding = refusal(repeated(schema.MAX_REGIONS + 1, 0, 0))
     assert (finding.actual, finding.limit) == (2**16 + 1, 2**16)
     assert refusal(file(leaf("n" * 20_000))).limit == schema.MAX_NAME_BYTES
+    assert refusal(file(block(values=[Value("x", "f32", (1,) * 2000)]))).limit == schema.MAX_AXES
     for limit, what in [("OPERATORS", "operators"), ("VALUES", "tensors"), ("FILE_BYTES", "bytes")]:
         with monkeypatch.context() as patch:
             patch.setattr(schema, f"MAX_{limit}", 0)

@@ -134,6 +134,16 @@ def test_settings_of_jax_do_not_reach_the_rules():
         assert refusals(jnp.argmax, X)[0].dtype == "int64"
 
 
+def test_references_are_reported():
+    def fn(x):
+        reference = jax.new_ref(x)
+        reference[0] = x[1]
+        return reference[...]
+
+    assert "new_ref" in refusals(fn, X)[0].message
+    assert jg.check(fn, X, target="tpu").ok
+
+
 def test_mistaken_calls():
     with pytest.raises(TypeError, match="must be the function"):
         tosa.export(X, jnp.sin)

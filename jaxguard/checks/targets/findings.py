@@ -25,17 +25,15 @@ def target_findings(body: Body, target: str | Target, call: Trace | None = None)
     invars, outvars = body.jaxpr.invars, body.jaxpr.outvars
     inputs = call.input_paths if call else [f"input {i}" for i in range(len(invars))]
     results = call.result_paths if call else [f"result {i}" for i in range(len(outvars))]
-    platform = target.platform or (
-        jax.export.default_export_platform() if target.exportable else None
-    )
+    default_platform = jax.export.default_export_platform() if target.exportable else None
+    platform = target.platform or default_platform
     reached = list(sites(body.jaxpr, platform))
     limits.check_inputs(body, inputs, target, found)
     limits.check_equations(body, reached, target, found)
     ends = zip([*inputs, *results], [*invars, *outvars], strict=True)
     arrays = [(path, x.aval) for path, x in ends if isinstance(x.aval, jax.core.ShapedArray)]
-    if target.device_memory is not None and not _is_sharded(
-        call.inputs if call else [aval for _, aval in arrays]
-    ):
+    given = call.inputs if call else [aval for _, aval in arrays]
+    if target.device_memory is not None and not _is_sharded(given):
         limits.check_memory(arrays, target, found)
     if platform:
         probes.check_lowering(reached, target, found)
