@@ -2,6 +2,7 @@
 
 from jaxguard.gradients.accumulator import Accumulator, AccumulatorStatus
 from jaxguard.gradients.differentiation import value_and_grad
+from jaxguard.gradients.frameworks import apply_gradients, keep_finite
 from jaxguard.gradients.guarded import GuardedTransformation, guard
 from jaxguard.gradients.links import cast, check_gradients, clip_by_global_norm, scale, unscale
 from jaxguard.gradients.loss_scale import DynamicLossScale
@@ -15,10 +16,12 @@ __all__ = [
     "GuardState",
     "GuardedTransformation",
     "Status",
+    "apply_gradients",
     "cast",
     "check_gradients",
     "clip_by_global_norm",
     "guard",
+    "keep_finite",
     "microbatched",
     "scale",
     "status",

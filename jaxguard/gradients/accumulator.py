@@ -14,7 +14,7 @@ from jaxguard._core.errors import GradientTransformError, WeightedAccumulationEr
 from jaxguard._core.kinds import AccumulationKind
 from jaxguard.gradients import exact
 from jaxguard.gradients.compiler import unmerged
-from jaxguard.gradients.fit import require_fit
+from jaxguard.gradients.fit import in_structure_of, require_fit
 from jaxguard.gradients.leaves import (
     PyTree,
     checked_dtype,
@@ -26,7 +26,7 @@ from jaxguard.gradients.leaves import (
     work_dtype,
 )
 from jaxguard.gradients.norms import real_dtype
-from jaxguard.gradients.placement import placed_like
+from jaxguard.gradients.placement import in_places_of, placed_like
 from jaxguard.gradients.scalars import (
     accumulation_error,
     checked_scalar,
@@ -143,14 +143,15 @@ class Accumulator:
         """An empty window with the same settings."""
         return jax.tree.map(jnp.zeros_like, self)._replace(loss_scale=self.loss_scale)  # type: ignore[no-any-return]
 
-    def restore(self, saved: Self) -> Self:
+    def restore(self, saved: PyTree) -> Self:
         """`saved`, such as a checkpoint's, once it is shown to be a window of this one's kind."""
         remedy = "restore a window that was saved for these parameters, with these settings"
-        require_fit(saved, self, "window", remedy)
-        saved = jax.tree.map(jnp.asarray, saved)
-        if problem := saved._inconsistency(self.loss_scale):
+        window: Self = in_structure_of(saved, self, "window", remedy)
+        require_fit(window, self, "window", remedy)
+        window = in_places_of(window, self)
+        if problem := window._inconsistency(self.loss_scale):
             raise accumulation_error(AccumulationKind.INVALID_STATE, problem, remedy)
-        return saved
+        return window
 
     def _inconsistency(self, loss_scale: jax.Array) -> str | None:
         count, weight = int(self.microbatches), self.total_weight

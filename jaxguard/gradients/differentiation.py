@@ -1,13 +1,13 @@
 """`value_and_grad` with the guard's loss scale applied and removed again."""
 
 import functools
-import sys
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jaxguard.gradients.frameworks import is_nnx_model, nnx_grad
 from jaxguard.gradients.leaves import (
     Keys,
     PyTree,
@@ -85,11 +85,8 @@ def scaled_value_and_grad(
         return loss if scale is None else times(to_work_dtype(loss, None), scale), (loss, aux)
 
     def differentiate(params: PyTree, /, *args: Any, **kwargs: Any) -> Any:
-        nnx = sys.modules.get("flax.nnx")
-        if nnx and isinstance(params, nnx.Module):
-            # Only NNX's own transform carries a model's mutations, such as its RNG counts, out.
-            bound = functools.partial(scaled_loss, **kwargs)
-            grads, values = nnx.grad(bound, has_aux=True)(params, *args)
+        if is_nnx_model(params):
+            grads, values = nnx_grad(functools.partial(scaled_loss, **kwargs), params, *args)
         else:
             grads, values = _filtered_grad(
                 lambda p: scaled_loss(p, *args, **kwargs), params, axis_name

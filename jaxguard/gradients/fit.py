@@ -1,6 +1,6 @@
 """Whether a state, perhaps from a checkpoint, fits the model and the settings."""
 
-from collections.abc import Iterator
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jaxguard._core.errors import raise_findings
 from jaxguard._core.kinds import AccumulationKind
 from jaxguard._core.meta import TensorMeta
-from jaxguard._core.paths import named_leaves
+from jaxguard._core.paths import leaf_path, named_leaves
 from jaxguard._core.source import caller_source
-from jaxguard.gradients.leaves import PyTree, dtype_of, is_inexact
+from jaxguard.gradients.leaves import Keys, PyTree, dtype_of, is_inexact
 from jaxguard.gradients.validation import Mismatch
 
 
@@ -19,20 +19,42 @@ def require_fit(
     actual: PyTree, expected: PyTree, root: str, remedy: str, *, any_float: bool = False
 ) -> None:
     """Raise `invalid_state` with every leaf that is missing, extra or of another type."""
+    treedef: Any = jax.tree.structure(actual)
+    if treedef == jax.tree.structure(expected):  # The usual case needs no paths.
+        pairs = zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True)
+        if all(_fits(*pair, any_float) for pair in pairs):
+            return
+    found, wanted = dict(named_leaves(actual, root)), dict(named_leaves(expected, root))
+    require_fitting_leaves(found, wanted, remedy, any_float=any_float)
+
+
+def require_fitting_leaves(
+    found: Mapping[str, Any], wanted: Mapping[str, Any], remedy: str, *, any_float: bool = False
+) -> None:
+    """`require_fit` for leaves by their paths."""
     findings = [
-        Mismatch(
-            kind=AccumulationKind.INVALID_STATE,
-            message=f"{path} is {found}, where {wanted} is needed",
-            path=path,
-            source=caller_source(),
-            help=remedy,
-            attribute="type",
-            expected=wanted,
-            actual=found,
-        )
-        for path, found, wanted in _differences(actual, expected, root, any_float)
+        _misfit(path, found.get(path), wanted.get(path), remedy)
+        for path in {**found, **wanted}
+        if not _fits(found.get(path), wanted.get(path), any_float)
     ]
     raise_findings(findings)
+
+
+def in_structure_of(saved: PyTree, expected: PyTree, root: str, remedy: str) -> PyTree:
+    """The leaves of `saved`, whose nodes a checkpointer may have turned into dicts and lists.
+
+    Leaves that either tree lacks are refused, and with them any others that do not fit.
+    """
+    flat, treedef = jax.tree.flatten_with_path(expected)
+    paths = {_plain(keys): leaf_path(root, keys) for keys, _ in flat}
+    found = {
+        paths.get(_plain(keys), leaf_path(root, keys)): leaf
+        for keys, leaf in jax.tree.leaves_with_path(saved)
+    }
+    wanted = dict(named_leaves(expected, root))
+    if found.keys() != wanted.keys():
+        require_fitting_leaves(found, wanted, remedy)
+    return jax.tree.unflatten(treedef, [found[path] for path in wanted])
 
 
 def in_types_of(before: PyTree, after: PyTree) -> PyTree:
@@ -47,18 +69,22 @@ def in_types_of(before: PyTree, after: PyTree) -> PyTree:
     return jax.tree.map(restored, before, after)
 
 
-def _differences(
-    actual: PyTree, expected: PyTree, root: str, any_float: bool
-) -> Iterator[tuple[str, str, str]]:
-    treedef: Any = jax.tree.structure(actual)
-    if treedef == jax.tree.structure(expected):  # The usual case needs no paths.
-        pairs = zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True)
-        if all(_fits(*pair, any_float) for pair in pairs):
-            return
-    found, wanted = dict(named_leaves(actual, root)), dict(named_leaves(expected, root))
-    for path in found | wanted:
-        if not _fits(found.get(path), wanted.get(path), any_float):
-            yield path, _describe(found.get(path)), _describe(wanted.get(path))
+def _plain(keys: Keys) -> tuple[str, ...]:
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
+
+
+def _misfit(path: str, actual: Any, expected: Any, remedy: str) -> Mismatch:
+    found, wanted = _describe(actual), _describe(expected)
+    return Mismatch(
+        kind=AccumulationKind.INVALID_STATE,
+        message=f"{path} is {found}, where {wanted} is needed",
+        path=path,
+        source=caller_source(),
+        help=remedy,
+        attribute="type",
+        expected=wanted,
+        actual=found,
+    )
 
 
 def _fits(actual: Any, expected: Any, any_float: bool) -> bool:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Hashable
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 import optax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
@@ -13,7 +12,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxguard._core import markers
 from jaxguard.gradients import requirements
 from jaxguard.gradients.alarms import with_alarms
-from jaxguard.gradients.initial import adopted, initial_state
+from jaxguard.gradients.frameworks import keep_finite
+from jaxguard.gradients.initial import initial_state
 from jaxguard.gradients.leaves import (
     Keys,
     PyTree,
@@ -27,6 +27,7 @@ from jaxguard.gradients.leaves import (
 from jaxguard.gradients.loss_scale import DynamicLossScale
 from jaxguard.gradients.optimizers import refuse_objectives, shaped_like_params
 from jaxguard.gradients.placement import axis_tuple, placed_like, unaliased
+from jaxguard.gradients.restoring import adopted, restored
 from jaxguard.gradients.settings import Settings
 from jaxguard.gradients.state import GuardState, WindowState
 from jaxguard.gradients.stepping import Microbatch, Mode, step
@@ -114,8 +115,15 @@ class GuardedTransformation(optax.GradientTransformationExtraArgs):  # type: ign
 
     def adopt(self, inner_state: PyTree, params: PyTree) -> GuardState:
         """Like `init`, but go on from the state of a run of the inner optimizer without `guard`."""
-        state = adopted(initial_state(self._guard.settings, trainable(params)), inner_state)
-        return _ready(state, params)
+        return adopted(inner_state, self._guard.init(params))
+
+    def restore(self, saved: PyTree, params: PyTree) -> GuardState:
+        """A checkpoint's state, checked leaf by leaf and placed as `init(params)` would be.
+
+        `saved` is a `GuardState` or the dicts and lists that a checkpointer makes of one. It may
+        come from another mesh.
+        """
+        return restored(self._guard.settings, saved, self._guard.init(params))
 
     @property
     def state_specs(self) -> GuardState:
@@ -144,7 +152,8 @@ class _Guard:
             # `optax.tree_map_params` probes with a leafless placeholder, which has no dtype to
             # tell whether there are masters. Answer for the parameters that were last seen.
             state = state._replace(master_params=params)
-        return _ready(state, params)
+        ready: GuardState = placed_like(unaliased(state, params), params)
+        return ready
 
     def update(
         self, updates: PyTree, state: GuardState, params: PyTree = None, **extra: Any
@@ -229,15 +238,10 @@ class _Guard:
         return validated(grads, None).map(lambda x: to_work_dtype(x, dtype)).tree()
 
 
-def _ready(state: GuardState, params: PyTree) -> GuardState:
-    ready: GuardState = placed_like(unaliased(state, params), params)
-    return ready
-
-
 def _overwrites(gradients: Gradients, owners: dict[Keys, Any]) -> dict[Keys, jax.Array]:
     """The next values of Flax's fp8 statistics: taken on every call, where they are finite."""
     values = {k: gradients.get(k) for k in gradients.leaves if is_overwritten(k)}
-    return {k: jnp.where(jnp.isfinite(x), x, owners[k]) for k, x in values.items() if x is not None}
+    return {k: keep_finite(x, owners[k]) for k, x in values.items() if x is not None}
 
 
 def _without_settings(params: PyTree, gradients: Gradients) -> PyTree:

@@ -1,15 +1,12 @@
-"""A new `GuardState`: empty, or around the state of an optimizer that has already run."""
+"""The `GuardState` before the first step."""
 
-import itertools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from jaxguard._core.paths import named_leaves
-from jaxguard.gradients.fit import require_fit
-from jaxguard.gradients.leaves import Keys, PyTree, to_work_dtype, work_dtype
+from jaxguard.gradients.leaves import PyTree, to_work_dtype, work_dtype
 from jaxguard.gradients.loss_scale import DynamicLossScale
 from jaxguard.gradients.masters import needs_master
 from jaxguard.gradients.norms import real_dtype
@@ -56,36 +53,6 @@ def initial_state(settings: Settings, params: PyTree) -> GuardState:
         history=history,
         leaf_names=encoded_names(names),
     )
-
-
-def adopted(state: GuardState, inner_state: PyTree) -> GuardState:
-    """`state` with the values of `inner_state`, which may come from a chain with more links."""
-    theirs, ours = _by_field(inner_state), _by_field(state.inner_state)
-    remedy = "adopt the state of the optimizer that guard wraps, for these parameters"
-    require_fit(theirs, ours, "state", remedy, any_float=True)
-    leaves = [jnp.asarray(theirs[path], leaf.dtype) for path, leaf in ours.items()]
-    counts = [count for _, count in optax.tree.get_all_with_path(inner_state, "count")]
-    return state._replace(
-        inner_state=jax.tree.unflatten(jax.tree.structure(state.inner_state), leaves),
-        history=state.history._replace(applied_steps=jnp.array([*counts, 0][0], jnp.int32)),
-    )
-
-
-def _by_field(state: PyTree) -> dict[str, Any]:
-    """Leaves by their paths within their own link. Links with a field in common are numbered."""
-
-    def is_position(key: Any) -> bool:
-        return isinstance(key, jax.tree_util.SequenceKey)
-
-    def field(keys: Keys) -> str:
-        return jax.tree_util.keystr(tuple(itertools.dropwhile(is_position, keys))).lstrip(".")
-
-    leaves: dict[str, Any] = {}
-    for keys, leaf in jax.tree.leaves_with_path(state):
-        name = field(keys)
-        spellings = itertools.chain([name], (f"{name} #{n}" for n in itertools.count(2)))
-        leaves[next(s for s in spellings if s not in leaves)] = leaf
-    return leaves
 
 
 def _empty_window(settings: Settings, params: PyTree, slots: int, real: Any) -> WindowState:

@@ -16,7 +16,7 @@ from jaxguard._core.source import caller_source
 PyTree: TypeAlias = Any
 Keys: TypeAlias = tuple[Any, ...]
 
-_FLAX_FP8_COLLECTION = jax.tree_util.DictKey("_overwrite_with_gradient")
+FLAX_FP8_COLLECTION = jax.tree_util.DictKey("_overwrite_with_gradient")
 
 
 def dtype_of(x: Any) -> Any:
@@ -45,7 +45,7 @@ def is_quantized_container(x: Any) -> bool:
 
 def is_overwritten(keys: Keys) -> bool:
     """Whether the "gradient" here is the leaf's next value, as Flax's fp8 statistics are."""
-    return _FLAX_FP8_COLLECTION in keys
+    return FLAX_FP8_COLLECTION in keys
 
 
 def is_traced(tree: PyTree) -> bool:

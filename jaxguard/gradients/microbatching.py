@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxguard.gradients.batches import Batch, stacked
 from jaxguard.gradients.differentiation import loss_scale_of, map_gradients, scaled_value_and_grad
+from jaxguard.gradients.frameworks import local_copy, mutable_state, set_mutable_state
 from jaxguard.gradients.leaves import Keys, PyTree, is_inexact, is_overwritten, times, to_work_dtype
 from jaxguard.gradients.scalars import require_weight, screened_weight, weighted
 
@@ -59,16 +60,20 @@ def microbatched(
     def value_and_grad(params: PyTree, /, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
         batch = Batch.of(args, kwargs)
 
-        def one(rows: list[jax.Array], index: jax.Array) -> tuple[PyTree, Any]:
+        def one(held: PyTree, rows: list[jax.Array], index: jax.Array) -> tuple[PyTree, ...]:
             args, kwargs = batch.arguments(rows, index)
-            (loss, values), grads = differentiate(params, *args, **kwargs)
+            model = local_copy(params)
+            set_mutable_state(model, held)
+            (loss, values), grads = differentiate(model, *args, **kwargs)
             count = len(rows[0]) if weight is None else weight(*args)
             require_weight(count)
             share, invalid = screened_weight(count, jax.dtypes.result_type(float))
             share = jnp.where(invalid, jnp.nan, share)
-            return map_gradients(lambda x: weighted(x, share), grads), (share, loss, values)
+            grads = map_gradients(lambda x: weighted(x, share), grads)
+            return grads, mutable_state(model), (share, loss, values)
 
-        sums, groups = _summed(one, batch, min(size, len(batch)))
+        sums, held, groups = _summed(one, mutable_state(params), batch, min(size, len(batch)))
+        set_mutable_state(params, held)
         shares, losses = (jnp.concatenate([group[i] for group in groups]) for i in (0, 1))
         reciprocal = 1 / jnp.where(shares.sum() == 0, 1, shares.sum())
         factor = reciprocal if scale is None else times(reciprocal, 1 / scale)
@@ -79,7 +84,8 @@ def microbatched(
 
         @functools.cache
         def whole() -> list[Any]:
-            return jax.tree.leaves(jax.eval_shape(lambda: loss_fn(params, *args, **kwargs)[1]))
+            shapes = jax.eval_shape(lambda: loss_fn(local_copy(params), *args, **kwargs)[1])
+            return jax.tree.leaves(shapes)
 
         values = _combined([group[2] for group in groups], aux, shares * reciprocal, whole)
         return (loss, values), grads
@@ -87,8 +93,8 @@ def microbatched(
     return value_and_grad
 
 
-def _summed(one: Callable[..., Any], batch: Batch, size: int) -> tuple[PyTree, list[Any]]:
-    """The summed gradients; and the other results, stacked, of the full and the short ones."""
+def _summed(one: Callable[..., Any], held: PyTree, batch: Batch, size: int) -> tuple[Any, ...]:
+    """The summed gradients, the last `held`, and the stacked results of the full and short ones."""
     full, rest = divmod(len(batch), size)
     one = jax.jit(one, inline=True)  # The shapes and the loop then share one trace.
 
@@ -96,19 +102,20 @@ def _summed(one: Callable[..., Any], batch: Batch, size: int) -> tuple[PyTree, l
         # Flax's fp8 statistics are running maxima.
         return jnp.maximum(total, x) if is_overwritten(keys) else total + x
 
-    def turn(sums: PyTree, inputs: Any) -> tuple[PyTree, Any]:
-        grads, others = one(*inputs)
-        return jax.tree.map_with_path(add, sums, grads), others
+    def turn(carry: tuple[PyTree, PyTree], inputs: Any) -> tuple[tuple[PyTree, PyTree], Any]:
+        sums, held = carry
+        grads, held, others = one(held, *inputs)
+        return (jax.tree.map_with_path(add, sums, grads), held), others
 
     inputs = [stacked(x, 0, full, size) for x in batch.rows], jnp.arange(full)
     first = jax.tree.map(lambda x: x[0], inputs)
-    zeros = jax.tree.map(_zeros_of, jax.eval_shape(one, *first)[0])
-    sums, others = lax.scan(turn, zeros, inputs)
+    zeros = jax.tree.map(_zeros_of, jax.eval_shape(one, held, *first)[0])
+    carry, others = lax.scan(turn, (zeros, held), inputs)
     if not rest:
-        return sums, [others]
+        return *carry, [others]
     rows = [stacked(x, full * size, 1, rest)[0] for x in batch.rows]
-    sums, last = turn(sums, (rows, jnp.asarray(full, inputs[1].dtype)))
-    return sums, [others, jax.tree.map(lambda x: x[None], last)]
+    carry, last = turn(carry, (rows, jnp.asarray(full, inputs[1].dtype)))
+    return *carry, [others, jax.tree.map(lambda x: x[None], last)]
 
 
 def _zeros_of(struct: jax.ShapeDtypeStruct) -> Any:

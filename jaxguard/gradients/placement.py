@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxguard._core.meta import is_concrete_array
 from jaxguard.gradients.leaves import Keys, PyTree, varying_axes
+
+Tree = TypeVar("Tree")
 
 
 def placed_like(state: PyTree, params: PyTree) -> PyTree:
@@ -29,6 +31,16 @@ def placed_like(state: PyTree, params: PyTree) -> PyTree:
         return jax.device_put(x, owner.sharding if _is_committed(owner) else home)
 
     return jax.tree.map_with_path(place, state)
+
+
+def in_places_of(tree: Tree, models: Tree) -> Tree:
+    """Each leaf of `tree`, on the devices of its counterpart."""
+
+    def place(x: Any, model: jax.Array) -> Any:
+        return jax.device_put(x, model.sharding) if _is_committed(model) else jnp.asarray(x)
+
+    placed: Tree = jax.tree.map(place, tree, models)
+    return placed
 
 
 def sharding_of(x: jax.Array) -> Any:

@@ -21,8 +21,8 @@ def require_state(state: Any) -> None:
         raise accumulation_error(
             AccumulationKind.INVALID_STATE,
             f"the state is a {type(state).__name__}, not what this guard's init returns",
-            "the order is (grads, state, params). Restore a checkpoint into the structure of "
-            "tx.init(params), and take over an unguarded state with tx.adopt(state, params)",
+            "the order is (grads, state, params). Pass a checkpoint's state through "
+            "tx.restore(saved, params), and an unguarded one through tx.adopt(state, params)",
         )
 
 
@@ -31,7 +31,7 @@ def require_fitting_state(
 ) -> None:
     remedy = "use a state made for these parameters, by a guard with these settings"
     if settings.axis_names:
-        remedy += "; under shard_map, its specs are tx.state_specs"
+        remedy += "; under shard_map, its specs are tx.state_specs, and tx.restore changes its mesh"
     if not has_params:
         remedy += "; if some gradients are absent, pass params too"
     # NNX shows `init` other paths than `update`, so the names may differ in length.
@@ -44,7 +44,7 @@ def require_weight_as_set(settings: Settings, weight: Any) -> None:
             AccumulationKind.INVALID_WEIGHT,
             "this guard is weighted, but the call has no weight=",
             "pass weight=, such as mask.sum(). Flax's TrainState.apply_gradients forwards no "
-            "keywords: call state.tx.apply instead",
+            "keywords: call jaxguard.apply_gradients(state, grads, weight=...)",
         )
     if weight is None:
         return
