@@ -56,6 +56,8 @@ CLIPPING_FRAMES = frozenset({"dynamic_slice", "dynamic_update_slice"})
 BATCHING_FRAMES = frozenset({"vmap_f", "matchaxis", "_pjit_batcher", "bdim_at_front"})
 JACOBIAN_FRAMES = frozenset({"jacfun"})
 
+# Equinox computes this layer's table while it traces.
+TABULATING_CALLERS = ("RotaryPositionalEmbedding.",)
 # Flax casts to the promoted type, so what looks explicit to JAX is a promotion to its user.
 PROMOTING_CALLERS = ("promote_dtype", "promote_dtype.<locals>.<listcomp>")
 PROMOTING_CALLERS += ("promote_dtype.<locals>.<genexpr>",)

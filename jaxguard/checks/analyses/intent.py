@@ -27,10 +27,10 @@ def caller(value: Value) -> Frame | None:
     return next((frame for frame in frames if not is_jax_file(frame[0].co_filename)), None)
 
 
-def traced_function(value: Value) -> CodeType | None:
-    """The function whose trace made `value`, such as the body of a loop."""
-    frames = callers(value) if value.op not in ("carry", "scan_in") else ()
-    return frames[-1][0] if frames else None
+def traced_function(eqn: JaxprEqn | None) -> CodeType | None:
+    """The function whose trace made `eqn`, such as the body of a loop."""
+    codes = [code for code, _ in equation_frames(eqn)] if eqn else []
+    return next((code for code in reversed(codes) if not is_jax_file(code.co_filename)), None)
 
 
 def jax_functions(value: Value) -> set[str]:

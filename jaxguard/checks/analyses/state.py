@@ -23,7 +23,6 @@ from jaxguard.checks.analyses.ranges import Ranges
 _WRITES = ops.SCATTERS | {"dynamic_update_slice", "sub"}
 _EITHER = frozenset({"add", "max", "min", "concatenate", "clamp"})
 _FIRST = ops.COPIES | _WRITES | {"carry"}
-_COMBINING = _WRITES | _EITHER | ops.CHOICES
 _MOST_SEARCHED = 64
 _STATE_NAME = re.compile(r"state|carry|cache|stats|^h$|^hidden$", re.IGNORECASE)
 _MODEL_NAME = re.compile(r"param|weight|model|ema", re.IGNORECASE)
@@ -51,9 +50,8 @@ class Lineage(NamedTuple):
 
     @property
     def is_update(self) -> bool:
-        """Whether the old value decayed or had something combined with it, and much is left."""
-        decays = self.weight < 1 and not self.steps[0].shape
-        return self.weight >= 0.5 and (decays or any(step.op in _COMBINING for step in self.steps))
+        """Whether something was combined with the old value, and much of it is left."""
+        return self.weight >= 0.5 and any(map(_combines, self.steps))
 
 
 class Slot(NamedTuple):
@@ -144,17 +142,22 @@ def is_batch(path: str) -> bool:
 
 def _is_fed_back(slots: Sequence[Slot], name: str, looks_like_a_step: bool) -> bool:
     """The jaxpr of `x + f(x)` does not tell a layer from a step, so names count as evidence."""
-    updated = [slot for slot in slots if slot.lineage and slot.lineage.is_update]
-    if _STATE_NAME.search(name) and any(slot.lineage is None for slot in slots):
+    lineages = [slot.lineage for slot in slots if slot.lineage]
+    if _STATE_NAME.search(name) and len(lineages) < len(slots):
         return True
-    if is_batch(name) or not updated:
+    if is_batch(name):
         return False
-    has_scalar = any(not slot.old.shape for slot in updated)
-    return (
-        looks_like_a_step
-        or has_scalar
-        or bool(_STATE_NAME.search(name) or _MODEL_NAME.search(name))
-    )
+    scalars = [lineage for lineage in lineages if not lineage.steps[0].shape]
+    if looks_like_a_step and any(0.5 <= lineage.weight < 1 for lineage in scalars):
+        return True  # A rate that decays.
+    is_likely = looks_like_a_step or _STATE_NAME.search(name) or _MODEL_NAME.search(name)
+    return any(lineage.is_update for lineage in (lineages if is_likely else scalars))
+
+
+def _combines(step: Value) -> bool:
+    if step.op in ops.CHOICES:
+        return sum(ops.original(case).op != "constant" for case in step.inputs[1:]) > 1
+    return step.op in _WRITES or step.op in _EITHER
 
 
 _Candidates = Iterator[tuple[int, int, Keys, Keys]]

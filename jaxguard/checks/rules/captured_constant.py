@@ -3,8 +3,8 @@
 They are frozen into the compiled program: later changes to them are ignored, compiling is slower,
 and every compiled version holds its own copy.
 
-Left alone: small constants, whatever the step computes with `jnp`, such as a mask, and traced
-values that a loop body or an inner function closes over.
+Left alone: small constants, whatever the step computes with `jnp`, a causal mask from NumPy, and
+traced values that a loop body or an inner function closes over.
 
 Bad:
 
@@ -26,8 +26,11 @@ report = jg.check(lambda table, ids: table[ids], table, jnp.arange(8))
 import dataclasses
 from collections.abc import Iterator
 
+import numpy as np
+
+from jaxguard._core import versions
 from jaxguard._core.findings import Source
-from jaxguard.checks.analyses import ops
+from jaxguard.checks.analyses import intent, ops
 from jaxguard.checks.analyses.graph import Value
 from jaxguard.checks.program import Program
 from jaxguard.checks.registry import RuleKind, Suspicion, rule
@@ -46,7 +49,7 @@ def find(program: Program) -> Iterator[Suspicion]:
     arrays = {
         id(constant.data): constant
         for constant in reversed(program.graph.values("constant"))
-        if constant.shape and constant.users
+        if constant.shape and constant.users and not _is_derived(constant)
     }
     captured = sorted(arrays.values(), key=lambda array: (-ops.nbytes(array), array.order))
     if (nbytes := sum(map(ops.nbytes, captured))) < _LARGE:
@@ -67,6 +70,21 @@ def find(program: Program) -> Iterator[Suspicion]:
         nbytes=nbytes,
         arrays=len(captured),
     )
+
+
+def _is_derived(constant: Value) -> bool:
+    """Whether it follows from the shapes alone, and so cannot go stale: a rotary table, a mask."""
+    frame = intent.caller(constant.users[0])
+    if frame and frame[0].co_qualname.startswith(versions.TABULATING_CALLERS):
+        return True
+    if (
+        not isinstance(constant.data, np.ndarray)
+        or np.squeeze(constant.data).ndim != 2
+        or not constant.data.size
+    ):
+        return False
+    table = np.squeeze(constant.data)
+    return bool(table[0, -1] != table[-1, 0]) and np.array_equal(table[1:, 1:], table[:-1, :-1])
 
 
 def _first_use(constant: Value) -> Source | None:

@@ -112,6 +112,9 @@ def _is_handled(access: Value, index: Value) -> bool:
     has_mode = frame is not None and bool(
         {"mode", "fill_value", None} & expressions.keywords(frame)
     )
-    if access.params.get("mode") == jax.lax.GatherScatterMode.CLIP:
+    mode = access.params.get("mode")
+    if mode == jax.lax.GatherScatterMode.PROMISE_IN_BOUNDS:
+        has_mode = False
+    elif mode == jax.lax.GatherScatterMode.CLIP:
         has_mode |= intent.jax_functions(access).isdisjoint(versions.CLIPPING_FRAMES)
     return has_mode or ops.is_guarded(access, index)

@@ -131,14 +131,21 @@ def _changes_in(loop: Scope) -> Callable[[Value], bool]:
 
 def _was_hoisted(draw: Use) -> bool:
     """Autodiff may move what all turns share out of a scan, but its traceback still ends there."""
-    inside = len(draw.scope.chain)
+    around = draw.scope.chain
 
     def in_later_loop(value: Value) -> bool:
-        return any(scope.is_loop and not scope.library for scope in value.scope.chain[inside:])
+        return any(s.is_loop and not s.library and s not in around for s in value.scope.chain)
 
     later = reach(draw.results, lambda each: () if in_later_loop(each) else each.users, 16)
-    bodies = (intent.traced_function(value) for value in later if in_later_loop(value))
-    return any(body is not None and body is intent.traced_function(draw.value) for body in bodies)
+    entered = [value for value in later if in_later_loop(value)]
+    inside = [intent.written(value) for value in entered if value.op not in ("carry", "scan_in")]
+    inside += [v.scope.eqn for v in entered if v.scope.parent and v.scope.parent.is_loop]
+    bodies = set(map(intent.traced_function, inside)) - {None}
+    # What moved is the draw itself, or a call or an inner loop around it.
+    moved = [(intent.written(draw.value), draw.scope), *((s.eqn, s.parent) for s in around)]
+    return bool(bodies) and any(
+        intent.traced_function(eqn) in bodies for eqn, scope in moved if scope and not scope.is_loop
+    )
 
 
 def _is_shared_by_rows(draw: Use) -> bool:

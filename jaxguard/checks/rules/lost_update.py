@@ -29,8 +29,12 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 
-from jaxguard.checks.analyses import ops, rounding
+import numpy as np
+
+from jaxguard._core.meta import is_concrete_array
+from jaxguard.checks.analyses import intervals, ops, rounding
 from jaxguard.checks.analyses.graph import Value
+from jaxguard.checks.analyses.intervals import Range
 from jaxguard.checks.analyses.ranges import Ranges
 from jaxguard.checks.analyses.state import Lineage, Slot
 from jaxguard.checks.program import Program
@@ -47,12 +51,13 @@ class LostUpdate(Suspicion):
 
 @rule(RuleKind.LOST_UPDATE)
 def find(program: Program) -> Iterator[Suspicion]:
+    ranges = Ranges(_given_rates(program))
     for slot in [*program.state, *program.carries]:
         if not (slot.lineage and ops.is_float(slot.new.dtype) and ops.is_float(slot.old.dtype)):
             continue
         if slot.lineage.weight < 1 - 2 * ops.epsilon(slot.new.dtype):
             continue  # What forgets quickly stays about as small as its terms.
-        for change, rate, stored in _changes(slot.lineage, program):
+        for change, rate, stored in _changes(slot.lineage, program, ranges):
             smallest = ops.epsilon(stored.dtype) / 2
             if 0 < rate < smallest and not _is_exempt(slot, slot.lineage, program):
                 path = program.path(slot.old)
@@ -71,6 +76,18 @@ def find(program: Program) -> Iterator[Suspicion]:
                 )
 
 
+def _given_rates(program: Program) -> dict[Value, Range]:
+    """The scalar arguments whose values are at hand, and that the step does not change."""
+    changing = {slot.old for slot in program.state if ops.original(slot.new) is not slot.old}
+    return {
+        value: intervals.point(float(given))
+        for value, given in zip(program.graph.inputs, program.trace.inputs, strict=True)
+        if not value.shape and ops.is_float(value.dtype) and value not in changing
+        if isinstance(given, float | np.floating)
+        or (is_concrete_array(given) and not given.is_deleted())
+    }
+
+
 def _is_exempt(slot: Slot, lineage: Lineage, program: Program) -> bool:
     """Whether the value is about as small as its terms, and so registers them."""
     terms = [term for _, term in lineage.additions()]
@@ -86,7 +103,9 @@ def _is_exempt(slot: Slot, lineage: Lineage, program: Program) -> bool:
     return not (slot.old.shape or ops.is_half(slot.new.dtype))  # A float32 statistic.
 
 
-def _changes(lineage: Lineage, program: Program) -> Iterator[tuple[Value, float, Value]]:
+def _changes(
+    lineage: Lineage, program: Program, ranges: Ranges
+) -> Iterator[tuple[Value, float, Value]]:
     """The largest change between one rounding and the next: its sum, its rate, and the result."""
     coarsest = ops.epsilon(lineage.steps[0].dtype)
     pending: list[tuple[float, Value]] = []
@@ -96,7 +115,7 @@ def _changes(lineage: Lineage, program: Program) -> Iterator[tuple[Value, float,
             if step.op == "mul":
                 pending.append((_decay(step, other, program), step))
             else:
-                rate = _multiple(other, earlier, program.ranges) or _rate(other, program.ranges)
+                rate = _multiple(other, earlier, ranges) or _rate(other, ranges)
                 pending.append((rate, step))
         if pending and ops.is_float(step.dtype) and ops.epsilon(step.dtype) >= coarsest:
             rate, change = max(pending, key=lambda each: each[0])
@@ -147,7 +166,9 @@ def _rate(term: Value, ranges: Ranges, depth: int = _DEEPEST) -> float:
 
     if term.op == "mul":
         factor = min((ranges[scalar].magnitude for scalar in _scalars(term)), default=1)
-        return factor if factor < 1 else min(of(term.inputs)) if factor in (1, float("inf")) else 1
+        if factor in (1, float("inf")):  # A sign, a clip or an unknown factor.
+            return min(of(term.inputs))
+        return min(factor, 1)
     if term.op == "div":
         rate, divisor = next(of(term.inputs[:1])), ranges.constant(term.inputs[1])
         return 1 / divisor if rate == 1 and divisor and divisor > 1 else rate

@@ -173,7 +173,7 @@ def _selections(value: Value) -> Iterator[Value]:
     def later(each: Value) -> Iterator[Value]:
         return (user for user in each.users if user.op in _BETWEEN and ops.is_float(user.dtype))
 
-    for each in reach([value], lambda each: (u for u in later(each) if not u.is_backward), 24):
+    for each in reach([value], lambda each: (u for u in later(each) if u.is_forward), 24):
         library = each.scope.library
         if each.op == "select_n" and (not library or library is not value.scope.library):
             yield each

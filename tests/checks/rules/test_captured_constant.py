@@ -58,3 +58,12 @@ def test_masks_computed_in_the_step_and_traced_values_in_a_loop():
         return lax.map(lambda x: x @ (w * mask), xs)
 
     return fn, f32(256, 256), f32(3, 256)
+
+
+@clean
+def test_tables_that_follow_from_the_shapes():
+    def fn(x):
+        rotated = eqx.nn.RotaryPositionalEmbedding(128)(x)
+        return jnp.where(np.tril(np.ones((512, 512), bool)), rotated @ rotated.T, -1e9)
+
+    return fn, f32(512, 128)

@@ -223,3 +223,26 @@ def test_parts_of_a_grid_of_keys():
         return random.normal(grid[0, 1]) + random.normal(grid[1, 0]) + random.normal(grid[1][1])
 
     return sample, KEY
+
+
+@pair(KIND)
+def test_inner_scan_that_every_outer_turn_repeats(bug):
+    def loss(x, key):
+        def outer(h, own):
+            keys = random.split(key if bug else own, 3)
+            return lax.scan(lambda h, k: (h * random.normal(k), None), h, keys)[0], None  # here
+
+        return lax.scan(outer, x, random.split(random.fold_in(key, 1), 4))[0]
+
+    return jax.grad(loss), f32(), KEY
+
+
+@clean
+def test_one_body_in_two_scans():
+    def body(h, key):
+        return h * random.normal(key), None
+
+    def loss(x, first, second):
+        return lax.scan(body, lax.scan(body, x, random.split(first))[0], random.split(second))[0]
+
+    return jax.grad(loss), f32(), KEY, KEY

@@ -112,3 +112,11 @@ def test_velocity_that_holds_the_rate():
 @clean
 def test_guard_on_half_precision_parameters():
     return training(_loss, jg.guard(optax.adamw(1e-4), every=4, clip=1.0), bf16(8, 8), bf16(4, 8))
+
+
+@pair(KIND)
+def test_rate_that_is_an_argument(bug):
+    def step(w, x, rate):
+        return w - rate * jax.grad(_loss)(w, x)  # here
+
+    return step, bf16(8, 8), bf16(4, 8), 1e-4 if bug else 0.05

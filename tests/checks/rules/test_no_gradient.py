@@ -182,3 +182,18 @@ def test_zeros_of_a_right_scan_and_of_a_reset():
         }
 
     return step, {"w": f32(4, 4), "total": f32(), "seen": f32(4)}, f32(5, 4)
+
+
+@clean
+def test_update_discarded_after_the_moments():
+    tx = optax.chain(optax.adam(0.1), optax.transforms.freeze({"w": False, "gate": True}))
+    return training(lambda p, x: jnp.sum(x @ p["w"]), tx, PARAMS, f32(2, 4))
+
+
+@clean
+def test_totals_of_the_gradients_of_a_frozen_parameter():
+    def accumulate(totals, params, x):
+        grads = jax.grad(lambda p: jnp.sum(x @ p["w"] @ lax.stop_gradient(p["gate"])))(params)
+        return jax.tree.map(jnp.add, totals, grads)
+
+    return accumulate, PARAMS, PARAMS, f32(2, 4)

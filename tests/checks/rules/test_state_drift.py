@@ -6,6 +6,7 @@ import optax
 from jax import lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
 
+import jaxguard as jg
 from tests.checks.helpers import (
     bf16,
     clean,
@@ -169,3 +170,8 @@ def test_decaying_rate(bug):
         return w - rate * _grad(w, x), rate * np.float32(0.99)  # here
 
     return step, f32(4), 0.1 if bug else f32(), f32(2, 4)
+
+
+@clean
+def test_an_optimizers_init_is_no_step():
+    return jg.guard(optax.adam(0.1), every=2).init, {"w": bf16(4), "b": bf16(4)}

@@ -193,3 +193,12 @@ def test_a_mask_added_to_make_it_safe():
         return distances + jnp.where(n > 0, x / (n + (n == 0)), 0)
 
     return _grad(fn), f32(4), f32(4)
+
+
+@clean
+def test_a_where_after_the_gradient_was_taken():
+    def fn(w, mask):
+        loss, grad = jax.value_and_grad(lambda w: (w * mask).sum() / mask.sum())(w)
+        return jnp.where(mask.sum() > 0, loss, 0), jnp.where(mask.sum() > 0, grad, 0)
+
+    return fn, f32(4), f32(4)
