@@ -50,6 +50,8 @@ def _extent(axis: re.Match[str]) -> Extent:
     try:
         if axis[0].startswith(("*", "#", "...")):
             raise ValueError("a spec names each axis; *, # and ... belong to contracts")
+        if axis[0] == "None":  # As a name, it would make all such axes equal.
+            raise ValueError("an unknown size is written ?")
         size = symbolic(axis[0].removeprefix("<="))
         if any(name.startswith(UNKNOWN_PREFIX) for name in size_names([size])):
             raise ValueError("a name starts with a letter")

@@ -20,7 +20,9 @@ from jaxguard._core.source import equation_frames, is_jax_file, is_user_file
 
 _RULE_CALLERS = frozenset({"_flatten_jvp", "_flatten_fwd", "_flatten_bwd"})
 _INCONCLUSIVE = re.compile(r"comparison '([^']+)' ([<>]=?) '([^']+)' is inconclusive")
-_NEEDS_A_NUMBER = re.compile(r"_DimExpr|requires a constant|non-constant|(?i:polymorphi)")
+_NEEDS_A_NUMBER = re.compile(
+    r"_DimExpr|requires a constant|non-constant|non-integer pow|(?i:polymorphi)"
+)
 _SIZE_CLASS: Any = type(export.symbolic_shape("n")[0])
 _size_class_lock = threading.RLock()
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jaxguard._core.meta import Size
-from jaxguard.shapes.fills import ELEMENTWISE, Operand, fill_after, product
+from jaxguard.shapes.fills import ELEMENTWISE, Operand, fill_after, gives_mask, product
 from jaxguard.shapes.padding import AxisFact, Fact, Fill, Pad, excused, merged, plain_axes
 
 _Rule: TypeAlias = Callable[[JaxprEqn, Sequence[Fact], Any], Sequence[AxisFact]]
@@ -29,7 +29,10 @@ def shape_of(atom: Any) -> tuple[Size, ...]:
 def _elementwise(eqn: JaxprEqn, operands: Sequence[Fact], aval: Any) -> list[AxisFact]:
     def axis(index: int) -> AxisFact:
         seen = [Operand(o.axes[index] if o.axes else "uniform", o.constant) for o in operands]
-        return _combined(seen, lambda: fill_after(eqn, seen))
+        result = _combined(seen, lambda: fill_after(eqn, seen))
+        if isinstance(result, Pad) and gives_mask(eqn, seen):
+            return dataclasses.replace(result, is_mask=True)
+        return result
 
     return [axis(index) for index in range(aval.ndim)]
 

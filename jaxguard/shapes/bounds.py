@@ -1,6 +1,7 @@
 """`bounded` and `require_exact`: saying that an axis is padded, and that none is."""
 
-from typing import Any, TypeVar
+import weakref
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,16 +10,28 @@ from jax import export
 
 from jaxguard._core import markers
 from jaxguard._core.errors import raise_findings
+from jaxguard._core.findings import Source
 from jaxguard._core.kinds import ShapeGuardKind
-from jaxguard._core.meta import Size, TensorMeta
+from jaxguard._core.meta import Size, TensorMeta, UpperBound
 from jaxguard._core.paths import leaf_path
 from jaxguard._core.source import caller_source
 from jaxguard._core.versions_shapes import running_derivative_rule
 from jaxguard.shapes.findings import KeyFinding, ShapeFinding
-from jaxguard.shapes.padding import Bounded, Exact
+from jaxguard.shapes.padding import Bounded, Exact, names_a_mask
 from jaxguard.shapes.session import current_session
 
 Tree = TypeVar("Tree")
+
+
+class _Said(NamedTuple):
+    """What `bounded` said of an array while no session listened. It goes when the array does."""
+
+    array: weakref.ref[Any]
+    axes: frozenset[int]
+    source: Source | None
+
+
+_said_by_id: dict[int, _Said] = {}
 
 
 def bounded(x: Tree, length: Any, axis: int = 0, *, zero_padded: bool = False) -> Tree:
@@ -47,8 +60,12 @@ def bounded(x: Tree, length: Any, axis: int = 0, *, zero_padded: bool = False) -
         path, shape = leaf_path("x", keys), np.shape(leaf)
         if not -len(shape) <= axis < len(shape):
             raise ValueError(f"{path} has the shape {shape}, so it has no axis {axis} to bound")
-        _check_length_fits(length, path, axis, shape[axis])
-        return _mark(leaf, Bounded(axis % len(shape), static, zero_padded))
+        index = axis % len(shape)
+        _check_length_is_not_along(length, path, shape, index)
+        _check_length_fits(length, path, axis, shape[index])
+        if not current_session.get():
+            _remember(leaf, index, is_padded=static != shape[index])
+        return _mark(leaf, Bounded(index, static, zero_padded, names_a_mask(path)))
 
     marked: Tree = jax.tree.map_with_path(bound, x)
     return marked if current_session.get() else x
@@ -57,7 +74,8 @@ def bounded(x: Tree, length: Any, axis: int = 0, *, zero_padded: bool = False) -
 def require_exact(x: Tree) -> Tree:
     """Return `x`, and require that none of its axes is bounded or unknown.
 
-    Bounds are followed under `check`, `jit` and `infer_shapes`. A spec is checked anywhere.
+    Bounds are followed under `check`, `jit` and `infer_shapes`. Elsewhere it can tell only a spec,
+    and the very array that `bounded` returned: eagerly, on the same line.
 
     Raises:
         ShapeGuardError: `non_exact_shape`.
@@ -66,8 +84,9 @@ def require_exact(x: Tree) -> Tree:
 
     def require(keys: tuple[Any, ...], leaf: Any) -> Any:
         path = leaf_path("x", keys)
-        if isinstance(leaf, TensorMeta) and not leaf.is_exact:
-            kind, message = ShapeGuardKind.NON_EXACT_SHAPE, f"{path} is {leaf}, which is not exact"
+        meta = leaf if isinstance(leaf, TensorMeta) else _recall(leaf)
+        if meta and not meta.is_exact:
+            kind, message = ShapeGuardKind.NON_EXACT_SHAPE, f"{path} is {meta}, which is not exact"
             raise_findings(
                 [KeyFinding(kind=kind, message=message, key=path, source=caller_source())]
             )
@@ -85,6 +104,29 @@ def _mark(leaf: Any, tag: markers.Tag) -> Any:
     return markers.mark(leaf, tag)
 
 
+def _remember(leaf: Any, index: int, *, is_padded: bool) -> None:
+    if isinstance(leaf, jax.Array | np.ndarray):
+        key, known = id(leaf), _padded_axes(leaf)
+        array = weakref.ref(leaf, lambda _: _said_by_id.pop(key, None))
+        axes = known | {index} if is_padded else known - {index}
+        _said_by_id[key] = _Said(array, axes, caller_source())
+
+
+def _padded_axes(leaf: Any) -> frozenset[int]:
+    said = _said_by_id.get(id(leaf))
+    # A tracer ends with its trace. An array may serve as padded here and as whole there.
+    if said and (isinstance(leaf, jax.core.Tracer) or said.source == caller_source()):
+        return said.axes
+    return frozenset()
+
+
+def _recall(leaf: Any) -> TensorMeta | None:
+    if not (axes := _padded_axes(leaf)):
+        return None
+    shape = (UpperBound(size) if i in axes else size for i, size in enumerate(leaf.shape))
+    return TensorMeta(leaf.dtype, tuple(shape))
+
+
 def _check_length_type(length: Any) -> None:
     if export.is_symbolic_dim(length) or type(length) is int:
         return
@@ -93,6 +135,16 @@ def _check_length_type(length: Any) -> None:
     if dtype is None or not jnp.issubdtype(dtype, jnp.number):
         found = type(length).__name__ if dtype is None else TensorMeta.of(length)
         raise TypeError(f"length counts the real entries, as in mask.sum(-1), but it is {found}")
+
+
+def _check_length_is_not_along(length: Any, path: str, shape: tuple[Size, ...], index: int) -> None:
+    """Lengths for each example, with `axis` left at the examples' own."""
+    sizes = [size for size in getattr(length, "shape", ()) if size != 1]
+    if sizes == [shape[index]] and shape.count(shape[index]) == 1:
+        raise ValueError(
+            f"there is a length for each entry along axis {index} of {path}, whose shape is "
+            f"{shape}: pass the padded axis as `axis=`, and one length for each example"
+        )
 
 
 def _check_length_fits(length: Any, path: str, axis: int, size: Size) -> None:

@@ -32,11 +32,19 @@ def fill_after(eqn: JaxprEqn, operands: Sequence[Operand]) -> Fill:
     worst = max(operand.fill for operand in operands if operand.fill)
     if worst > Fill.RAW:
         return worst
-    name = eqn.primitive.name
-    is_test = name in _COMPARISONS or eqn.params.get("new_dtype") == np.dtype(bool)
-    if is_test and _finds_padding(eqn, operands):
-        return Fill.CHOSEN
-    return _RULES[name](operands)
+    return Fill.CHOSEN if _finds_padding(eqn, operands) else _RULES[eqn.primitive.name](operands)
+
+
+def gives_mask(eqn: JaxprEqn, operands: Sequence[Operand]) -> bool:
+    """Whether the result is like `tokens != 0`, or made of masks and constants alone."""
+    variables = [operand.axis for operand in operands if operand.constant is None]
+    if all(isinstance(axis, Pad) and axis.is_mask for axis in variables):
+        return True
+    # `rank < 5` is a metric, where `tokens > 0` and `index >= 0` look for a filler.
+    is_threshold = eqn.primitive.name in ("lt", "le", "gt", "ge") and not any(
+        operand.constant in (0, -1) for operand in operands
+    )
+    return _finds_padding(eqn, operands) and not is_threshold
 
 
 def product(operands: Sequence[Operand]) -> Fill:
@@ -100,6 +108,8 @@ def _unknown(operands: Sequence[Operand]) -> Fill:
 
 def _finds_padding(eqn: JaxprEqn, operands: Sequence[Operand]) -> bool:
     """Whether a comparison could tell the padding by its value, as `tokens != 0` does."""
+    if eqn.primitive.name not in _COMPARISONS and eqn.params.get("new_dtype") != np.dtype(bool):
+        return False
     if len({id(atom) for atom in eqn.invars}) == 1:  # isnan, isfinite and a cast to bool
         return True
     aval: Any = eqn.invars[0].aval

@@ -19,12 +19,16 @@ from jaxguard.shapes.conditions import Condition, witness
 from jaxguard.shapes.domain import Guard
 from jaxguard.shapes.findings import ShapeFinding
 from jaxguard.shapes.questions import Question
-from jaxguard.shapes.remedies import plainest, remedy
+from jaxguard.shapes.remedies import plainest, proves, remedy
 
 _MOST_GUARDS = 200
 _MOST_DEAD_ENDS = 8
 _MOST_LIMITS_A_LINE = 12
 _LARGE = 10**6
+_NO_NUMBER_ADVICE = (
+    "a named size is no Python number: use `x.shape[0]` for `len(x)` and `jnp.sqrt(n)` for "
+    "`n**0.5`, or write that axis as a number in the spec"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +60,8 @@ class GuardSearch:
             if question.asker == "branch":
                 self._rule_out(question.equality, question.source)
         self._audit_edges(outcome.questions)
-        guards = (Guard(str(f.condition), f.source, self._is_stricter(f)) for f in self._found)
+        needed = [found for found in self._found if not self._always_holds(found.condition)]
+        guards = (Guard(str(f.condition), f.source, self._is_stricter(f)) for f in needed)
         return outcome.trace, assumed, tuple(guards)
 
     @property
@@ -91,6 +96,7 @@ class GuardSearch:
             if sum(f.condition.relation != "==" for f in earlier) >= _MOST_LIMITS_A_LINE:
                 raise self._failure(stuck.error, stuck.source)
             needs = self._better_side_first(stuck)
+        needs = [need for need in needs if not assumed.proves(need.negated())]
         for need in needs:
             # A size of 1 gets past any broadcast, which says nothing about the function.
             is_escape = need.relation == "==" and need.right == "1" and needs[0].right != "1"
@@ -149,6 +155,13 @@ class GuardSearch:
             )
         self._rule_out(min(suspects, key=lambda equality: equality.right != "0"), source)
 
+    def _always_holds(self, condition: Condition) -> bool:
+        """An identity that JAX had to be told, and that the other guards now prove."""
+        if witness([condition.negated()], self._names) is not None:
+            return False
+        others = [other for other in self._conditions if other != condition]
+        return proves(self._names, others, condition)
+
     def _is_stricter(self, found: _Found) -> bool:
         """Whether some sizes of 2 or more that break this guard get past its line."""
         conditions = self._conditions
@@ -174,13 +187,12 @@ class GuardSearch:
             return error
         headline = str(error).partition("\n")[0]
         assumed = (f"assuming {found.condition}, for {found.source}" for found in self._found)
-        advice = "if it needs a size as a Python integer, write that axis as a number in the spec"
         finding = ShapeFinding(
             kind=ShapeGuardKind.CONSTRAINT_VIOLATION,
             message="no condition on the sizes could be inferred under which this line holds",
             source=source,
             notes=(*notes, f"{type(error).__name__}: {headline}", *assumed),
-            help=advice if needs_a_number(error) else None,
+            help=_NO_NUMBER_ADVICE if needs_a_number(error) else None,
         )
         failure = ShapeGuardError(finding)
         failure.__cause__ = error

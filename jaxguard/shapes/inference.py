@@ -1,5 +1,7 @@
 """`infer_shapes`: from a function and specs to its table."""
 
+import contextlib
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -53,6 +55,9 @@ def infer_shapes(
     if not callable(fn):
         raise TypeError(f"the first argument must be the function, not a {type(fn).__name__}")
     args, kwargs = name_unknown_axes(jax.tree.map(_as_spec, (args, dict(kwargs or {}))))
+    with contextlib.suppress(ValueError):  # It has no signature.
+        # The search would take a missing argument for a failure that some size might mend.
+        inspect.signature(fn, follow_wrapped=False).bind(*args, **kwargs)
     call = Call(fn, args, kwargs, static_argnums, caller_source())
     specs = [leaf for leaf in jax.tree.leaves((args, kwargs)) if isinstance(leaf, TensorMeta)]
     names = size_names(extent for meta in specs for extent in meta.shape)
@@ -77,7 +82,7 @@ def _table(call: Call, traced: Trace, assumed: Assumptions, guards: Sequence[Gua
     arguments = dict(named_arguments(call.fn, call.args, call.kwargs))
     static = leaves_by_path(arguments)
     inputs = {path: static.pop(path) for path in traced.input_paths}
-    graph = Graph(traced.body, list(inputs.values()), assumed.in_user_names)
+    graph = Graph(traced.body, list(inputs.values()), list(inputs), assumed.in_user_names)
     Report(graph.findings()).raise_errors()
     specs = {path: leaf for path, leaf in inputs.items() if isinstance(leaf, TensorMeta)}
     domain = Domain(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import re
 from collections.abc import Iterable
 from typing import Any, ClassVar, Literal, TypeAlias
 
@@ -10,6 +11,7 @@ from jaxguard._core.markers import Tag
 from jaxguard._core.meta import Extent, Size, UpperBound
 
 _LOWEST_LOGIT = -1e3
+_MASK_NAME = re.compile(r"masks?[\W\d]*$", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +21,7 @@ class Bounded(Tag):
     axis: int
     length: int | None
     zero_padded: bool
+    is_mask: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,12 +64,15 @@ class Pad:
         size: The axis's size, or what that was before a reshape merged it with others.
         origin: The line that bounded it.
         length: The number of real entries, if it is known while tracing.
+        is_mask: Whether the value only tells real entries from padding. Its mean is then the share
+            of real ones, which people log.
     """
 
     fill: Fill
     size: Size
     origin: Source | None
     length: int | None = None
+    is_mask: bool = False
 
     def holding(self, fill: Fill) -> "Pad":
         return Pad(fill, self.size, self.origin, self.length)
@@ -118,6 +124,19 @@ def plain_axes(aval: Any) -> tuple[AxisFact, ...]:
     return tuple("uniform" if size == 1 else "varying" for size in getattr(aval, "shape", ()))
 
 
+def names_a_mask(path: str) -> bool:
+    """A mask of numbers has the type of any data, so its name is all that gives it away."""
+    return bool(_MASK_NAME.search(path))
+
+
+def declared_pad(
+    aval: Any, index: int, origin: Source | None, *, is_mask: bool, zero_padded: bool = False
+) -> Pad:
+    """An axis that `bounded` or a spec says is padded."""
+    fill = Fill.ZERO if is_mask or zero_padded or aval.dtype == bool else Fill.RAW
+    return Pad(fill, aval.shape[index], origin, is_mask=is_mask)
+
+
 def fill_of_constant(constant: Any) -> Fill:
     if not isinstance(constant, int | float):
         return Fill.CHOSEN
@@ -138,6 +157,8 @@ def excused(axis: AxisFact) -> AxisFact:
 def merged(axes: Iterable[AxisFact]) -> AxisFact:
     """An axis whose entries come from any of these."""
     pads = [axis for axis in axes if isinstance(axis, Pad)]
+    if len(pads) == 1:
+        return pads[0]
     return pads[0].holding(either(pad.fill for pad in pads)) if pads else "varying"
 
 

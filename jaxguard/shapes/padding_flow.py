@@ -27,9 +27,11 @@ from jaxguard.shapes.padding import (
     Fact,
     Fill,
     Pad,
+    declared_pad,
     excused,
     join,
     merged,
+    names_a_mask,
     plain_axes,
 )
 
@@ -62,12 +64,14 @@ class PaddingFlow(Dataflow[Fact]):
         self._misuses: dict[Source | None, totals.Misuse] = {}
         self._made_good: set[Source | None] = set()
         self._inexact: list[Finding] = []
+        self._masks: list[Any] = []
 
     @classmethod
-    def over(cls, body: Body, arguments: Sequence[Any]) -> Self:
-        """Analyse `body`. `arguments` has a leaf for each input, or is empty."""
+    def over(cls, body: Body, arguments: Sequence[Any], paths: Sequence[str]) -> Self:
+        """Analyse `body`. `arguments` and `paths` each have an entry for each input, or none."""
         flow, inputs = cls(), body.jaxpr.invars
-        flow.facts.update(zip(inputs, map(_input, inputs, arguments or inputs), strict=True))
+        flow._masks = [var for var, path in zip(inputs, paths, strict=False) if names_a_mask(path)]
+        flow.facts.update(zip(inputs, map(flow._input, inputs, arguments or inputs), strict=True))
         flow.run(body, [flow.facts[var] for var in inputs])
         return flow
 
@@ -159,26 +163,24 @@ class PaddingFlow(Dataflow[Fact]):
         return _with_axis(fact, index, self._declared(eqn, tag, fact, index))
 
     def _declared(self, eqn: JaxprEqn, tag: Bounded, fact: Fact, index: int) -> Pad:
-        aval: Any = eqn.invars[0].aval
-        fill = Fill.ZERO if tag.zero_padded or aval.dtype == bool else Fill.RAW
-        if (known := fact.pads.get(index)) and known.fill < Fill.RAW:
-            fill = min(fill, known.fill)
-        return Pad(fill, aval.shape[index], self._source(eqn), tag.length)
+        atom, origin = eqn.invars[0], self._source(eqn)
+        is_mask = tag.is_mask or atom in self._masks
+        pad = declared_pad(atom.aval, index, origin, is_mask=is_mask, zero_padded=tag.zero_padded)
+        fill = min(pad.fill, fact.pads.get(index, pad).fill)
+        return dataclasses.replace(pad, fill=fill, length=tag.length)
+
+    def _input(self, var: Any, leaf: Any) -> Fact:
+        axes = list(plain_axes(var.aval))
+        for index, extent in enumerate(leaf.shape if isinstance(leaf, TensorMeta) else ()):
+            if isinstance(extent, UpperBound):
+                axes[index] = declared_pad(var.aval, index, None, is_mask=var in self._masks)
+        return Fact(tuple(axes))
 
     def _is_in_norm(self) -> bool:
         return any(outer.params.get("name") == "norm" for outer in self.enclosing[-1:])
 
     def _source(self, eqn: JaxprEqn) -> Source | None:
         return equation_source(eqn, *self.enclosing)
-
-
-def _input(var: Any, leaf: Any) -> Fact:
-    axes = list(plain_axes(var.aval))
-    for index, extent in enumerate(leaf.shape if isinstance(leaf, TensorMeta) else ()):
-        if isinstance(extent, UpperBound):
-            fill = Fill.ZERO if var.aval.dtype == bool else Fill.RAW
-            axes[index] = Pad(fill, var.aval.shape[index], None)
-    return Fact(tuple(axes))
 
 
 def _with_axis(fact: Fact, index: int, axis: AxisFact) -> Fact:

@@ -20,7 +20,7 @@ def remedy(need: Condition, assumed: Assumptions) -> Condition | None:
     stronger = None
     for candidate in dict.fromkeys(_candidates(need, assumed)):
         conditions = [*assumed.conditions, candidate]
-        if _proves(assumed.names, conditions, need) and witness(conditions, assumed.names):
+        if proves(assumed.names, conditions, need) and witness(conditions, assumed.names):
             left_out = [*assumed.conditions, need, candidate.negated()]
             if not any(witness(left_out, assumed.names, seed=seed) for seed in (None, 1)):
                 return candidate
@@ -38,7 +38,7 @@ def plainest(condition: Condition, assumed: Assumptions) -> Condition:
     return Condition(re.sub(r"^mod\((\w+), (\w+)\)$", r"\1 % \2", condition.left), "!=", str(right))
 
 
-def _proves(names: Sequence[str], conditions: Sequence[Condition], need: Condition) -> bool:
+def proves(names: Sequence[str], conditions: Sequence[Condition], need: Condition) -> bool:
     try:
         return Assumptions(names, conditions).proves(need)
     except (ValueError, ZeroDivisionError):

@@ -40,11 +40,13 @@ class Session:
         self._epoch = Session._unspoilt_epoch
         self._violations: list[Finding] = []
 
-    def findings(self, body: Body, arguments: Sequence[Any] = ()) -> list[Finding]:
+    def findings(
+        self, body: Body, arguments: Sequence[Any] = (), paths: Sequence[str] = ()
+    ) -> list[Finding]:
         """Broken contracts and misused padding. `arguments` are the inputs, specs unresolved."""
         findings = list(dict.fromkeys(self._violations))
         if self.marked or has_padding(body, arguments):
-            findings += PaddingFlow.over(body, arguments).findings()
+            findings += PaddingFlow.over(body, arguments, paths).findings()
         return findings
 
     def hear_contract(self, violations: Sequence[Finding]) -> None:
@@ -79,7 +81,9 @@ class Session:
 class _Nested(Session):
     """A trace within a trace, whose findings are the outer session's."""
 
-    def findings(self, body: Body, arguments: Sequence[Any] = ()) -> list[Finding]:
+    def findings(
+        self, body: Body, arguments: Sequence[Any] = (), paths: Sequence[str] = ()
+    ) -> list[Finding]:
         return []
 
 

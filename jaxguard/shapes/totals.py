@@ -73,7 +73,7 @@ def reduced(eqn: JaxprEqn, operand: Fact) -> Total | None:
 
 def _total(axes: Sequence[AxisFact], sizes: Sequence[Any]) -> Total | None:
     pads = {index: axis for index, axis in enumerate(axes) if isinstance(axis, Pad)}
-    if not pads or any(pad.fill > Fill.RAW for pad in pads.values()):
+    if all(pad.is_mask for pad in pads.values()) or any(p.fill > Fill.RAW for p in pads.values()):
         return None
     index = max(pads, key=lambda index: pads[index].fill in (Fill.RAW, Fill.LOW))
     return Total(pads[index], sizes[index], math.prod([*sizes[:index], *sizes[index + 1 :]]))

@@ -1,4 +1,5 @@
 import inspect
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -194,6 +195,31 @@ def test_a_mask_may_come_from_the_padding_token(is_real):
     assert padding_findings(loss, jnp.arange(T), LENGTH) == []
 
 
+SHARES = {
+    "of tokens": lambda tokens, mask: (tokens != 0).mean(),
+    "of positive tokens": lambda tokens, mask: (tokens > 0).astype("float32").mean(),
+    "of a mask": lambda tokens, mask: mask.mean(),
+    "of padding": lambda tokens, mask: (1 - mask[:, None]).mean(),
+    "weighted mean": lambda tokens, mask: (tokens * mask).sum() / mask.sum(),
+}
+METRICS = {
+    "accuracy": lambda tokens, mask: (tokens == jnp.arange(T)).mean(),
+    "masked accuracy": lambda tokens, mask: ((tokens == jnp.arange(T)) * mask).mean(),
+    "top five": lambda tokens, mask: (tokens < 5).mean(),
+    "unmasked sum": lambda tokens, mask: tokens.sum() / mask.sum(),
+}
+
+
+@pytest.mark.parametrize("dtype", ["bool", "float32"])
+@pytest.mark.parametrize("name", SHARES | METRICS)
+def test_a_padded_mask_is_a_mask_and_its_mean_is_no_fault(name, dtype):
+    fn, count = (SHARES | METRICS)[name], name in METRICS
+    batch = {"tokens": np.arange(T), "mask": np.ones(T, dtype)}
+    assert len(padding_findings(lambda b: fn(**jg.bounded(b, LENGTH)), batch)) == count
+    table = jg.infer_shapes(fn, jg.spec("<=8", "int32"), jg.spec("<=8", dtype))
+    assert len(table.report.findings) == count
+
+
 def test_vmap_moves_the_bounded_axis():
     pooled = jax.vmap(lambda x, n: jg.bounded(x, n) * 2, (0, 0), 1)
     table = jg.infer_shapes(pooled, jg.spec("batch 9 4"), jg.spec("batch", "int32"))
@@ -274,10 +300,30 @@ def test_require_exact_fails_on_a_bound_even_as_a_statement_under_grad():
         assert caught.value.kind == "non_exact_shape"
 
 
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit, jax.grad])
+def test_require_exact_tells_what_bounded_returned_without_a_check(transform):
+    with pytest.raises(jg.ShapeGuardError, match=r"x is f32\[8,<=8\], which is not exact"):
+        transform(lambda x: jg.require_exact(jg.bounded(x, LENGTH, axis=1)).sum())(X)
+    whole = transform(lambda x: jg.require_exact(jg.bounded(jg.bounded(x, LENGTH), T)).sum())
+    assert np.isfinite(whole(X)).all()
+
+
+def test_a_bound_lasts_for_a_plain_trace_but_does_not_stick_to_an_array():
+    def fn(x):
+        x = jg.bounded(x, LENGTH)
+        return jg.require_exact(x)
+
+    with pytest.raises(jg.ShapeGuardError, match="not exact"):
+        jax.jit(fn)(X)
+    array = weakref.ref(jg.bounded(jnp.ones(T), LENGTH))
+    assert array() is None
+    assert jg.bounded(X, LENGTH) is X
+    assert jg.require_exact(X) is X
+
+
 def test_require_exact_passes_exact_values():
     pooled = jg.jit(lambda x, n: jg.require_exact(masked(jg.bounded(x, n), n).sum(0)))
     np.testing.assert_allclose(pooled(X, LENGTH), X[:LENGTH].sum(0), atol=1e-5)
-    assert jg.require_exact(X) is X and jg.bounded(X, 3) is X
     with pytest.raises(jg.ShapeGuardError, match="not exact"):
         jg.require_exact(jg.spec("?"))
 
@@ -325,6 +371,7 @@ def test_a_failure_in_a_derivative_rule_is_an_ad_rule_error(square, rule):
         ((X, 9), jg.ShapeGuardError, "a length of 9 does not fit axis 0 of x, which is 8"),
         ((X, np.array([2, -1])), jg.ShapeGuardError, "a length of -1"),
         ((X, X > 0), TypeError, r"mask.sum\(-1\), but it is bool\[8,8\]"),
+        ((X[:2], np.array([1, 2])), ValueError, "pass the padded axis as `axis=`"),
         ((X, 2.5), TypeError, "it is float"),
         ((X, 2, 2), ValueError, "no axis 2"),
         ((3, np.arange(4)), ValueError, "no axis 0"),

@@ -51,6 +51,8 @@ CASES = {
     "not empty": (lambda x: x[2:].max(), ["n"], ["n >= 3"]),
     "positions": (lambda x: x + jnp.ones(5000)[: x.size], ["n"], ["n <= 5000"]),
     "squeeze": (lambda x: x.squeeze(0), ["n d"], ["n == 1"]),
+    "squeeze of a vector": (lambda x: x.squeeze(0), ["n"], ["n == 1"]),
+    "identities on the way": (lambda x: jnp.diff(x, 2).max(), ["n"], ["n >= 3"]),
     "truth of a size": (lambda x: programs.checked_width(x, x), ["b d"], ["d % 2 == 0"]),
     "raise above": (lambda x: programs.checked_height(x, x), ["n"], ["n <= 6"]),
     "set of sizes": (one_batch, ["m", "n"], ["m == n"]),
@@ -111,6 +113,18 @@ def test_where_no_condition_helps_it_says_so_with_the_line():
     assert isinstance(error.__cause__, TypeError) and "as a number in the spec" in error.help
     with pytest.raises(jg.ShapeGuardError, match="no condition"):
         guards(lambda x: lax.top_k(x, 4)[0] + x.reshape(3), "n")
+
+
+@pytest.mark.parametrize("fn", [lambda x: x / len(x), lambda x: x * x.size**-0.5])
+def test_a_size_used_as_a_python_number_gets_the_remedy(fn):
+    with pytest.raises(jg.ShapeGuardError) as caught:
+        guards(fn, "n")
+    assert "`x.shape[0]` for `len(x)` and `jnp.sqrt(n)`" in caught.value.help
+
+
+def test_a_missing_argument_is_not_blamed_on_the_sizes():
+    with pytest.raises(TypeError, match="argument: 'y'"):
+        guards(unequal, "n")
 
 
 def test_a_loop_over_a_size_is_given_up_on():

@@ -48,6 +48,7 @@ def test_a_spec_may_describe_keys():
         ("... d", "^^^", "belong to contracts"),
         ("b max", "  ^^^", "is a function"),
         ("b _x", "  ^^", "starts with a letter"),
+        ("None 3", "^^^^", "written ?"),
         ("9^9^9", "^^^^^", "small powers"),
         ("open(x)", "^^^^^^^", "made of integers"),
         ("b \x1b", "  ^", "cannot be part"),
