@@ -57,6 +57,8 @@ class TensorMeta:
         """Describe an array, tracer, abstract value, `ShapeDtypeStruct` or Python scalar."""
         if isinstance(x, cls):
             return x
+        if isinstance(x, str):
+            raise TypeError(f"the string {x!r} describes no array: write `jaxguard.spec({x!r})`")
         if isinstance(x, np.ndarray | np.generic):
             return cls(x.dtype, x.shape)
         if isinstance(x, jax.ShapeDtypeStruct):

@@ -20,6 +20,7 @@ ENABLE_X64 = "turn on 64-bit types with jax.config.update('jax_enable_x64', True
 _FINFO: Any = jnp.finfo  # These know JAX's small types too, and have no annotations.
 _IINFO: Any = jnp.iinfo
 _BLOCK = 1 << 16  # Elements at a time, so that the check reads what the cast left in the cache.
+_GLANCE = 16  # Elements in which a leaf of measurements is sure enough to show a fraction.
 _WIDEST = {np.dtype(np.longdouble): np.float64, np.dtype(np.clongdouble): np.complex128}
 
 
@@ -76,7 +77,7 @@ def cast_into(out: Array, source: Array, *, exact: bool) -> None:
         cast_into(out.imag, source.imag, exact=exact)
     elif out.dtype.kind in "iu" and source.dtype.kind in "iu":
         _cast_integers(out, source)
-    else:
+    elif exact or not _rounds_plainly(out, source):
         _cast_numbers(out, source, exact=exact)
 
 
@@ -94,11 +95,30 @@ def _blocks(out: Array, source: Array) -> Iterator[tuple[Array, Array]]:
 
 def _cast_integers(out: Array, source: Array) -> None:
     low, high = _whole_range(out.dtype)
+    # Read as unsigned, a negative number is huge. Until one comes, one pass tests both ends.
+    unsigned, limit = source.dtype.str.replace("i", "u"), min(high, _whole_range(source.dtype)[1])
+    is_natural = True
     for staged, block in _blocks(out, source):
         staged[...] = block
+        if is_natural := is_natural and _largest(block.view(unsigned)) <= limit:
+            continue
         least, most = _extremes(block)
         if least < low or most > high:
             raise _lost(staged, block, staged != block, "does not fit")
+
+
+def _rounds_plainly(out: Array, source: Array) -> bool:
+    """Try the usual case in one pass: float64 with a fraction, where only an overflow is a loss."""
+    if (source.dtype, out.dtype) != (np.float64, np.float32):
+        return False
+    if not any(value % 1 > 0 for value in source.flat[:_GLANCE].tolist()):
+        return False
+    try:
+        with np.errstate(all="ignore", over="raise"):
+            out[...] = source
+    except FloatingPointError:
+        return False
+    return True
 
 
 @np.errstate(all="ignore")
@@ -123,7 +143,11 @@ def _cast_numbers(out: Array, source: Array, *, exact: bool) -> None:
 
 def _extremes(values: Array) -> tuple[Any, Any]:
     """NaN if there is one. On a small array this takes a third of the time of `min` and `max`."""
-    return values.item(values.argmin()), values.item(values.argmax())
+    return values.item(values.argmin()), _largest(values)
+
+
+def _largest(values: Array) -> Any:
+    return values.item(values.argmax())
 
 
 @functools.cache
@@ -174,7 +198,8 @@ def _lost(staged: Array, block: Array, lost: Array, verdict: str) -> DecodeError
     first = int(np.argmax(lost))
     value, result = block.flat[first].item(), staged.flat[first].item()
     source, target = block.dtype.name, staged.dtype.name
-    widen = ENABLE_X64 if device_dtype(block.dtype).name != source else "ask for a wider dtype"
+    is_jaxs_choice = device_dtype(block.dtype) == staged.dtype
+    widen = ENABLE_X64 if is_jaxs_choice else "ask for a wider dtype"
     cast = f"if the loss is meant, cast it yourself with `astype('{target}')`"
     return dtype_refusal(
         np.dtype(block.dtype.type),

@@ -38,6 +38,8 @@ class Options:
             raise TypeError(
                 f"sources must be a list of paths or of bytes, not one {type(sources).__name__}"
             )
+        if isinstance(sources, set | frozenset):
+            raise TypeError("a set has no order for `source_indices` to refer to: pass a list")
         sources = list(sources)
         # With fewer images than workers, the spare ones help inside each image.
         threads = max(1, self.workers // max(1, len(sources)))

@@ -43,7 +43,8 @@ def as_rgb(image: Image) -> Image:
     if stored == info:
         return image
     space = stored.color_space
-    if space in ("cmyk", "unknown") or (space not in ("gray", "rgb") and stored.dtype.kind != "u"):
+    is_convertible = space in ("inverted_gray", "ycbcr") and stored.dtype.kind == "u"
+    if space not in ("gray", "rgb") and not is_convertible:
         raise unsupported(f"{stored.dtype} {space} is not converted to RGB", "leave out `color`")
     _, white = sample_range(stored.bit_depth, signed=False)
 

@@ -4,12 +4,14 @@ import collections
 import contextlib
 import functools
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 import jax
 
+from jaxguard._core.errors import GuardWarning
 from jaxguard.staging import transfer
 from jaxguard.staging.faults import thread_failure
 from jaxguard.staging.trees import stage_with
@@ -57,6 +59,7 @@ class Prefetcher:
 
     def __init__(self, feed: "_Feed") -> None:
         self._feed = feed
+        self._is_spent = False
         self._close = weakref.finalize(self, feed.close)
         feed.resume()
 
@@ -64,10 +67,15 @@ class Prefetcher:
         return self._feed.take()
 
     def __iter__(self) -> Iterator[Any]:
+        if self._is_spent:
+            # A loader starts again in each epoch, so one that is wrapped once seems to as well.
+            message = "an earlier loop took all these batches: call `prefetch` anew for each epoch"
+            warnings.warn(message, GuardWarning, stacklevel=2)
         try:
             with contextlib.suppress(StopIteration):
                 while True:
                     yield next(self)
+            self._is_spent = True
         finally:
             self._feed.pause()
 

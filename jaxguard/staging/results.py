@@ -22,7 +22,8 @@ class ImageGroup:
         layout: `"NHWC"` or `"NCHW"`. Grey has one channel.
         bit_depth: How many bits the samples use: 12 for 0 to 4095 in uint16.
         signed: Whether they can be negative.
-        color_space: `gray`, `inverted_gray` (0 is white), `rgb`, `ycbcr`, `cmyk` or `unknown`.
+        color_space: `gray`, `inverted_gray` (0 is white), `rgb`, `ycbcr`, `cmyk`,
+            `inverted_cmyk` (0 is full ink) or `unknown`.
         color_channels: Where that space's channels are, in its order. BGR is `(2, 1, 0)`.
     """
 

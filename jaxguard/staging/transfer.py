@@ -21,7 +21,7 @@ MAX_BYTES = 1 << 38
 
 _ALIGNMENT = 64  # XLA's CPU client adopts a buffer that is aligned so, and copies any other.
 _WORTH_ALIGNING = 1 << 14
-_SMALL_BYTES = 1 << 19
+_SMALL_BYTES = 1 << 20
 _USES_BEFORE_COMPILING = 8
 
 

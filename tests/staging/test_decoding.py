@@ -207,3 +207,8 @@ def test_one_source_is_no_batch(sources):
 def test_bad_options_are_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         jg.decode_batch(FILES, **options)
+
+
+def test_sources_without_an_order_are_refused():
+    with pytest.raises(TypeError, match="a set has no order"):
+        jg.decode_batch({"a.png", "b.png"})

@@ -118,6 +118,14 @@ def test_tiff_colours_are_not_converted(mode):
     assert assert_decodes_to(pillow(image, "TIFF"), np.asarray(image)).color_space == mode.lower()
 
 
+def test_adobes_inverted_inks_do_not_share_a_group_with_plain_ones():
+    jpeg, tiff = pillow(RGB, "JPEG", "CMYK"), pillow(RGB, "TIFF", "CMYK")
+    inverted, plain = jg.decode_batch([jpeg, tiff]).groups
+    assert (inverted.color_space, plain.color_space) == ("inverted_cmyk", "cmyk")
+    np.testing.assert_array_equal(255 - inverted.array[0], by_pillow(jpeg, "CMYK"))
+    assert fault_of(jpeg, color="rgb").kind == "unsupported_codec_contract"
+
+
 @pytest.mark.parametrize("mode", ["L", "RGB", "YCbCr"])
 def test_jpeg_in_tiff(mode):
     file = pillow(RGB, "TIFF", mode, compression="jpeg")

@@ -132,3 +132,11 @@ def test_misuse_is_named_at_the_call():
         jg.prefetch({"x": np.ones(3)})
     with pytest.raises(ValueError, match="size must be"):
         jg.prefetch([], size=0)
+
+
+def test_a_second_epoch_is_not_empty_in_silence():
+    batches = jg.prefetch([1, 2])
+    assert list(batches) == [1, 2]
+    with pytest.warns(jg.GuardWarning, match="anew for each epoch") as caught:
+        assert list(batches) == []
+    assert caught[0].filename == __file__

@@ -292,3 +292,33 @@ def test_misuse_is_named():
         jg.stage(batch, jax.P("data"))
     with pytest.raises(TypeError, match="inside jit"):
         jax.jit(jg.stage)(batch)
+
+
+@pytest.mark.parametrize("step", [1, -3])
+@pytest.mark.parametrize("place", [3, 100_002, -1])
+@pytest.mark.parametrize(
+    ("usual", "odd", "source", "wanted"),
+    [
+        (0.5, -1e39, "f8", None),
+        (7, 2**31, ">i8", None),
+        (-100, -(2**31) - 1, "i8", None),
+        (7, -1, "i1", "u4"),
+    ],
+)
+def test_one_lost_value_is_found_wherever_it_lies(usual, odd, source, wanted, place, step):
+    data = np.full(600_000, usual, source)[::step]
+    data[place] = odd
+    with pytest.raises(jg.DecodeError) as caught:
+        jg.stage(data, dtype=wanted)
+    assert caught.value.value == odd
+
+
+def test_x64_is_not_advised_where_it_would_not_help():
+    with pytest.raises(jg.DecodeError) as caught:
+        jg.stage(np.array([300]), dtype="u1")
+    assert caught.value.help.startswith("ask for a wider dtype")
+
+
+def test_a_bare_string_is_no_spec():
+    with pytest.raises(TypeError, match=r"write `jaxguard.spec\('batch'\)`"):
+        jg.stage(np.ones(3), spec="batch")

@@ -17,7 +17,15 @@ Region: TypeAlias = tuple[slice, slice]
 
 MAX_PIXELS = 1 << 27
 _CHANNELS_PER_PIXEL = 4  # An image with more channels counts against the limit as more pixels.
-_COLOR_CHANNELS = {"gray": 1, "inverted_gray": 1, "rgb": 3, "ycbcr": 3, "cmyk": 4, "unknown": 0}
+_COLOR_CHANNELS = {
+    "gray": 1,
+    "inverted_gray": 1,
+    "rgb": 3,
+    "ycbcr": 3,
+    "cmyk": 4,
+    "inverted_cmyk": 4,
+    "unknown": 0,
+}
 
 
 class Request(NamedTuple):
@@ -36,7 +44,8 @@ class ImageInfo(NamedTuple):
         shape: Height, width and channels.
         dtype: The smallest type that holds the samples.
         bit_depth: How many of its bits they use.
-        color_space: `gray`, `inverted_gray` (0 is white), `rgb`, `ycbcr`, `cmyk` or `unknown`.
+        color_space: `gray`, `inverted_gray` (0 is white), `rgb`, `ycbcr`, `cmyk`,
+            `inverted_cmyk` (0 is full ink) or `unknown`.
         color_channels: Where that space's channels are, in its order. BGR is `(2, 1, 0)`.
     """
 

@@ -24,6 +24,7 @@ SIGNATURE = b"\xff\xd8\xff"
 _END = b"\xff\xd9"
 _MARKER = re.compile(rb"\xff+([^\x00\xff])")
 _SCAN = 0xDA
+_APP14 = 0xEE
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _LOSSLESS = 0xC3
 _IN_ONE_PASS = frozenset({0xC0, 0xC1, _LOSSLESS})  # With Huffman codes.
@@ -32,7 +33,7 @@ _FILLER = bytes(range(1, 255))
 
 
 def read(data: bytes, request: Request) -> Image:
-    process, frame, scan = _find_frame(data)
+    process, frame, scan, is_adobes = _read_headers(data)
     depth, height, width, channels = struct.unpack_from(">BHHB", data, frame)
     if process not in _DECODABLE or height == 0:
         raise unsupported(f"libjpeg cannot decode this kind of JPEG (SOF{process - 0xC0})")
@@ -41,19 +42,21 @@ def read(data: bytes, request: Request) -> Image:
     check_extent(height, width, channels, request.max_pixels)
     if (end := data.rfind(_END, scan)) < 0:
         raise invalid("the file is cut short: it has no end marker")
-    info = describe((height, width, channels), depth, "u", "cmyk" if channels == 4 else None)
+    inks = "inverted_cmyk" if is_adobes else "cmyk"  # In Adobe's files 0 is full ink.
+    info = describe((height, width, channels), depth, "u", inks if channels == 4 else None)
     return Image(info, functools.partial(_decode, data, process, depth, end))
 
 
-def _find_frame(data: bytes) -> tuple[int, int, int]:
-    """The frame's marker, where its fields begin, and where the first scan does."""
-    position, frame = 2, None
+def _read_headers(data: bytes) -> tuple[int, int, int, bool]:
+    """The frame's marker, where its fields and the first scan begin, and if it has Adobe's mark."""
+    position, frame, is_adobes = 2, None, False
     while match := _MARKER.match(data, position):
         marker, position = match[1][0], match.end()
         if marker == _SCAN and frame:
-            return *frame, position
+            return *frame, position, is_adobes
         if marker in _FRAMES:
             frame = marker, position + 2
+        is_adobes |= marker == _APP14 and data.startswith(b"Adobe", position + 2)
         position += struct.unpack_from(">H", data, position)[0]
     raise invalid("the headers do not lead to a frame and a scan")
 
