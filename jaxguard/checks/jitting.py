@@ -57,16 +57,23 @@ def jit(
     settings = Settings.of(target, ignore)
     if fn is None:
         return functools.partial(jit, target=target, ignore=settings.ignored, **options)
-    wrapper = checked(fn, options, settings)
+    wrapper = checked(fn, options, lambda: settings)
     jitted: Any = jax.jit(wrapper, **options)
     jitted.report = wrapper.report
     return jitted
 
 
 def checked(
-    fn: Function, options: Mapping[str, Any], settings: Settings, *, enforce: bool = True
+    fn: Function,
+    options: Mapping[str, Any],
+    settings: Callable[[], Settings],
+    *,
+    enforce: bool = True,
 ) -> Any:
-    """What to jit in place of `fn`. Without `enforce`, findings only go to the listeners."""
+    """What to jit in place of `fn`. Without `enforce`, findings only go to the listeners.
+
+    `settings` is asked at each trace, when the user's own rules have had time to register.
+    """
     shared = {name: options[name] for name in options if name.startswith(("static_", "donate_"))}
     inner = jax.jit(fn, inline=True, **shared)
     source = function_source(fn) or caller_source()
@@ -81,7 +88,7 @@ def checked(
             program = _program(fn, inner, args, kwargs, source)
             result = None if contracts.marked else inner(*args, **kwargs)
         program.signals = signals
-        report = settings.report(program, contracts)
+        report = settings().report(program, contracts)
         new = [finding for finding in report.findings if cause(finding) not in found]
         _announce(Report(new), source, enforce)
         found.update((cause(finding), finding) for finding in new)

@@ -106,7 +106,7 @@ class Interception:
             wrappers, key = store.setdefault("_jaxguard", {}), (id(self), id(fn), repr(shared))
             if key not in wrappers:
                 checked = importlib.import_module(_JITTING).checked
-                wrappers[key] = checked(fn, shared, self.settings, enforce=False)
+                wrappers[key] = checked(fn, shared, lambda: self.settings, enforce=False)
             return real(wrappers[key], *args, **options)
 
         @functools.wraps(real)
@@ -134,10 +134,8 @@ class _AfterImport(importlib.abc.MetaPathFinder):
         finally:
             self._is_searching = False
         if spec and spec.loader:
-            execute, spec.loader = (
-                spec.loader.exec_module,
-                copy.copy(spec.loader),
-            )  # It may be shared.
+            execute = spec.loader.exec_module
+            spec.loader = copy.copy(spec.loader)  # pytest has one loader for many modules.
 
             def execute_and_notify(module: ModuleType) -> None:
                 execute(module)

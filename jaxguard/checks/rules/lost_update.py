@@ -1,7 +1,8 @@
 """A step, a decay or a moving average is too small for the stored dtype to register.
 
 Adding less than half a unit in the last place changes nothing. That is a rate below 0.0039 in
-bfloat16, 0.00049 in float16 and 6e-8 in float32, for values of about 1.
+bfloat16, 0.00049 in float16 and 6e-8 in float32, for values of about 1. The rule also finds
+new parameters that are never returned, as when an NNX model is updated in place under a plain jit.
 
 Left alone: rates that the dtype can follow, float32 master weights, a decay that is part of a
 larger step, and updates that carry their rounding error forward, as those of `jg.guard` do.
@@ -51,6 +52,7 @@ class LostUpdate(Suspicion):
 
 @rule(RuleKind.LOST_UPDATE)
 def find(program: Program) -> Iterator[Suspicion]:
+    yield from _dropped(program)
     ranges = Ranges(_given_rates(program))
     for slot in [*program.state, *program.carries]:
         if not (slot.lineage and ops.is_float(slot.new.dtype) and ops.is_float(slot.old.dtype)):
@@ -74,6 +76,31 @@ def find(program: Program) -> Iterator[Suspicion]:
                     rate=rate,
                     smallest_rate=smallest,
                 )
+
+
+def _dropped(program: Program) -> Iterator[Suspicion]:
+    """New parameters that go nowhere, in a step that returns no other new ones."""
+
+    def is_parameter(value: Value) -> bool:
+        return any(user.is_forward for user, _ in ops.uses(value))
+
+    updated = (slot.old for slot in program.state if slot.lineage and slot.lineage.is_update)
+    if not program.differentiates or any(old.shape and is_parameter(old) for old in updated):
+        return
+    outputs = {ops.original(output) for output in program.graph.outputs}
+    for total in program.graph.values("add", "sub"):
+        old, change = ops.original(total.inputs[0]), total.inputs[1]
+        if old.op != "input" or total in outputs or any(ops.uses(total)) or total.is_forward:
+            continue
+        if is_parameter(old) and any(each.is_backward for each in ops.ancestry(change, 128)):
+            yield Suspicion(
+                kind=RuleKind.LOST_UPDATE,
+                message=f"the new value of {program.path(old)} is computed, but never returned",
+                source=total.source,
+                path=program.path(old),
+                notes=("a change in place does not leave a plain jit",),
+                help="return the new parameters, or use `nnx.jit` for a model changed in place",
+            )
 
 
 def _given_rates(program: Program) -> dict[Value, Range]:

@@ -120,3 +120,24 @@ def test_rate_that_is_an_argument(bug):
         return w - rate * jax.grad(_loss)(w, x)  # here
 
     return step, bf16(8, 8), bf16(4, 8), 1e-4 if bug else 0.05
+
+
+@pair(KIND, path="params")
+def test_new_parameters_that_are_not_returned(bug):
+    tx = optax.adam(0.1)
+
+    def step(params, state, x):
+        updates, state = tx.update(jax.grad(_loss)(params, x), state)
+        new = optax.apply_updates(params, updates)  # here
+        return params if bug else new, state
+
+    return step, f32(8, 8), jax.eval_shape(tx.init, f32(8, 8)), f32(4, 8)
+
+
+@clean
+def test_a_part_frozen_by_keeping_the_old_one():
+    def step(params, x):
+        grads = jax.grad(lambda p: _loss(p["a"] @ p["b"], x))(params)
+        return jax.tree.map(lambda p, g: p - 0.1 * g, params, grads) | {"b": params["b"]}
+
+    return step, {"a": f32(8, 8), "b": f32(8, 8)}, f32(4, 8)
