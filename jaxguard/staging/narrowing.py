@@ -109,7 +109,7 @@ def _cast_integers(out: Array, source: Array) -> None:
 
 def _rounds_plainly(out: Array, source: Array) -> bool:
     """Try the usual case in one pass: float64 with a fraction, where only an overflow is a loss."""
-    if (source.dtype, out.dtype) != (np.float64, np.float32):
+    if source.dtype != np.float64 or out.dtype != np.float32:
         return False
     if not any(value % 1 > 0 for value in source.flat[:_GLANCE].tolist()):
         return False
