@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxguard._core.paths import named_leaves
-from jaxguard.gradients.leaves import PyTree, dtype_of
+from jaxguard.gradients.leaves import Keys, PyTree, dtype_of
 from jaxguard.gradients.placement import sharded_like, sharding_of
 
 
@@ -43,13 +44,14 @@ class Batch:
         """The arguments of microbatch `index`: its `rows`, and keys of its own."""
         remaining = iter(rows)
 
-        def own_key(x: Any) -> Any:
-            return jax.random.fold_in(x, index) if _is_key(x) and not x.ndim else x
+        def own_key(keys: Keys, x: Any) -> Any:
+            is_single_key = not x.ndim if _is_key(x) else _is_raw_key(keys, x)
+            return jax.random.fold_in(x, index) if is_single_key else x
 
-        args = jax.tree.map(lambda x: next(remaining) if _has_rows(x) else own_key(x), self.args)
-        kwargs = {name: jax.tree.map(own_key, x) for name, x in self.kwargs.items()}
-        if kwargs.get("key") is not None and dtype_of(kwargs["key"]) == jnp.uint32:
-            kwargs["key"] = jax.random.fold_in(kwargs["key"], index)
+        args = jax.tree.map(
+            lambda x: next(remaining) if _has_rows(x) else own_key((), x), self.args
+        )
+        kwargs = jax.tree.map_with_path(own_key, dict(self.kwargs))
         return args, kwargs
 
 
@@ -78,3 +80,12 @@ def _has_rows(x: Any) -> bool:
 
 def _is_key(x: Any) -> bool:
     return isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def _is_raw_key(keys: Keys, x: Any) -> bool:
+    """`jax.random.PRNGKey` gives plain integers, so only their name tells them from data."""
+    return (
+        dtype_of(x) == jnp.uint32
+        and re.search("key|rng", jax.tree_util.keystr(keys), re.IGNORECASE) is not None
+        and x.shape == jax.eval_shape(jax.random.PRNGKey, 0).shape
+    )

@@ -60,6 +60,7 @@ def guard(
         warn: Whether a stalled run logs warnings. Turn it off for `jax.export`.
         axis_name: The axis of `shard_map` or `pmap` along which devices hold different data.
 
+    >>> import jax.numpy as jnp
     >>> tx, params = guard(optax.sgd(1.0), every=2, weighted=True), jnp.zeros(())
     >>> state = tx.init(params)
     >>> params, state = tx.apply(jnp.array(4.0), state, params, weight=3)

@@ -11,7 +11,7 @@ from jaxguard.gradients.closing import Totals, Verdict
 from jaxguard.gradients.fit import in_types_of
 from jaxguard.gradients.gating import gated
 from jaxguard.gradients.leaves import PyTree, to_work_dtype
-from jaxguard.gradients.masters import needs_master, precise_value, step_towards
+from jaxguard.gradients.masters import moved, needs_master, precise_value, step_towards
 from jaxguard.gradients.optimizers import shaped_for_inner
 from jaxguard.gradients.settings import Settings
 
@@ -60,7 +60,7 @@ class InnerCall:
         masters = []
         for index, x in enumerate(self.params or ()):
             if needs_master(x, self.settings.dtype):
-                masters.append(precise[index] + updates[index])
+                masters.append(moved(precise[index], updates[index], x.dtype))
                 updates[index] = step_towards(x, masters[-1])
         treedef = jax.tree.structure(before.master_params)
         return updates, Optimized(inner_state, jax.tree.unflatten(treedef, masters))

@@ -73,11 +73,11 @@ def checked_dtype(dtype: Any) -> np.dtype[Any] | None:
     try:
         resolved: np.dtype[Any] = np.dtype(dtype)
     except TypeError:
-        raise _invalid_dtype(f"{dtype!r} is not a dtype") from None
+        raise invalid_dtype(f"{dtype!r} is not a dtype") from None
     if resolved not in (np.float32, np.float64):
-        raise _invalid_dtype(f"gradients cannot be worked on in {resolved.name}")
+        raise invalid_dtype(f"gradients cannot be worked on in {resolved.name}")
     if jax.dtypes.canonicalize_dtype(resolved) != resolved:
-        raise _invalid_dtype(
+        raise invalid_dtype(
             "float64 would silently become float32, because x64 is off",
             'use float32, or call jax.config.update("jax_enable_x64", True) first',
         )
@@ -102,7 +102,7 @@ def times(x: jax.Array, factor: Any) -> jax.Array:
     return x * jnp.asarray(factor, x.dtype)
 
 
-def _invalid_dtype(message: str, help: str = "use float32 or float64") -> GradientTransformError:
+def invalid_dtype(message: str, help: str = "use float32 or float64") -> GradientTransformError:
     kind = GradientKind.INVALID_DTYPE
     return GradientTransformError(
         Finding(kind=kind, message=message, help=help, source=caller_source())

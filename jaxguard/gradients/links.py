@@ -10,7 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxguard._core.errors import GuardWarning
 from jaxguard.gradients.compiler import unmerged
-from jaxguard.gradients.leaves import PyTree, checked_dtype, times, to_work_dtype
+from jaxguard.gradients.leaves import PyTree, checked_dtype, invalid_dtype, times, to_work_dtype
 from jaxguard.gradients.norms import global_norm, real_dtype
 from jaxguard.gradients.scalars import checked_scalar, require_scalar
 from jaxguard.gradients.validation import Gradients, validated
@@ -41,7 +41,8 @@ def check_gradients() -> optax.GradientTransformationExtraArgs:
 
 def cast(dtype: DTypeLike) -> optax.GradientTransformationExtraArgs:
     """Cast gradients to float32 or float64. Complex ones keep their imaginary parts."""
-    checked_dtype(dtype)
+    if checked_dtype(dtype) is None:
+        raise invalid_dtype("cast needs a dtype, not None")
 
     def convert(gradients: Gradients) -> Gradients:
         work = checked_dtype(dtype)  # Again, because x64 may have been switched off since.

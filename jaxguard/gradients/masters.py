@@ -8,6 +8,9 @@ from jax import lax
 
 from jaxguard.gradients.leaves import dtype_of, work_dtype
 
+# One below the largest, since the rounding of an update may overshoot by half of that spacing.
+_LARGEST_SAFE_FLOAT16 = 65472.0
+
 
 def needs_master(parameter: Any, requested: Any) -> bool:
     return bool(dtype_of(parameter).itemsize < work_dtype(parameter, requested).itemsize)
@@ -19,9 +22,20 @@ def precise_value(parameter: jax.Array, master: jax.Array) -> jax.Array:
     return jnp.where(_rounded(master, parameter.dtype) == stored, master, stored)
 
 
+def moved(master: jax.Array, update: jax.Array, dtype: Any) -> jax.Array:
+    """`master + update`, stopping short of where a parameter of `dtype` would be infinite."""
+    if dtype != jnp.float16:
+        return master + update
+    limit = jnp.maximum(jnp.abs(master), _LARGEST_SAFE_FLOAT16)
+    return jnp.clip(master + update, -limit, limit)
+
+
 def step_towards(parameter: jax.Array, master: jax.Array) -> jax.Array:
     """The update that takes the parameter to the value nearest to its master."""
-    return _rounded(master, parameter.dtype) - parameter.astype(master.dtype)
+    step = _rounded(master, parameter.dtype) - parameter.astype(master.dtype)
+    if parameter.dtype != jnp.float16:
+        return step
+    return jnp.clip(step, -_LARGEST_SAFE_FLOAT16, _LARGEST_SAFE_FLOAT16)
 
 
 def _rounded(x: jax.Array, dtype: Any) -> jax.Array:

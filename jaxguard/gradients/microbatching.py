@@ -31,7 +31,8 @@ def microbatched(
 
     Call the result as `fn(params, *batch, **shared)`. Arrays in `batch` are cut along their first
     axis, and the last microbatch may be short. Each microbatch gets its own version of every
-    single typed random key among the arguments, and of a raw one that is passed as `key=`.
+    single typed random key among the arguments, and of a raw one in a keyword whose name holds
+    "key" or "rng".
 
     Args:
         loss_fn: Gives a microbatch's mean loss, or `(loss, aux)`.

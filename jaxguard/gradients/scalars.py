@@ -81,6 +81,8 @@ def _float_info(dtype: Any) -> Any:
 
 
 def _problem(value: Any, info: Any, divisor: bool) -> str | None:
+    if divisor and isinstance(value, bool):
+        return f"is {value}, not a number"
     if not isinstance(value, numbers.Real) and not export.is_symbolic_dim(value):
         if dtype_of(value) is None or jnp.iscomplexobj(value):
             return f"is a {type(value).__name__}, not a real number"

@@ -55,6 +55,6 @@ class Settings:
 
 
 def _is_count(every: Any) -> bool:
-    if dtype_of(every) is None or np.ndim(every):
+    if dtype_of(every) is None or isinstance(every, bool) or np.ndim(every):
         return False
     return is_traced(every) or (1 <= float(every) < 2**31 and float(every).is_integer())

@@ -201,7 +201,12 @@ def _added(
 
 
 def _applied(params: Sequence[jax.Array], updates: Sequence[jax.Array]) -> list[jax.Array]:
-    return [x + update.astype(x.dtype) for x, update in zip(params, updates, strict=True)]
+    def plus(x: jax.Array, update: jax.Array) -> jax.Array:
+        # Rounded last: in half precision, a long step would miss a value near zero.
+        wide = max(x.dtype, update.dtype, key=lambda dtype: dtype.itemsize)
+        return (x.astype(wide) + update.astype(wide)).astype(x.dtype)
+
+    return list(map(plus, params, updates))
 
 
 def _zeros(settings: Settings, parameter: jax.Array) -> jax.Array:

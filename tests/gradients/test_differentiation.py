@@ -134,3 +134,13 @@ def test_an_invalid_weight_is_never_plausible():
 def test_uneven_rows_are_named():
     with pytest.raises(ValueError, match=r"batch\[0\] has 4, batch\[1\] has 3"):
         jg.microbatched(lambda w, x, y: w, size=2)(1.0, jnp.ones(4), jnp.ones(3))
+
+
+def test_raw_keys_are_told_from_data_by_their_names():
+    def loss_fn(w, x, rng, rngs, ids):
+        return w * x.mean(), {"rng": rng, "dropout": rngs["dropout"], "ids": ids}
+
+    raw, fn = jax.random.PRNGKey(0), jg.microbatched(loss_fn, size=2, has_aux=True, aux="stack")
+    (_, seen), _ = fn(1.0, jnp.ones(4), rng=raw, rngs={"dropout": raw}, ids=raw)
+    differs = {name: bool((x[0] != x[1]).any()) for name, x in seen.items()}
+    assert differs == {"rng": True, "dropout": True, "ids": False}

@@ -291,3 +291,26 @@ def test_the_update_needs_almost_no_temporaries(way, every):
 def test_it_survives_being_passed_as_a_pytree():
     tx = jax.tree.map(lambda x: x, jg.guard(optax.sgd(1.0)))
     assert tx.apply(ONES, tx.init(PARAMS), PARAMS)[0]["b"] == 2
+
+
+@pytest.mark.parametrize("way", [by_update, by_apply])
+@pytest.mark.parametrize("every", [1, 2])
+def test_float16_parameters_stop_short_of_infinity(way, every):
+    tx, params = jg.guard(optax.sgd(1.0), every=every), jnp.arange(256, dtype=jnp.float16)
+    state, step = tx.init(params), jax.jit(way(tx))
+    for gradient in (-1e5, 1e6):
+        before = params
+        params, state = step(jnp.full(256, gradient), state, params, flush=True)
+        assert np.isfinite(params).all() and (np.sign(before - params) == np.sign(gradient)).all()
+
+
+def test_apply_lands_on_the_rounded_master_after_a_long_step():
+    tx, params = jg.guard(optax.sgd(1.0)), jnp.ones((), jnp.bfloat16)
+    params, _ = tx.apply(jnp.float32(0.999), tx.init(params), params)
+    assert params == jnp.bfloat16(0.001)
+
+
+@pytest.mark.parametrize("setting", ["every", "clip", "loss_scale"])
+def test_true_is_no_number(setting):
+    with pytest.raises(jg.GradientTransformError, match="is True"):
+        jg.guard(optax.sgd(1.0), **{setting: True})

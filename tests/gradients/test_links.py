@@ -120,3 +120,8 @@ def test_clipping_has_optaxs_derivative(size):
     jacobian = jax.jacrev(lambda g: run(jg.clip_by_global_norm(1.0), g))(x)
     expected = jax.jacfwd(lambda g: run(optax.clip_by_global_norm(1.0), g))(x)
     assert_close(jacobian, expected)
+
+
+def test_cast_needs_a_dtype():
+    with pytest.raises(jg.GradientTransformError, match="invalid_dtype"):
+        jg.cast(None)
