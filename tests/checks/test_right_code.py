@@ -3,6 +3,7 @@
 All sizes are equal, so that no rule can tell axes apart by their lengths.
 """
 
+import functools
 import inspect
 
 import equinox as eqx
@@ -62,6 +63,10 @@ def test_linen_layers(name, dtype):
 
     params = variables.pop("params")
     assert_clean(jax.grad(loss), params, variables, x, KEY)
+    predict = functools.partial(model.apply, mutable="batch_stats")
+    assert_clean(
+        lambda params, x, key: predict(params, x, rngs=key), variables | {"params": params}, x, KEY
+    )
 
 
 def test_nnx_layers():
@@ -126,6 +131,9 @@ def test_equinox_layers(name, dtype):
 
     model = eqx.filter_eval_shape(build, dtype, KEY)
     assert_clean(gradient, model, jax.ShapeDtypeStruct((N, N, N), dtype), KEY)
+    assert_clean(
+        lambda model, *args: call(model, *args), model, jax.ShapeDtypeStruct((N, N), dtype), KEY
+    )
 
 
 def _unary(fn):

@@ -114,6 +114,7 @@ def find_state(trace: Trace, graph: Graph, ranges: Ranges, differentiates: bool)
         for j, new in enumerate(graph.outputs)
         for old, lineage in lineages(new, ranges).items()
         if old in places
+        and (_share_a_key(old_keys[places[old]], new_keys[j]) or not _is_bias(lineage))
     }
     subtrees, taken_inputs, taken_outputs = [], set[int](), set[int]()
     candidates = _by_evidence(found, old_keys, new_keys), _by_name(trace, graph, old_keys, new_keys)
@@ -123,21 +124,44 @@ def find_state(trace: Trace, graph: Graph, ranges: Ranges, differentiates: bool)
         old, new = _leaves_under(argument, old_keys, i), _leaves_under(result, new_keys, j)
         pairs = [(place, new[keys]) for keys, place in old.items() if keys in new]
         is_free = taken_inputs.isdisjoint(old.values()) and taken_outputs.isdisjoint(new.values())
-        if is_free and 2 * len(pairs) >= max(len(old), len(new)):
-            taken_inputs.update(old.values())
-            taken_outputs.update(new.values())
-            slots = {
-                (i, j): Slot(graph.inputs[i], graph.outputs[j], found.get((i, j))) for i, j in pairs
-            }
-            name, is_tree = trace.arguments.path(argument), () not in old
-            is_fed_back = _is_fed_back(list(slots.values()), name, is_tree or differentiates)
-            subtrees.append(Subtree(argument, result, slots, is_fed_back))
+        if not is_free or not _are_alike(len(pairs), len(old), len(new)):
+            continue
+        taken_inputs.update(old.values())
+        taken_outputs.update(new.values())
+        slots = {
+            (i, j): Slot(graph.inputs[i], graph.outputs[j], found.get((i, j))) for i, j in pairs
+        }
+        # Nobody feeds one leaf back into a dict or a module whose other leaves stay behind.
+        is_tree = () not in old
+        is_whole = is_tree or all(isinstance(key, SequenceKey) for key in argument)
+        name = trace.arguments.path(argument)
+        is_fed_back = is_whole and _is_fed_back([*slots.values()], name, is_tree or differentiates)
+        subtrees.append(Subtree(argument, result, slots, is_fed_back))
     return sorted(subtrees, key=lambda subtree: min(subtree.slots))
 
 
 def is_batch(path: str) -> bool:
     """Whether an argument is named as data is."""
     return bool(_BATCH_NAME.match(path))
+
+
+def _are_alike(shared: int, old: int, new: int) -> bool:
+    """Whether trees with these numbers of leaves are one, which may have gained or lost some."""
+    return 2 * shared + (shared == min(old, new)) > max(old, new)
+
+
+def _share_a_key(old: Keys, new: Keys) -> bool:
+    return len(_roots(old, new)[0]) < len(old)
+
+
+def _is_bias(lineage: Lineage) -> bool:
+    """Whether an input is only added to a layer's output, or spread over a batch."""
+    new, old = lineage.steps[0], lineage.steps[-1]
+    terms = [term for total, term in lineage.additions() if total.op == "add"]
+    is_spread = len(new.shape) > len(old.shape)
+    if not is_spread and not any(ops.original(term).op in ops.PRODUCTS for term in terms):
+        return False
+    return bool(terms) and not any(x.is_backward for term in terms for x in ops.ancestry(term))
 
 
 def _is_fed_back(slots: Sequence[Slot], name: str, looks_like_a_step: bool) -> bool:
@@ -173,7 +197,7 @@ def _by_evidence(
         roots = _roots(old_keys[i], new_keys[j])
         voters[roots].append((i, j))
         # Ties go to the same keys, then to the same type, and then to the nearer one.
-        has_keys, has_type = len(roots[0]) < len(old_keys[i]), steps[0].aval == steps[-1].aval
+        has_keys, has_type = roots[0] != old_keys[i], steps[0].aval == steps[-1].aval
         evidence[i, j] = weight * (1 + 2e-4 * has_keys + 1e-4 * has_type - 1e-6 * len(steps))
     for roots, pairs in sorted(voters.items(), key=lambda v: -sum(map(evidence.__getitem__, v[1]))):
         yield *pairs[0], *roots

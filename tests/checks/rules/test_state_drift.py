@@ -175,3 +175,24 @@ def test_decaying_rate(bug):
 @clean
 def test_an_optimizers_init_is_no_step():
     return jg.guard(optax.adam(0.1), every=2).init, {"w": bf16(4), "b": bf16(4)}
+
+
+@clean
+def test_a_bias_is_no_old_version_of_the_logits():
+    def loss(params, gain, x):
+        logits = x @ params["w"] + params["b"]
+        return logits.sum(), (
+            logits,
+            jnp.tanh(x) + gain,
+            x[0].astype("float32") @ params["w"] + gain,
+        )
+
+    return jax.value_and_grad(loss, has_aux=True), {"w": f32(4, 4), "b": f32(4)}, bf16(4), f32(2, 4)
+
+
+@clean
+def test_a_class_token_and_metrics_with_a_key_of_the_state():
+    def evaluate(params, state, x):
+        return jnp.concatenate([params["token"], x]), {"loss": x.sum(), "step": state["step"] + 1}
+
+    return evaluate, {"token": f32(1, 4), "w": f32(4)}, {"mean": f32(4), "step": i32()}, f32(3, 4)
