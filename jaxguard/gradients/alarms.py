@@ -1,5 +1,6 @@
 """Log a warning when a run stalls, from a branch that a healthy step never enters."""
 
+import itertools
 import json
 import logging
 import operator
@@ -82,7 +83,7 @@ def _log(*operands: Any) -> np.ndarray[Any, Any]:
 def _stall_message(history: Any, names: Sequence[str]) -> str:
     reasons = []
     for fault, complaint in _COMPLAINTS.items():
-        if leaves := [names[index] for index in np.flatnonzero(history.leaf_faults == fault)]:
+        if leaves := list(itertools.compress(names, history.leaf_faults == fault)):
             more = f" and {len(leaves) - _MOST_NAMES} more" * (len(leaves) > _MOST_NAMES)
             reasons.append(f"{complaint} {printable(', '.join(leaves[:_MOST_NAMES]))}{more}")
     reason = "; ".join(reasons) or "there was no weight, or value= or clip= was not usable"
