@@ -103,7 +103,7 @@ def tracing(title, loss, args):
     for name, jit in {"jax.jit": jax.jit, "jg.jit": jg.jit}.items():
         rivals[f"before {name}"] = gc.collect  # Or one would pay for the other's garbage.
         rivals[name] = lambda jit=jit: jit(new_step(loss)).trace(*args)
-    seconds = {k: v for k, v in interleaved(rivals, rounds=5).items() if "before" not in k}
+    seconds = {k: v for k, v in interleaved(rivals, rounds=7).items() if "before" not in k}
     print_ratios(f"Tracing {title}: {equations:,} equations", seconds, "jax.jit")
     print(f"  jg.jit adds {seconds['jg.jit'] / seconds['jax.jit'] - 1:.1%}")
 

@@ -113,8 +113,9 @@ def _program(
     traced = inner.trace(*args, **kwargs)
     body, named = Body.of(traced.jaxpr), named_arguments(fn, args, kwargs)
     places = dynamic_places(len(args), kwargs, *versions.static_arguments(inner))
-    arguments, results = [named[place] for place in places], [("result", traced.out_info)]
-    if unpacked := versions.unpack_filter_jit(fn, args, traced.out_info):
+    result = traced.out_tree.unflatten(body.jaxpr.outvars)
+    arguments, results = [named[place] for place in places], [("result", result)]
+    if unpacked := versions.unpack_filter_jit(fn, args, result):
         fn, arguments, results = unpacked
         source = function_source(fn) or source
     donated = [info.donated for info in jax.tree.leaves(traced.args_info)]

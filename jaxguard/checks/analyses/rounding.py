@@ -20,12 +20,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from jaxguard._core.source import is_jax_file, is_user_file
-from jaxguard.checks.analyses import expressions, intent
+from jaxguard.checks.analyses import expressions, intent, ops
 from jaxguard.checks.analyses.graph import Value
 
 Signals: TypeAlias = dict[tuple[CodeType, Any], set[float]]
 """The numbers that overflowed or underflowed, by the expression outside JAX that passed them in."""
 
+_NEAR_ONE = ("mul", "pow", "min")
 # JAX caches the traces of inner functions, and so signals only once. This outlives that trace.
 _originals: dict[int, float] = {}
 
@@ -67,7 +68,9 @@ def original_number(constant: Value, user: Value, signals: Signals) -> float | N
     key, dtype = id(constant.data), constant.dtype
     if key in _originals:
         return _originals[key]
-    if (user.scope.library and not signals) or (frame := intent.caller(user)) is None:
+    # Without a signal only the user's source can tell, and in float32 only of a factor or a limit.
+    may_be_written = not user.scope.library and (ops.is_half(dtype) or user.op in _NEAR_ONE)
+    if not (signals or may_be_written) or (frame := intent.caller(user)) is None:
         return None
     value = float(constant.data)
     outcome = repr(value + 0.0)  # As text, NaN equals itself.

@@ -151,7 +151,7 @@ def _are_alike(shared: int, old: int, new: int) -> bool:
 
 
 def _share_a_key(old: Keys, new: Keys) -> bool:
-    return len(_roots(old, new)[0]) < len(old)
+    return len(old) > 1 and len(new) > 1 and bool(old[-1] == new[-1])
 
 
 def _is_bias(lineage: Lineage) -> bool:

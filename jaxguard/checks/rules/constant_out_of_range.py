@@ -80,9 +80,9 @@ def _literals(program: Program) -> _Collapses:
         if constant.shape or not constant.users or not ops.is_float(constant.dtype):
             continue
         value, user = float(constant.data), constant.users[0]
-        if (value in _SPECIAL or value != value) and not user.is_backward:
+        if value in _SPECIAL or value != value:
             number = rounding.original_number(constant, user, program.signals)
-            if number is not None:
+            if number is not None and not user.is_backward:
                 yield number, constant, user
 
 
