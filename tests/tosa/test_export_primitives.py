@@ -315,3 +315,18 @@ def test_any_window(axes, groups):
         return conv(x, kernel, strides, padding, **options), pool(x, -np.inf, lax.max, *window)
 
     assert_matches_jax(fn, IMAGE)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_quotients_and_roots_are_right_in_their_last_bit(dtype):
+    wholes, y = (each.ravel().astype(dtype) for each in np.mgrid[1:45, 1:45])
+    assert_matches_jax(lambda x, y: jnp.floor(x / y), wholes * y, y, rtol=0, atol=0)
+    assert_matches_jax(lambda x: jnp.floor(jnp.sqrt(x)), wholes * y, rtol=0, atol=0)
+    x, y = normal(4000, dtype=dtype), normal(4000, dtype=dtype, seed=1) + dtype(5)
+    assert_matches_jax(lambda x, y: (x / y, jnp.sqrt(y)), x, y, rtol=0, atol=0)
+
+
+def test_division_holds_at_the_ends_of_the_range():
+    values = np.float32([*EDGES, 3e38, -2e38, 1e30, 3e-37])
+    x, y = (each.ravel() for each in np.meshgrid(values, values))
+    assert_matches_jax(lambda x, y: (x / y, jnp.sqrt(x)), x, y, rtol=1e-6, atol=2e-38)

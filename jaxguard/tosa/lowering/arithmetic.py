@@ -58,10 +58,47 @@ def _reciprocal(x: Array) -> Array:
 @in_float32
 def _divide(x: Array, y: Array) -> Array:
     if is_float(x):
-        return x * _reciprocal(y)
+        # XLA itself multiplies by the reciprocal of a divisor that is broadcast.
+        is_broadcast = y.shape != np.broadcast_shapes(x.shape, y.shape)
+        return x * _reciprocal(y) if is_broadcast else _rounded_quotient(x, y)
     # TOSA leaves both a zero divisor and the overflow of dividing by -1 undefined.
     quotient = elementwise("INTDIV", x, jnp.where((y == 0) | (y == -1), 1, y))
     return jnp.where(y == 0, -1, jnp.where(y == -1, -x, quotient))
+
+
+def _rounded_quotient(x: Array, y: Array) -> Array:
+    scale = jnp.where(abs(y) > 2.0**64, 2.0**-64, 1.0)  # Or the reciprocal could be subnormal.
+    x, y = x * scale, y * scale
+    inverse = _reciprocal(y)
+    estimate = x * inverse
+    return _corrected(estimate, _residual(x, estimate, y) * inverse, x)
+
+
+@in_float32
+def _square_root(x: Array, **_: Any) -> Array:
+    inverse = lax.rsqrt(x)
+    estimate = _reciprocal(inverse)
+    return _corrected(estimate, _residual(x, estimate, estimate) * inverse * 0.5, x)
+
+
+def _corrected(estimate: Array, correction: Array, x: Array) -> Array:
+    """One step of Newton's method gets the last bit right, on which a `floor` can depend."""
+    # For a tiny `x`, the residual's terms underflow.
+    is_usable = (abs(x) > 2.0**-80) & (correction != 0) & jnp.isfinite(correction)
+    return jnp.where(is_usable, estimate + correction, estimate)
+
+
+def _residual(x: Array, a: Array, b: Array) -> Array:
+    """x - a * b, where that is small, without the rounding of the product (Dekker, 1971)."""
+    (a_high, a_low), (b_high, b_low) = _halves(a), _halves(b)
+    return x - a_high * b_high - a_high * b_low - a_low * b_high - a_low * b_low
+
+
+def _halves(x: Array) -> tuple[Array, Array]:
+    """Two terms of 12 bits each, whose products float32 holds exactly."""
+    spread = x * (2.0**12 + 1)
+    high = spread - (spread - x)
+    return high, x - high
 
 
 def _remainder(x: Array, y: Array) -> Array:
@@ -183,7 +220,7 @@ REWRITES: dict[str, Rewrite] = {
     "shift_right_arithmetic": _shift("ARITHMETIC_RIGHT_SHIFT"),
     "shift_right_logical": _shift("LOGICAL_RIGHT_SHIFT"),
     "sign": _sign,
-    "sqrt": in_float32(lambda x, **_: _reciprocal(lax.rsqrt(x))),
+    "sqrt": _square_root,
     "square": lambda x: x * x,
     "tan": in_float32(lambda x, **_: lax.sin(x) / lax.cos(x)),
 }
