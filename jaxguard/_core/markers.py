@@ -10,8 +10,9 @@ Parameters of the equation:
 """
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from typing import Any, ClassVar, TypeVar, cast
 
 import jax
@@ -63,6 +64,8 @@ class Gradient(Tag):
 
 
 _listeners = jax.make_user_context(frozenset())
+on_marker: ContextVar[Callable[[Any, Tag, str], None]] = ContextVar("on_marker")
+"""If set, it gets the operand, tag and phase of each marker that runs eagerly, or is compiled."""
 marker_p = Primitive("jaxguard_marker")
 # JAX allows its debugging effect everywhere: in loops, under remat and in derivative rules.
 _KEEP = frozenset({jax.debug.DebugEffect()})
@@ -111,6 +114,8 @@ def _batch(operands: Any, axes: Any, *, tag: Tag, phase: str, mapped: Any) -> tu
 
 def _identity(x: Value, *_: Any, tag: Tag, phase: str, mapped: Any) -> Value:
     tag.reached(phase)
+    if receive := on_marker.get(None):
+        receive(x, tag, phase)
     return x
 
 

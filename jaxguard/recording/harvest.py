@@ -157,7 +157,7 @@ class _Scope:
     ) -> list[tuple[Sequence[Column], jax.Array]]:
         groups = collections.defaultdict(list)
         for index, (column, x) in enumerate(tensors):
-            groups[jax.typeof(x) if jnp.size(x) <= _LARGEST_STACKED else index].append((column, x))
+            groups[jax.typeof(x) if _can_stack(x) else index].append((column, x))
         return [
             ([column for column, _ in group], self._once(measure(jnp.stack([x for _, x in group]))))
             for group in groups.values()
@@ -183,6 +183,11 @@ class _Scope:
         positions.update({column: [len(rows) + i] for i, column in enumerate(repeated)})
         order = np.array([positions.get(column, [0])[0] for column in columns], np.int32)
         return jnp.concatenate([rows, *merged])[order]
+
+
+def _can_stack(x: Any) -> bool:
+    """On an Auto axis, stacking would tie the tensors' shardings together, and so change them."""
+    return jnp.size(x) <= _LARGEST_STACKED and not jax.typeof(x).sharding.mesh.auto_axes
 
 
 def _has_probes(eqn: JaxprEqn) -> bool:

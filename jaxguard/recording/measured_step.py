@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from jaxguard import gradients
 from jaxguard._core import markers
 from jaxguard._core.paths import named_arguments, named_leaves
-from jaxguard._core.versions_recording import dispatch_cache_size
+from jaxguard._core.versions_recording import dispatch_cache_size, is_recomputing
 from jaxguard._core.walker import Body
 from jaxguard.recording.harvest import harvest, specified
-from jaxguard.recording.observing import ARRAYS, Measured
+from jaxguard.recording.observing import ARRAYS, NUMBERS, Measured
 from jaxguard.recording.records import Column, Role
 from jaxguard.recording.signatures import Convention, unboxed
 
@@ -66,12 +66,6 @@ class MeasuredStep:
     """Calls a step through a `jax.jit` that donates and places what the step's own would."""
 
     def __init__(self, convention: Convention, result: str, all_values: bool) -> None:
-        if not convention.is_compiled:  # Compiling it here would freeze its side effects, unseen.
-            raise TypeError(
-                "a Recorder with values watches a step from jax.jit, jg.jit or eqx.filter_jit, "
-                f"not a {type(convention.fn).__name__}: jit the whole step (with Flax NNX, "
-                "through nnx.split and nnx.merge), or record without values"
-            )
         self._convention, self._result, self._all_values = convention, result, all_values
         self._jits: dict[_Skeleton, Callable[..., Any]] = {}
 
@@ -100,14 +94,17 @@ class MeasuredStep:
         return self._jits[skeleton]
 
     def _marked_step(self, skeleton: _Skeleton, *arrays: Any) -> tuple[list[Any], _Skeleton]:
+        result = self._call_marked(*skeleton.filled(arrays))
+        return _split(result, lambda leaf_type: issubclass(leaf_type, ARRAYS))
+
+    def _call_marked(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         fn = self._convention.fn
-        args, kwargs = skeleton.filled(arrays)
         if self._all_values:
             for name, argument in named_arguments(fn, args, kwargs):
                 _mark_values(named_leaves(argument, name))
         result = fn(*args, **kwargs)
         self._mark_result(result)
-        return _split(result, lambda leaf_type: issubclass(leaf_type, ARRAYS))
+        return result
 
     def _mark_result(self, result: Any) -> None:
         leaves = named_leaves(result, self._result, lambda x: isinstance(x, gradients.GuardState))
@@ -117,6 +114,45 @@ class MeasuredStep:
                 markers.mark(status.loss_scale.max(), Measured(Column(path, Role.LOSS_SCALE)))
                 markers.mark(status.skipped, Measured(Column(path, Role.SKIPPED)))
         _mark_values([(path, x) for path, x in leaves if self._all_values or _is_float_scalar(x)])
+
+
+class EagerStep(MeasuredStep):
+    """Runs a plain function operation by operation. Compiling it would freeze its side effects."""
+
+    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Measurements]:
+        met: list[tuple[Any, markers.Tag, str]] = []
+
+        def receive(x: Any, tag: markers.Tag, phase: str) -> None:
+            is_repeat = phase == "value" and is_recomputing()
+            if isinstance(tag, Measured | markers.Gradient) and not is_repeat:
+                if not isinstance(x, ARRAYS + NUMBERS):  # It is being compiled after all.
+                    raise TypeError(
+                        "values inside shard_map or pmap cannot be recorded from a plain function: "
+                        "jit the whole step, and watch that"
+                    )
+                met.append((x, tag, phase))
+
+        outer = markers.on_marker.set(receive)
+        try:
+            with markers.listening(Measured, markers.Gradient), jax.disable_jit():
+                result = self._call_marked(args, kwargs)
+        finally:
+            markers.on_marker.reset(outer)
+        return result, _measure_afterwards(met)
+
+
+def _measure_afterwards(met: Sequence[tuple[Any, markers.Tag, str]]) -> Measurements:
+    """Harvest a program of nothing but these markers, so that they get a jitted step's columns."""
+    arrays = {id(x): x for x, _, _ in met}
+
+    def only_markers(*inputs: Any) -> None:
+        traced = dict(zip(arrays, inputs, strict=True))
+        for x, tag, phase in met:
+            markers.marker_p.bind(traced[id(x)], tag=tag, phase=phase, mapped=((),))
+
+    body = Body.of(jax.make_jaxpr(only_markers)(*arrays.values()))
+    _, columns, rows = harvest(body, list(arrays.values()))
+    return Measurements(rows, tuple(columns))
 
 
 def _is_float_scalar(x: Any) -> bool:

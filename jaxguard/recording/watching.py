@@ -7,24 +7,29 @@ compiles or its dispatch cache grows, and a steady step pays nothing for each le
 import collections
 import contextvars
 import dataclasses
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 
 from jaxguard._core import markers, versions_recording as versions
-from jaxguard._core.errors import TensorConflictError
+from jaxguard._core.errors import GuardWarning, TensorConflictError
 from jaxguard._core.meta import TensorMeta
 from jaxguard._core.paths import named_leaves
 from jaxguard._core.source import caller_source
 from jaxguard.recording.journal import Journal
-from jaxguard.recording.measured_step import MeasuredStep
+from jaxguard.recording.measured_step import EagerStep, MeasuredStep
 from jaxguard.recording.observing import ARRAYS, Site, received_meta, sightings
 from jaxguard.recording.records import Recompile, Step
 from jaxguard.recording.signatures import Convention, Signature, explain
 
 _MOST_SIGNATURES = 16
 _MOST_CAUSES = 100
+_RUNS_EAGERLY = (
+    "{} is not from jax.jit, jg.jit or eqx.filter_jit, so to record its values it runs operation "
+    "by operation, any jit inside it too. That is slow: jit the whole step, and watch that"
+)
 
 
 @dataclasses.dataclass
@@ -66,7 +71,10 @@ class Watcher:
     ) -> None:
         self._convention = Convention(fn)
         self._name, self._result, self._journal = name, result, journal
-        self._measured = MeasuredStep(self._convention, result, values == "all") if values else None
+        measured = MeasuredStep if self._convention.is_compiled else EagerStep
+        self._measured = measured(self._convention, result, values == "all") if values else None
+        if isinstance(self._measured, EagerStep):
+            warnings.warn(_RUNS_EAGERLY.format(name), GuardWarning, stacklevel=3)
         self._signatures: collections.deque[Signature] = collections.deque(maxlen=_MOST_SIGNATURES)
         self._outlines: dict[str, Any] = {}
         self._cache_key = object()  # Not `self`, which JAX's caches would keep alive.
@@ -135,6 +143,8 @@ class Watcher:
 
     def _explain_compilation(self, call: _Call, signature: Signature) -> None:
         causes, expected = explain(signature, self._signatures, self._journal.header.may_vary)
+        if not causes and isinstance(self._measured, EagerStep):
+            return  # Only an operation that had not run before, as in another branch.
         seconds = sum(end - start for start, end in call.spans)
         kept, source = tuple(causes[:_MOST_CAUSES]), caller_source()
         self._journal.add(Recompile(call.step, self._name, seconds, kept, expected, source))

@@ -5,6 +5,7 @@ import hypothesis.strategies as st
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import lax
 from jax.sharding import NamedSharding
@@ -197,8 +198,53 @@ def test_strict_settings_do_not_trip_over_the_statistics(setting):
     assert_describes(audit.values["h"], 2 * XS)
 
 
-def test_values_need_a_jitted_step_that_is_called_directly():
-    with pytest.raises(TypeError, match="jit the whole step"):
-        jg.Recorder(values=True).watch(layer)
+def watch_eagerly(recorder, fn):
+    with pytest.warns(jg.GuardWarning, match="jit the whole step"):
+        return recorder.watch(fn)
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_a_plain_function_has_the_values_of_a_jitted_one(name):
+    fn, recorder = jax.value_and_grad(DIFFERENTIABLE[name]), jg.Recorder(values=True)
+    watch_eagerly(recorder, fn)(jnp.asarray(XS))
+    audit = recorder.report().audit
+    assert_describes(audit.values["h"], 2 * XS)
+    assert_describes(audit.gradients["h"], np.cos(2 * XS))
+
+
+def test_a_plain_step_keeps_its_side_effects_and_is_audited():
+    tx, losses = jg.guard(optax.sgd(0.1), every=2), []
+
+    def step(params, state):
+        loss, grads = jax.value_and_grad(lambda p: jnp.sum(p["w"] ** 2))(params)
+        losses.append(float(loss))
+        return tx.apply(grads, state, params)
+
+    recorder, params = jg.Recorder(values=True), {"w": jnp.ones(3), "spare": jnp.ones(2)}
+    watched, state = watch_eagerly(recorder, step), tx.init(params)
+    for _ in range(3):
+        params, state = watched(params, state)
+    assert losses == pytest.approx([3, 3, 3 * 0.8**2])
+    report = recorder.report()
+    assert [(f.kind, f.path) for f in report.findings] == [("zero_gradient", "params['spare']")]
+
+
+def test_a_plain_function_does_not_lose_values_inside_shard_map():
+    mesh, spec = cpu_mesh(), jax.P("data")
+    mapped = jax.shard_map(lambda x: jg.observe(x, "x"), mesh=mesh, in_specs=spec, out_specs=spec)
+    with pytest.raises(TypeError, match="inside shard_map"):
+        watch_eagerly(jg.Recorder(values=True), mapped)(on(mesh, XS, "data"))
+
+
+def test_measuring_leaves_each_result_on_its_auto_sharding():
+    def step(w, x):
+        return jg.observe(2 * w, "w"), jg.observe(2 * x, "x")
+
+    mesh = cpu_mesh()
+    w, x = jg.Recorder(values=True).watch(jax.jit(step))(on(mesh, XS), on(mesh, XS, "data"))
+    assert (w.is_fully_replicated, x.is_fully_replicated) == (True, False)
+
+
+def test_a_step_that_records_values_is_called_directly():
     with pytest.raises(TypeError, match="watch it after jit"):
         jax.jit(jg.Recorder(values=True).watch(NAMED))(XS)
