@@ -71,8 +71,13 @@ def equation_source(eqn: "JaxprEqn", *enclosing: "JaxprEqn") -> Source | None:
 def caller_source() -> Source | None:
     """The innermost line of the user's code that is running now."""
     for frame, line in traceback.walk_stack(inspect.currentframe()):
-        if is_user_file(frame.f_code.co_filename):
-            return Source(frame.f_code.co_filename, line, frame.f_code.co_name)
+        code = frame.f_code
+        is_generated = (code.co_filename, code.co_name) == (
+            "<string>",
+            "__init__",
+        )  # A dataclass's.
+        if is_user_file(code.co_filename) and not is_generated:
+            return Source(code.co_filename, line, code.co_name)
     return None
 
 

@@ -1,12 +1,26 @@
-"""All that jaxguard knows of the differences between JAX's versions."""
+"""All that jaxguard knows of JAX's internals, and of the differences between its versions."""
 
+import contextlib
 import functools
+import inspect
+import itertools
+import re
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from types import FrameType
 from typing import Any, TypeAlias
 
 import jax
-from jax.extend.core import JaxprEqn
+import numpy as np
+from jax import export
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, find_top_trace
 
+from jaxguard._core.meta import Size
 from jaxguard._core.paths import named_arguments
+from jaxguard._core.source import equation_frames, is_jax_file, is_user_file
 
 Named: TypeAlias = list[tuple[str, Any]]
 
@@ -59,8 +73,11 @@ JACOBIAN_FRAMES = frozenset({"jacfun"})
 # Equinox computes this layer's table while it traces.
 TABULATING_CALLERS = ("RotaryPositionalEmbedding.",)
 # Flax casts to the promoted type, so what looks explicit to JAX is a promotion to its user.
-PROMOTING_CALLERS = ("promote_dtype", "promote_dtype.<locals>.<listcomp>")
-PROMOTING_CALLERS += ("promote_dtype.<locals>.<genexpr>",)
+PROMOTING_CALLERS = (
+    "promote_dtype",
+    "promote_dtype.<locals>.<listcomp>",
+    "promote_dtype.<locals>.<genexpr>",
+)
 
 
 def unpack_filter_jit(fn: Any, args: Any, result: Any) -> tuple[Any, Named, Named] | None:
@@ -97,3 +114,170 @@ def jit_name(fn: Any) -> str:
     while not hasattr(fn, "__name__") and isinstance(fn, functools.partial):
         fn = fn.func
     return str(getattr(fn, "__name__", "<unnamed function>"))
+
+
+# What `jax.monitoring` calls the three stages of making a program.
+TRACE_EVENT = "/jax/core/compile/jaxpr_trace_duration"
+LOWERING_EVENT = "/jax/core/compile/jaxpr_to_mlir_module_duration"
+COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
+
+
+def dispatch_cache_size(fn: Any) -> int | None:
+    """How many kinds of call a `jax.jit` or `equinox.filter_jit` has had; `None` for others."""
+    jitted = fn._cached if is_filter_jit(fn) else fn
+    return jitted._cache_size() if hasattr(type(jitted), "_cache_size") else None
+
+
+def is_recomputing() -> bool:
+    """Whether the operation that is running repeats a forward one for `jax.checkpoint`."""
+    return RECOMPUTED in str(source_info_util.current_name_stack())
+
+
+_RULE_CALLERS = frozenset({"_flatten_jvp", "_flatten_fwd", "_flatten_bwd"})
+_INCONCLUSIVE = re.compile(r"comparison '([^']+)' ([<>]=?) '([^']+)' is inconclusive")
+_NEEDS_A_NUMBER = re.compile(
+    r"_DimExpr|requires a constant|non-constant|non-integer pow|(?i:polymorphi)"
+)
+_SIZE_CLASS: Any = type(export.symbolic_shape("n")[0])
+_size_class_lock = threading.RLock()
+
+
+def running_derivative_rule() -> str | None:
+    """The name of the `custom_jvp` or `custom_vjp` rule that is running now, if one is."""
+    rule = None
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if not is_jax_file(frame.f_code.co_filename):
+            rule = frame.f_code.co_name
+        elif frame.f_code.co_name in _RULE_CALLERS:
+            return rule
+    return None
+
+
+def outermost_trace() -> object | None:
+    """An object that lives as long as the outermost running transformation. `None` if eager."""
+    outermost, trace = None, find_top_trace(None)
+    while trace is not None and type(trace).__name__ != "EvalTrace":
+        outermost, trace = trace, getattr(trace, "parent_trace", None)
+    return outermost
+
+
+def is_backward(eqn: JaxprEqn) -> bool:
+    """Whether transposition made `eqn`. The equations nested in it may not say so."""
+    return "transpose(" in str(eqn.source_info.name_stack)
+
+
+def padded_result_axis(eqn: JaxprEqn) -> tuple[int, bool] | None:
+    """Where `nonzero(size=)` or `compress(size=)` makes its padding, and if it is filled yet.
+
+    `unique`, `argwhere`, `extract` and the set operations all index with one of those two.
+    """
+    name, params = eqn.primitive.name, eqn.params
+    if name == "scatter-add" and _is_made_by(eqn, "nonzero"):  # 0.10
+        return params["dimension_numbers"].scatter_dims_to_operand_dims[0], False
+    if name == "call_hi_primitive" and type(params["_prim"]).__name__ == "Nonzero":
+        return -1, len(eqn.invars) > 1
+    if name == "jit" and params["name"] == "argsort" and _is_made_by(eqn, "compress"):
+        return -1, True
+    return None
+
+
+def _is_made_by(eqn: JaxprEqn, function: str) -> bool:
+    frames = equation_frames(eqn)
+    return any(code.co_name == function and is_jax_file(code.co_filename) for code, _ in frames)
+
+
+def inconclusive_comparison(error: BaseException) -> tuple[str, str, str] | None:
+    """The sides and the relation of the inequality that JAX could not decide, if that is why."""
+    found = _INCONCLUSIVE.search(f"{error} {error.__cause__}")
+    return (found[1], found[2], found[3]) if found else None
+
+
+def needs_a_number(error: BaseException) -> bool:
+    """Whether a symbolic size was used where only an integer will do."""
+    return bool(_NEEDS_A_NUMBER.search(str(error).partition("\n")[0]))
+
+
+def failure_frames(error: BaseException) -> list[tuple[FrameType, int]]:
+    """The frames and lines of `error`, innermost last.
+
+    When a derivative rule fails, those that made the differentiated operation count as innermost.
+    """
+    frames = list(traceback.walk_tb(error.__traceback__))
+    cause = error.__cause__
+    if cause and type(cause).__name__ == "JaxStackTraceBeforeTransformation":
+        return frames + list(traceback.walk_tb(cause.__traceback__))
+    return frames + failure_frames(cause) if cause else frames
+
+
+def transformed_equations(error: BaseException) -> list[JaxprEqn]:
+    """The equations that JAX was transforming when it raised `error`, outermost first."""
+    equations = [frame.f_locals.get("eqn") for frame in _library_frames(error)]
+    return [eqn for eqn in reversed(equations) if isinstance(eqn, JaxprEqn)]
+
+
+def einsum_label_sizes(error: BaseException) -> list[list[Size]]:
+    """The sizes under each label, if an `einsum` refused some. It plans with 8 for any symbol."""
+    planners = (f for f in _library_frames(error) if f.f_code.co_name == "_einsum_contract_path")
+    if "Size of label" not in str(error) or not (planner := next(planners, None)):
+        return []
+    subscripts, *operands = planner.f_locals["operands"]
+    terms = str(subscripts).replace(" ", "").partition("->")[0].split(",")
+    sizes: dict[object, list[Size]] = {}
+    for term, operand in zip(terms, operands, strict=False):
+        before, _, after = term.partition("...")
+        unnamed = range(len(before + after) - np.ndim(operand), 0)
+        for label, size in zip([*before, *unnamed, *after], np.shape(operand), strict=False):
+            sizes.setdefault(label, []).append(size)
+    return list(sizes.values())
+
+
+def _library_frames(error: BaseException) -> Iterator[FrameType]:
+    """Those between `error` and the user's code, innermost first. JAX hides many of them."""
+    *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
+    frames = (frame for frame, _ in traceback.walk_stack(innermost))
+    return itertools.takewhile(lambda frame: not is_user_file(frame.f_code.co_filename), frames)
+
+
+@contextlib.contextmanager
+def overhearing_sizes(
+    on_unequal: Callable[[Size, Any, FrameType], None], on_hash: Callable[[Size, FrameType], None]
+) -> Iterator[None]:
+    """Report each `==` on a symbolic size that gives False, and each `hash`, with its caller.
+
+    JAX answers False to an equality that it cannot prove, and offers no way to learn that it did.
+    So the methods of its private class are wrapped meanwhile. Their results stay as they are.
+    """
+
+    def equal(size: Size, other: Any) -> bool:
+        result: bool = plain["__eq__"](size, other)
+        caller = sys._getframe(1)
+        # A `__new__` is JAX interning a type: those are collisions in its hash table.
+        if not result and caller.f_code.co_name != "__new__":
+            is_negated = caller.f_code is _SIZE_CLASS.__ne__.__code__
+            on_unequal(size, other, sys._getframe(2) if is_negated else caller)
+        return result
+
+    def is_true(size: Size) -> bool:
+        on_unequal(size, 0, sys._getframe(1))
+        return True
+
+    def hashed(size: Size) -> Any:
+        on_hash(size, sys._getframe(1))
+        return plain["__hash__"](size)
+
+    wrapped = {"__eq__": equal, "__bool__": is_true, "__hash__": hashed}
+    with _size_class_lock:
+        plain: dict[str, Any] = {name: vars(_SIZE_CLASS).get(name) for name in wrapped}
+        try:
+            _set_methods(wrapped)
+            yield
+        finally:
+            _set_methods(plain)
+
+
+def _set_methods(methods: Mapping[str, object]) -> None:
+    for name, method in methods.items():
+        if method is None:
+            delattr(_SIZE_CLASS, name)
+        else:
+            setattr(_SIZE_CLASS, name, method)

@@ -52,9 +52,10 @@ class Settings:
 
     def report(self, program: Program, contracts: Any) -> Report:
         """Everything that is wrong with `program`, the gravest first."""
-        body, ignored = program.trace.body, self.ignored | silencing.configured_kinds(Path.cwd())
-        findings = [*contracts.findings(body, program.trace.declared), *run_rules(program, ignored)]
-        findings += target_findings(body, self.target, program.trace) if self.target else []
+        traced, ignored = program.trace, self.ignored | silencing.configured_kinds(Path.cwd())
+        findings = contracts.findings(traced.body, traced.declared, traced.input_paths)
+        findings += run_rules(program, ignored)
+        findings += target_findings(traced.body, self.target, traced) if self.target else []
         kept = [f for f in findings if f.kind not in ignored and not silencing.is_silenced(f)]
         return Report(sorted(kept, key=lambda finding: list(Severity).index(finding.severity)))
 

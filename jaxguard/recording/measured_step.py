@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxguard import gradients
 from jaxguard._core import markers
 from jaxguard._core.paths import named_arguments, named_leaves
-from jaxguard._core.versions_recording import dispatch_cache_size, is_recomputing
+from jaxguard._core.versions import dispatch_cache_size, is_recomputing
 from jaxguard._core.walker import Body
 from jaxguard.recording.harvest import harvest, specified
 from jaxguard.recording.observing import ARRAYS, NUMBERS, Measured

@@ -9,8 +9,7 @@ import jax
 
 from jaxguard._core.meta import TensorMeta
 from jaxguard._core.paths import leaf_path, named_arguments, named_leaves
-from jaxguard._core.versions import is_filter_jit, static_arguments
-from jaxguard._core.versions_recording import dispatch_cache_size
+from jaxguard._core.versions import dispatch_cache_size, is_filter_jit, static_arguments
 from jaxguard.recording.conflicts import shapes_agree, varying_axes
 from jaxguard.recording.observing import ARRAYS, NUMBERS, received_meta
 from jaxguard.recording.placements import placement_of

@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 
-from jaxguard._core import markers, versions_recording as versions
+from jaxguard._core import markers, versions
 from jaxguard._core.errors import GuardWarning, TensorConflictError
 from jaxguard._core.meta import TensorMeta
 from jaxguard._core.paths import named_leaves

@@ -15,7 +15,7 @@ from jaxguard._core.sizes import expression
 from jaxguard._core.source import equation_source, is_jax_file
 from jaxguard._core.spec import size_names, with_sizes
 from jaxguard._core.tracing import Trace, trace
-from jaxguard._core.versions_shapes import (
+from jaxguard._core.versions import (
     einsum_label_sizes,
     failure_frames,
     inconclusive_comparison,

@@ -15,7 +15,7 @@ from jaxguard._core.kinds import ShapeGuardKind
 from jaxguard._core.meta import Size, TensorMeta, UpperBound
 from jaxguard._core.paths import leaf_path
 from jaxguard._core.source import caller_source
-from jaxguard._core.versions_shapes import running_derivative_rule
+from jaxguard._core.versions import running_derivative_rule
 from jaxguard.shapes.findings import KeyFinding, ShapeFinding
 from jaxguard.shapes.padding import Bounded, Exact, names_a_mask
 from jaxguard.shapes.session import current_session

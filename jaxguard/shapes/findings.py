@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Hashable
 
 from jaxguard._core.findings import Finding, Source
-from jaxguard._core.versions_shapes import running_derivative_rule
+from jaxguard._core.versions import running_derivative_rule
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

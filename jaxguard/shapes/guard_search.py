@@ -12,7 +12,7 @@ from jaxguard._core.findings import Source
 from jaxguard._core.kinds import ShapeGuardKind
 from jaxguard._core.sizes import expression
 from jaxguard._core.tracing import Trace
-from jaxguard._core.versions_shapes import needs_a_number
+from jaxguard._core.versions import needs_a_number
 from jaxguard.shapes.assumptions import Assumptions
 from jaxguard.shapes.attempts import Call, Stuck, Traced, attempt, is_own_check
 from jaxguard.shapes.conditions import Condition, witness

@@ -15,7 +15,7 @@ from jaxguard._core.kinds import ShapeGuardKind
 from jaxguard._core.markers import marker_p
 from jaxguard._core.meta import TensorMeta, UpperBound
 from jaxguard._core.source import equation_source
-from jaxguard._core.versions_shapes import is_backward, padded_result_axis
+from jaxguard._core.versions import is_backward, padded_result_axis
 from jaxguard._core.walker import Body, Scan, control_of, walk
 from jaxguard.shapes import totals
 from jaxguard.shapes.axis_rules import result_axes, shape_of

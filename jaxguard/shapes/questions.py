@@ -13,7 +13,7 @@ import numpy as np
 from jaxguard._core.findings import Source
 from jaxguard._core.meta import Size
 from jaxguard._core.source import is_user_file
-from jaxguard._core.versions_shapes import overhearing_sizes
+from jaxguard._core.versions import overhearing_sizes
 from jaxguard.shapes.assumptions import Assumptions
 from jaxguard.shapes.conditions import Condition
 
