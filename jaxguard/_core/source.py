@@ -72,11 +72,8 @@ def caller_source() -> Source | None:
     """The innermost line of the user's code that is running now."""
     for frame, line in traceback.walk_stack(inspect.currentframe()):
         code = frame.f_code
-        is_generated = (code.co_filename, code.co_name) == (
-            "<string>",
-            "__init__",
-        )  # A dataclass's.
-        if is_user_file(code.co_filename) and not is_generated:
+        is_dataclass_init = (code.co_filename, code.co_name) == ("<string>", "__init__")
+        if is_user_file(code.co_filename) and not is_dataclass_init:
             return Source(code.co_filename, line, code.co_name)
     return None
 

@@ -91,7 +91,7 @@ def stored_size(extent: Extent) -> Size | None:
 
 def size_names(extents: Iterable[Extent]) -> tuple[str, ...]:
     """The names in these extents, in the order of their first use."""
-    sizes = filter(export.is_symbolic_dim, map(stored_size, extents))
+    sizes = [x for x in map(stored_size, extents) if x is not None and export.is_symbolic_dim(x)]
     return tuple(dict.fromkeys(name for size in sizes for name in expression(str(size)).names))
 
 
@@ -163,7 +163,7 @@ def spec_mismatches(named: Sequence[tuple[str, TensorMeta, TensorMeta]]) -> list
 
 
 def match_shapes(
-    shapes: Iterable[tuple[str, Sequence[Extent | str], Sequence[int]]], ranges: Sequence[Range]
+    shapes: Iterable[tuple[str, Sequence[Extent | str], Sequence[Size]]], ranges: Sequence[Range]
 ) -> tuple[dict[str, int], list[tuple[str, str]]]:
     """Takes `(path, declared, actual)`; gives the value of each name, and `(path, reason)`."""
     bindings: Bindings[tuple[str, int]] = Bindings(lowest=1)

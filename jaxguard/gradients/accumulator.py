@@ -30,8 +30,10 @@ from jaxguard.gradients.placement import in_places_of, placed_like
 from jaxguard.gradients.scalars import (
     accumulation_error,
     checked_scalar,
+    in_next_unit,
     require_weight,
     screened_weight,
+    weight_unit,
 )
 from jaxguard.gradients.validation import Gradients, validated
 
@@ -68,7 +70,7 @@ class Accumulator:
     (5.0, 2, 4.0)
 
     Attributes:
-        sums: The weighted sums, still multiplied by `loss_scale`.
+        sums: The weighted sums, times `loss_scale`, and over the total weight while it is below 1.
         microbatches: How many were added, those of weight 0 included.
         weight_parts: Two floats whose sum is the total weight, exact for integers up to 2^48.
         present: For each leaf of `sums`, whether any microbatch had a gradient for it.
@@ -131,7 +133,7 @@ class Accumulator:
             raise accumulation_error(
                 AccumulationKind.EMPTY_WEIGHT, "the window has no weight", remedy
             )
-        divisor = jnp.where((total == 0) | (reduction == "sum"), 1, total)
+        divisor = jnp.where((total == 0) | (reduction == "sum"), 1, total) / weight_unit(total)
         leaves, treedef = jax.tree.flatten(self.sums)
         means = _divided(leaves, self.loss_scale, divisor)
         present = [True] * len(leaves) if is_traced(self.present) else np.asarray(self.present)
@@ -215,12 +217,14 @@ def _added(
     total, lost = exact.add(window.weight_parts, jnp.where(invalid, 0, parts))
     overflow = ~invalid & (lost | (window.microbatches == _MOST_MICROBATCHES))
     taken = ~invalid & ~overflow
+    keep, per_unit = in_next_unit(window.weight_parts.sum(), jnp.where(taken, weight, 0))
 
     def plus(total: jax.Array, x: Any) -> jax.Array:
+        total = times(total, keep)
         if x is None:
             return total
         term = jnp.where(taken & (weight > 0), jnp.asarray(x, total.dtype), 0)
-        return total + (times(term, weight) if is_mean else term)
+        return total + times(term, weight * per_unit if is_mean else per_unit)
 
     sums, treedef = jax.tree.flatten(window.sums)
     refusals = (

@@ -197,7 +197,7 @@ class _Guard:
         if mode.adds:
             requirements.require_weight_as_set(self.settings, weight)
             requirements.require_own_gradients(self.settings, gradients)
-            gradients = gradients.marked()
+            gradients = gradients.marked(params)
         if self.settings.accumulates:
             refuse_objectives(extra)
         params = trainable(_without_settings(params, gradients))

@@ -27,16 +27,15 @@ def check_gradients() -> optax.GradientTransformationExtraArgs:
     ...     print(error.message)
     the gradient of params['w'] has shape (3,), not (3, 1)
     """
-    link = _link(Gradients.marked)
 
-    def update(updates: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
-        result = link.update(updates, state, params, **extra)
+    def update(updates: PyTree, state: Any, params: PyTree = None, **_: Any) -> tuple[PyTree, Any]:
+        updates = validated(updates, params).marked(params).tree()
         if params is None:
             advice = "check_gradients could check only dtypes: call update(grads, state, params)"
             warnings.warn(advice, GuardWarning, stacklevel=2)
-        return result
+        return updates, state
 
-    return optax.GradientTransformationExtraArgs(link.init, update)
+    return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
 
 
 def cast(dtype: DTypeLike) -> optax.GradientTransformationExtraArgs:

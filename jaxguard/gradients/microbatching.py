@@ -14,7 +14,13 @@ from jaxguard.gradients.batches import Batch, stacked
 from jaxguard.gradients.differentiation import loss_scale_of, map_gradients, scaled_value_and_grad
 from jaxguard.gradients.frameworks import local_copy, mutable_state, set_mutable_state
 from jaxguard.gradients.leaves import Keys, PyTree, is_inexact, is_overwritten, times, to_work_dtype
-from jaxguard.gradients.scalars import require_weight, screened_weight, weighted
+from jaxguard.gradients.scalars import (
+    in_next_unit,
+    require_weight,
+    screened_weight,
+    weight_unit,
+    weighted,
+)
 
 
 def microbatched(
@@ -70,14 +76,14 @@ def microbatched(
             require_weight(count)
             share, invalid = screened_weight(count, jax.dtypes.result_type(float))
             share = jnp.where(invalid, jnp.nan, share)
-            grads = map_gradients(lambda x: weighted(x, share), grads)
             return grads, mutable_state(model), (share, loss, values)
 
         sums, held, groups = _summed(one, mutable_state(params), batch, min(size, len(batch)))
         set_mutable_state(params, held)
         shares, losses = (jnp.concatenate([group[i] for group in groups]) for i in (0, 1))
         reciprocal = 1 / jnp.where(shares.sum() == 0, 1, shares.sum())
-        factor = reciprocal if scale is None else times(reciprocal, 1 / scale)
+        factor = reciprocal * weight_unit(shares.sum())
+        factor = factor if scale is None else times(factor, 1 / scale)
         grads = map_gradients(lambda x: times(x, factor), sums)
         loss = _mean(losses, shares * reciprocal)
         if not has_aux:
@@ -103,20 +109,24 @@ def _summed(one: Callable[..., Any], held: PyTree, batch: Batch, size: int) -> t
         # Flax's fp8 statistics are running maxima.
         return jnp.maximum(total, x) if is_overwritten(keys) else total + x
 
-    def turn(carry: tuple[PyTree, PyTree], inputs: Any) -> tuple[tuple[PyTree, PyTree], Any]:
-        sums, held = carry
-        grads, held, others = one(held, *inputs)
-        return (jax.tree.map_with_path(add, sums, grads), held), others
+    def turn(carry: tuple[PyTree, ...], inputs: Any) -> tuple[tuple[PyTree, ...], Any]:
+        sums, held, total = carry
+        grads, held, (share, *others) = one(held, *inputs)
+        keep, per_unit = in_next_unit(total, share)
+        sums = map_gradients(lambda x: times(x, keep), sums)
+        grads = map_gradients(lambda x: weighted(x, share * per_unit), grads)
+        return (jax.tree.map_with_path(add, sums, grads), held, total + share), (share, *others)
 
     inputs = [stacked(x, 0, full, size) for x in batch.rows], jnp.arange(full)
     first = jax.tree.map(lambda x: x[0], inputs)
-    zeros = jax.tree.map(_zeros_of, jax.eval_shape(one, held, *first)[0])
-    carry, others = lax.scan(turn, (zeros, held), inputs)
+    grads, _, (share, *_) = jax.eval_shape(one, held, *first)
+    zeros, no_weight = jax.tree.map(_zeros_of, (grads, share))
+    carry, others = lax.scan(turn, (zeros, held, no_weight), inputs)
     if not rest:
-        return *carry, [others]
+        return *carry[:2], [others]
     rows = [stacked(x, full * size, 1, rest)[0] for x in batch.rows]
     carry, last = turn(carry, (rows, jnp.asarray(full, inputs[1].dtype)))
-    return *carry, [others, jax.tree.map(lambda x: x[None], last)]
+    return *carry[:2], [others, jax.tree.map(lambda x: x[None], last)]
 
 
 def _zeros_of(struct: jax.ShapeDtypeStruct) -> Any:

@@ -68,6 +68,20 @@ def weighted(x: jax.Array, weight: jax.Array) -> jax.Array:
     return jnp.where(weight != 0, x, 0) * weight.astype(x.dtype)
 
 
+def weight_unit(total: jax.Array) -> jax.Array:
+    """What weights are measured in while they add up to `total`: 1, or a smaller total itself.
+
+    A weight of 1e-30 would otherwise flush a gradient of 1e-10 to zero.
+    """
+    return lax.stop_gradient(jnp.where((total > 0) & (total < 1), total, 1))
+
+
+def in_next_unit(total: jax.Array, added: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """When the weight `total` grows by `added`: the factors for the sums, and for new weights."""
+    unit = weight_unit(total + added)
+    return jnp.where(total > 0, weight_unit(total) / unit, 1), 1 / unit
+
+
 def accumulation_error(
     kind: AccumulationKind, message: str, remedy: str
 ) -> WeightedAccumulationError:

@@ -11,9 +11,9 @@ from jax import lax
 
 from jaxguard.gradients.closing import Totals, Verdict, judge, recorded, undecided
 from jaxguard.gradients.inner import InnerCall, Optimized
-from jaxguard.gradients.leaves import PyTree, work_dtype
+from jaxguard.gradients.leaves import PyTree, times, work_dtype
 from jaxguard.gradients.placement import made_varying
-from jaxguard.gradients.scalars import screened_weight, weighted
+from jaxguard.gradients.scalars import in_next_unit, screened_weight, weight_unit, weighted
 from jaxguard.gradients.settings import Settings
 from jaxguard.gradients.state import GuardState, Outcome, WindowState
 
@@ -96,10 +96,11 @@ def _close_if_due(
     if settings.axis_names:
         nothing = [_zeros(settings, x) for x in params]
         sums = lax.cond(due, lambda: [_over_devices(settings, x[0]) for x in sums], lambda: nothing)
+    divisor = window.window_weight / weight_unit(window.window_weight)
     totals = Totals(
         sums=sums,
-        divisor=window.window_weight,
-        value=window.window_value / window.window_weight if has_value else None,
+        divisor=divisor,
+        value=window.window_value / divisor if has_value else None,
         # A constant where it is known, so that leaves of one shape share their kernels.
         present=[now or window.window_leaves[index] for index, now in enumerate(present)],
         stranded=window.window_leaves & _flags([not (now or mode.applies) for now in present]),
@@ -159,8 +160,11 @@ def _single(
     def total(x: jax.Array) -> jax.Array:
         return _over_devices(settings, weighted(x, weight)) if settings.axis_names else x
 
-    # On one device the gradient is its own mean, and the weight only says whether it counts.
-    divisor = _over_devices(settings, weight) if settings.axis_names else jnp.sign(weight)
+    if settings.axis_names:
+        divisor = _over_devices(settings, weight)
+        weight, divisor = weight / weight_unit(divisor), divisor / weight_unit(divisor)
+    else:  # The gradient is its own mean, and the weight only says whether it counts.
+        divisor = jnp.sign(weight)
     pairs = zip(gradients, params, strict=True)
     return Totals(
         sums=[_zeros(settings, parameter) if x is None else total(x) for x, parameter in pairs],
@@ -179,10 +183,14 @@ def _added(
     value: jax.Array | None,
 ) -> WindowState:
     is_open = window.window_microbatches > 0
+    before, added = jnp.where(is_open, window.window_weight, 0), _over_devices(settings, weight)
+    keep, per_unit = in_next_unit(before, added)
+    weight *= per_unit
 
     def plus(total: jax.Array, x: jax.Array | None) -> jax.Array:
         # Stale sums are dropped here, as they are read, which saves a pass to clear them.
         kept = jnp.where(is_open, total, 0)
+        kept = times(kept, keep) if settings.weighted else kept
         return kept if x is None else kept + x.reshape(total.shape)
 
     def term(x: jax.Array | None) -> jax.Array | None:
@@ -194,7 +202,7 @@ def _added(
     return WindowState(
         window_sums=jax.tree.unflatten(treedef, map(plus, sums, map(term, gradients))),
         window_microbatches=window.window_microbatches + 1,
-        window_weight=plus(window.window_weight, _over_devices(settings, weight)),
+        window_weight=before + added,
         window_value=plus(window.window_value, value),
         window_leaves=(is_open & window.window_leaves) | present,
     )

@@ -23,6 +23,7 @@ from jaxguard.gradients.leaves import (
     is_inexact,
     is_overwritten,
     is_quantized_container,
+    trainable,
 )
 
 
@@ -60,12 +61,12 @@ class Gradients:
     def map(self, fn: Callable[[Any], Any]) -> "Gradients":
         return self.replace({keys: fn(x) for keys, x in self.proper().items()})
 
-    def marked(self) -> "Gradients":
-        """Show the gradients to a recorder, if one is watching."""
+    def marked(self, params: PyTree) -> "Gradients":
+        """Show a recorder, if one is watching, the gradients and the arrays that have none."""
         if not markers.is_listening(markers.Gradient):
             return self
-        for keys, x in self.leaves.items():
-            if is_absent(x):
+        for keys, x in jax.tree.leaves_with_path(trainable(params)):
+            if self.get(keys) is None and type(x) is not float:
                 markers.mark(jnp.zeros(()), markers.Gradient(_path(keys), absent=True))
         return self.replace(
             {k: markers.mark(x, markers.Gradient(_path(k))) for k, x in self.proper().items()}

@@ -314,3 +314,20 @@ def test_apply_lands_on_the_rounded_master_after_a_long_step():
 def test_true_is_no_number(setting):
     with pytest.raises(jg.GradientTransformError, match="is True"):
         jg.guard(optax.sgd(1.0), **{setting: True})
+
+
+@pytest.mark.parametrize(
+    "weights", [[1e-30, 3e-30, 0], [0, 1e-37, 1e-37], [0.25, 0.5, 2], [1e-30, 1e-3, 1], [5, 0.1, 0]]
+)
+def test_small_weights_flush_no_gradient(weights):
+    grads, weights = np.float32([1e-10, 5e-10, 2e-10]), np.float32(weights)
+    mean = np.average(np.float64(grads), weights=np.float64(weights))
+    tx, window = jg.guard(optax.sgd(1.0), every=3, weighted=True), jg.Accumulator(0.0)
+    params, state = 0.0, tx.init(0.0)
+    for grad, weight in zip(grads, weights, strict=True):
+        params, state = tx.apply(grad, state, params, weight=weight)
+        window = window.add(grad, weight)
+    fn = jg.microbatched(lambda w, x, _: w * x[0], size=1, weight=lambda _, weight: weight[0])
+    results = [-params, window.finish().grads, jax.jit(fn)(0.0, grads, weights)[1]]
+    assert_close(results, [mean] * 3, atol=0)
+    assert_close(window.finish("sum").grads, mean * weights.sum(), atol=1e-37)

@@ -158,3 +158,12 @@ def test_memory_does_not_grow_with_the_steps(values, tmp_path):
         tracemalloc.stop()
     assert late - early < 20_000
     assert recorder.report().totals.steps == 4096
+
+
+def test_a_models_functions_and_settings_lack_no_gradient():
+    params, tx = {"w": X, "activation": jnp.tanh, "rate": 0.1}, jg.guard(optax.sgd(0.1))
+    recorder = jg.Recorder(values=True)
+    grads = dict.fromkeys(params)
+    state = tx.init(grads | {"w": X})
+    recorder.watch(jax.jit(lambda w: tx.update(grads | {"w": w}, state, params)))(X)
+    assert list(states(recorder.report().audit)) == ["present"]
