@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import optax
 
 import jaxguard as jg
-from benchmarks.bench_gradients import Run, assert_close, by_apply, by_update, clipped_adamw
 from benchmarks.timing import interleaved, print_ratios
+from benchmarks.updates import ADAMW, Run, assert_close, by_apply, by_update, clipped
 from examples import gpt2
 
 DISTILGPT2 = gpt2.Config(50257, 1024, 768, 12, 6, 1e-5, 50256)
@@ -19,26 +19,16 @@ EVERY, ROWS, LENGTH = 4, 2, 64
 PLAIN, GUARD = "MultiSteps(chain(clip, adamw)), float32 parameters", "guard, float32 parameters"
 
 
-def peak_gib(run, params):
-    """What XLA holds during a step: the donated parameters and state, and its temporaries."""
-
-    def size(tree):
-        return sum(x.nbytes for x in jax.tree.leaves(tree))
-
-    return (size(run.carry) + run.temporaries * size(params)) / 2**30
-
-
 def main():
-    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
     params = jax.device_put(gpt2.random_params(DISTILGPT2))
     tokens = jax.random.randint(jax.random.key(0), (ROWS, LENGTH + 1), 0, DISTILGPT2.vocab_size)
     mask = jnp.ones((ROWS, LENGTH), bool)
     batch = {"inputs": tokens[:, :-1], "targets": tokens[:, 1:], "mask": mask}
     gradient_of = jax.grad(functools.partial(gpt2.mean_loss, config=DISTILGPT2))
 
-    guarded = by_apply(jg.guard(optax.adamw(1e-3), every=EVERY, clip=1.0))
+    guarded = by_apply(jg.guard(ADAMW, every=EVERY, clip=1.0))
     rivals = {
-        PLAIN: (by_update(optax.MultiSteps(clipped_adamw(), EVERY)), params),
+        PLAIN: (by_update(optax.MultiSteps(clipped(ADAMW), EVERY)), params),
         GUARD: (guarded, params),
         "guard, bfloat16 parameters with masters": (guarded, optax.tree.cast(params, jnp.bfloat16)),
     }
@@ -46,11 +36,11 @@ def main():
         name: Run(*optimizer, start, gradient_of, batch, EVERY)
         for name, (optimizer, start) in rivals.items()
     }
-    assert_close(runs[GUARD]()[0], runs[PLAIN]()[0], params)
+    assert_close(runs[GUARD](), runs[PLAIN](), params)
     steps = {name: seconds / EVERY for name, seconds in interleaved(runs, rounds=3).items()}
     title = f"one step of {ROWS} x {LENGTH} tokens in bfloat16, averaged over a window of {EVERY}"
     print_ratios(title, steps, PLAIN)
-    print("  peak memory, GiB:", *(f"{peak_gib(runs[n], rivals[n][1]):.2f}" for n in runs))
+    print("  peak memory, GiB:", *(f"{run.peak_bytes / 2**30:.2f}" for run in runs.values()))
 
 
 if __name__ == "__main__":
