@@ -1,11 +1,9 @@
 """`jaxguard validate FILE`."""
 
 import argparse
-import sys
 from pathlib import Path
 
-from jaxguard._core.rendering import printable
-from jaxguard.cli.output import print_report
+from jaxguard.cli.output import complain, print_report
 from jaxguard.tosa import Target, validate
 
 
@@ -35,8 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         target = Target(profiles, extensions, arguments.level)
     except ValueError as error:
-        print(f"jaxguard: {printable(str(error))}", file=sys.stderr)
-        return 2
+        return complain(str(error))
     report = validate(arguments.file, target)
     print_report(report, as_json=arguments.json)
     return 0 if report.ok else 1

@@ -1,6 +1,8 @@
 """`jaxguard run` and `pytest --jaxguard`, on code that knows nothing of jaxguard."""
 
 import json
+import pickle
+import signal
 import subprocess
 import sys
 import textwrap
@@ -34,7 +36,12 @@ assert jax.device_count() == 3
 
 @pytest.fixture
 def run(tmp_path, capsys, monkeypatch):
+    """In this process, which the script takes over as it would its own."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", sys.argv[:])
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+    on_sigterm = signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     def run(text, *options, args=()):
         (script := tmp_path / "train.py").write_text(STEP + textwrap.dedent(text))
@@ -43,7 +50,8 @@ def run(tmp_path, capsys, monkeypatch):
         assert jax.jit is real
         return code, *capsys.readouterr()
 
-    return run
+    yield run
+    signal.signal(signal.SIGTERM, on_sigterm)
 
 
 def test_one_report_follows_the_scripts_output(run):
@@ -75,17 +83,50 @@ def test_a_targets_obstacles_are_reported_and_do_not_stop_the_script(run):
         ("sys.exit('no data')", 1, "no data"),
         ("1 / 0", 1, "ZeroDivisionError"),
         ("raise KeyboardInterrupt", 130, "interrupted"),
+        ("import signal; signal.raise_signal(signal.SIGTERM)", 143, ""),
     ],
 )
 def test_findings_outlive_the_scripts_end(run, ending, code, message):
     result, out, err = run(f"train(True); {ending}")
-    assert result == code and "outer_broadcast" in out and message in err and "runpy" not in err
+    assert result == code and "outer_broadcast" in out and message in err and "cli" not in err
 
 
-def test_a_script_that_jits_nothing_or_is_missing(run, capsys):
+def test_a_script_that_jits_nothing(run):
     code, out, _ = run("")
     assert code == 0 and "nothing was checked" in out
-    assert main(["run", "missing.py"]) == 2 and "missing.py" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("missing.py", "missing.py: No such file or directory"),
+        (".", ".: Is a directory"),
+        ("a.ipynb", "a.ipynb is a notebook: export it as a script, or use jg.jit in it"),
+        ("-m missing", "there is no module named missing"),
+        ("-m missing.train", "there is no module named missing.train"),
+        ("-m email", "there is no module named email.__main__"),
+    ],
+)
+def test_nothing_to_run(run, capsys, arguments, message):
+    assert main(["run", *arguments.split()]) == 2
+    assert capsys.readouterr() == ("", f"jaxguard: {message}\n")
+
+
+def test_a_module_runs_inside_its_package(run, tmp_path, capsys):
+    (package := tmp_path / "some_trainer").mkdir()
+    (package / "__init__.py").write_text(STEP)
+    (package / "__main__.py").write_text("from . import *; print(__name__, sys.argv[1:]); train(1)")
+    assert main(["run", "-m", "some_trainer", "-m", "x"]) == 1
+    out = capsys.readouterr().out
+    assert out.startswith("__main__ ['-m', 'x']\n") and "__init__.py:7 in loss" in out
+
+
+def test_what_outlives_the_last_line_can_still_pickle_the_scripts_classes(run):
+    run("class Checkpoint: pass")
+    assert (
+        type(pickle.loads(pickle.dumps(sys.modules["__main__"].Checkpoint()))).__module__
+        == "__main__"
+    )
 
 
 def test_jitting_again_in_a_loop_still_hits_the_cache(run):

@@ -45,7 +45,7 @@ def test_a_missing_file(tmp_path, capsys):
 def test_a_missing_extra(model, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "flatbuffers", None)
     assert main(["validate", model]) == 2
-    assert "'tosa' extra" in capsys.readouterr().err
+    assert "'tosa' extra: run `pip install \"flatbuffers>=" in capsys.readouterr().err
 
 
 def test_names_cannot_control_the_terminal(tmp_path, capsys):
