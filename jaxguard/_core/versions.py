@@ -155,10 +155,21 @@ def running_derivative_rule() -> str | None:
 
 def outermost_trace() -> object | None:
     """An object that lives as long as the outermost running transformation. `None` if eager."""
-    outermost, trace = None, find_top_trace(None)
+    return next(reversed(_running_traces()), None)
+
+
+def is_staging() -> bool:
+    """Whether operations go into a jaxpr, as under `jit`, instead of running."""
+    return any(type(trace).__name__ == "DynamicJaxprTrace" for trace in _running_traces())
+
+
+def _running_traces() -> list[object]:
+    traces: list[object] = []
+    trace = find_top_trace(None)
     while trace is not None and type(trace).__name__ != "EvalTrace":
-        outermost, trace = trace, getattr(trace, "parent_trace", None)
-    return outermost
+        traces.append(trace)
+        trace = getattr(trace, "parent_trace", None)
+    return traces
 
 
 def is_backward(eqn: JaxprEqn) -> bool:

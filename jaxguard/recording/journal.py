@@ -55,20 +55,20 @@ class Journal:
         """Record those that the device has finished, and leave the others for a later call."""
         if isinstance(measurements.rows, jax.core.Tracer):
             raise TypeError(
-                "a step that records values cannot be transformed: watch it after jit, grad or vmap"
+                "a step that records values cannot be transformed: watch it after grad or vmap"
             )
         measurements.rows.copy_to_host_async()
         with self.lock:
             waiting = self._in_flight
             waiting.append((step, measurements))
             while waiting and (len(waiting) > _MOST_IN_FLIGHT or waiting[0][1].are_ready):
-                self._add_values(*waiting.popleft())
+                self._add_oldest_values()
 
     def wait(self) -> None:
         """Record the values of every step so far."""
         with self.lock:
             while self._in_flight:
-                self._add_values(*self._in_flight.popleft())
+                self._add_oldest_values()
 
     def close(self) -> None:
         try:
@@ -77,12 +77,16 @@ class Journal:
             if self._writer:
                 self._writer.close()
 
-    def _add_values(self, step: int, measurements: Measurements) -> None:
-        new = len(self._numbers)
-        number = self._numbers.setdefault(measurements.columns, new)
-        if number == new:
+    def _add_oldest_values(self) -> None:
+        """In an order in which Ctrl-C neither loses the step nor spoils the file."""
+        step, measurements = self._in_flight[0]
+        data = np.asarray(measurements.rows, "<f4").tobytes()
+        if (number := self._numbers.get(measurements.columns)) is None:
+            number = len(self._numbers)
             self.add(Columns(number, measurements.columns))
-        self.add(Values(step, number, np.asarray(measurements.rows, "<f4").tobytes()))
+            self._numbers[measurements.columns] = number
+        self._in_flight.popleft()
+        self.add(Values(step, number, data))
 
     def _write(self, record: Record) -> None:
         if self._writer:

@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.layout import Format
 
 from jaxguard import gradients
 from jaxguard._core import markers
@@ -63,7 +64,7 @@ def _split(tree: Any, traces: Callable[[type], bool]) -> tuple[list[Any], _Skele
 
 
 class MeasuredStep:
-    """Calls a step through a `jax.jit` that donates and places what the step's own would."""
+    """Calls a step through a `jax.jit` that donates, places and compiles as the step's own."""
 
     def __init__(self, convention: Convention, result: str, all_values: bool) -> None:
         self._convention, self._result, self._all_values = convention, result, all_values
@@ -102,18 +103,12 @@ class MeasuredStep:
         if self._all_values:
             for name, argument in named_arguments(fn, args, kwargs):
                 _mark_values(named_leaves(argument, name))
+        before = _guards(named_leaves((args, kwargs), "", _is_guard))
         result = fn(*args, **kwargs)
-        self._mark_result(result)
-        return result
-
-    def _mark_result(self, result: Any) -> None:
-        leaves = named_leaves(result, self._result, lambda x: isinstance(x, gradients.GuardState))
-        for path, leaf in leaves:
-            if isinstance(leaf, gradients.GuardState):
-                status = gradients.status(leaf)
-                markers.mark(status.loss_scale.max(), Measured(Column(path, Role.LOSS_SCALE)))
-                markers.mark(status.skipped, Measured(Column(path, Role.SKIPPED)))
+        leaves = named_leaves(result, self._result, _is_guard)
+        _mark_guards(list(before.values()), _guards(leaves))
         _mark_values([(path, x) for path, x in leaves if self._all_values or _is_float_scalar(x)])
+        return result
 
 
 class EagerStep(MeasuredStep):
@@ -155,6 +150,31 @@ def _measure_afterwards(met: Sequence[tuple[Any, markers.Tag, str]]) -> Measurem
     return Measurements(rows, tuple(columns))
 
 
+def _is_guard(x: Any) -> bool:
+    return isinstance(x, gradients.GuardState)
+
+
+def _guards(leaves: Sequence[tuple[str, Any]]) -> dict[str, gradients.Status]:
+    return {path: gradients.status(leaf) for path, leaf in leaves if _is_guard(leaf)}
+
+
+def _mark_guards(before: Sequence[gradients.Status], after: Mapping[str, gradients.Status]) -> None:
+    """Each loss scale, and how many updates this call skipped: it may hold many, or none."""
+
+    def total(statuses: Iterable[gradients.Status]) -> Any:
+        return sum(jnp.sum(status.skipped_nonfinite + status.skipped_empty) for status in statuses)
+
+    if not after:
+        return
+    for path, status in after.items():
+        markers.mark(status.loss_scale.max(), Measured(Column(path, Role.LOSS_SCALE)))
+    if len(before) == len(after):
+        skipped = total(after.values()) - total(before)
+    else:  # A state that was no argument tells only of its last update.
+        skipped = sum(jnp.count_nonzero(status.skipped) for status in after.values())
+    markers.mark(skipped, Measured(Column(next(iter(after)), Role.SKIPPED)))
+
+
 def _is_float_scalar(x: Any) -> bool:
     return isinstance(x, jax.Array) and x.ndim == 0 and jnp.issubdtype(x.dtype, jnp.floating)
 
@@ -169,13 +189,18 @@ def _jit_options(jaxpr: Any) -> dict[str, Any]:
     """What the jits directly in `jaxpr` ask of its inputs and results, for the one around them."""
     donated: set[int] = set()
     shardings: dict[int, Any] = {}
+    compiler_options: dict[str, Any] = {}
     for eqn in jaxpr.eqns:
         if eqn.primitive.name == "jit":
             donated |= set(map(id, itertools.compress(eqn.invars, eqn.params["donated_invars"])))
             asked = specified([*eqn.params["in_shardings"], *eqn.params["out_shardings"]])
-            pairs = zip([*eqn.invars, *eqn.outvars], asked, strict=True)
-            shardings |= {id(var): sharding for var, sharding in pairs if sharding}
+            layouts = [*eqn.params["in_layouts"], *eqn.params["out_layouts"]]
+            for var, sharding, layout in zip(eqn.invars + eqn.outvars, asked, layouts, strict=True):
+                if sharding:
+                    shardings[id(var)] = sharding if layout is None else Format(layout, sharding)
+            compiler_options.update(eqn.params["compiler_options_kvs"])
     return {
+        "compiler_options": compiler_options,
         "donate_argnums": [i for i, var in enumerate(jaxpr.invars) if id(var) in donated],
         "in_shardings": [shardings.get(id(var)) for var in jaxpr.invars],
         "out_shardings": ([shardings.get(id(var)) for var in jaxpr.outvars], None, None),

@@ -17,6 +17,7 @@ from jaxguard._core.source import equation_source
 from jaxguard._core.tracing import Trace, trace
 from jaxguard.recording.kinds import RunKind
 from jaxguard.recording.replay import Origin, Replay
+from jaxguard.recording.watching import inspecting
 from jaxguard.recording.wording import listed
 
 _MOST_INPUTS = 3
@@ -27,6 +28,7 @@ _REMEDIES = {
     "exp": "subtract the maximum first, or use logsumexp or softplus",
     "div": "keep the divisor away from zero",
     "sqrt": "keep its input from going below zero",
+    "gather": "keep its indices in bounds: outside them it gives NaN",
     "rsqrt": "add an epsilon that its dtype can hold",
     "convert_element_type": "scale the value into the narrower dtype's range, or keep the wider",
 }
@@ -84,7 +86,8 @@ def find_nonfinite(
     >>> print(report.findings[0].message)
     log gives NaN in 1 and infinity in 1 of 3 entries, in the forward pass
     """
-    traced = trace(fn, args, kwargs, static_argnums)
+    with inspecting():
+        traced = trace(fn, args, kwargs, static_argnums)
     inputs = _arrays(traced)
 
     @functools.cache

@@ -1,30 +1,37 @@
 """`Recorder`: what a user holds while a run goes on."""
 
+import collections
+import contextlib
 import dataclasses
 import difflib
 import functools
+import inspect
 import itertools
 import operator
 import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Literal, ParamSpec, Self, TypeVar, cast
+from typing import Any, Literal, ParamSpec, Self, TypeVar, cast
 
 import jax
 
 from jaxguard._core.errors import raise_findings
 from jaxguard._core.kinds import TensorConflictKind
 from jaxguard._core.meta import TensorMeta
+from jaxguard._core.versions import dispatch_cache_size, jit_name
 from jaxguard.recording.conflicts import Conflict, varying_axes
 from jaxguard.recording.journal import Journal
 from jaxguard.recording.records import Header
 from jaxguard.recording.run_report import RunReport
 from jaxguard.recording.trace_files import TraceWriter, process_path
-from jaxguard.recording.watching import Watcher
+from jaxguard.recording.watching import Watcher, is_a_step
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+
+_MOST_WATCHERS = 16
+_STAGES = ("lower", "trace", "eval_shape")
 
 
 class Recorder:
@@ -60,18 +67,23 @@ class Recorder:
     ) -> None:
         if values not in (False, True, "all"):
             raise ValueError(f"values must be False, True or 'all', not {values!r}")
-        if operator.index(first_step) < 0:
-            raise ValueError(f"first_step must not be negative, but is {first_step}")
-        ignored = tuple(map(TensorConflictKind, [ignore] if isinstance(ignore, str) else ignore))
-        header = Header(
-            jax.process_index(), jax.process_count(), bool(values), _axes(may_vary or {}), ignored
-        )
+        if not isinstance(path, str | os.PathLike | None):
+            raise TypeError(
+                f"path names the trace file, but is a {type(path).__name__}; "
+                "the step goes to recorder.watch(step)"
+            )
+        if not hasattr(first_step, "__index__") or first_step < 0:
+            raise ValueError(f"first_step must be an integer from 0 up, not {first_step!r}")
+        settings = bool(values), _axes(may_vary or {}), _kinds(ignore)
+        header = Header(jax.process_index(), jax.process_count(), *settings)
         self.path = None if path is None else process_path(Path(path), header.process)
         writer = TraceWriter(self.path, overwrite) if self.path else None
         self._journal = Journal(header, writer, raise_conflicts)
         self._values = values
         self._steps = itertools.count(operator.index(first_step))
-        self._first_name: str | None = None
+        self._names: dict[tuple[str, object], str] = {}
+        self._watchers: collections.deque[tuple[Any, str, Watcher]]
+        self._watchers = collections.deque(maxlen=_MOST_WATCHERS)
         self._close = weakref.finalize(self, self._journal.close)  # Also when Python exits.
 
     def watch(
@@ -79,23 +91,41 @@ class Recorder:
     ) -> Callable[Arguments, Result]:
         """`fn`, recorded: each call is one step. Watch the outermost function, after `jit`.
 
-        Results have paths such as `result[0]`. Those of a function with another name than the
-        first one watched have that name before them, as in `evaluate.result[0]`.
+        Results have paths such as `result[0]`. Those of each function after the first have its
+        name before them, as in `evaluate.result[0]`.
         """
         if not callable(fn):
             raise TypeError(f"watch takes the step function, not a {type(fn).__name__}")
-        name = name or getattr(fn, "__name__", type(fn).__name__)
-        self._first_name = self._first_name or name
-        result = "result" if name == self._first_name else f"{name}.result"
-        watcher = Watcher(fn, name, result, self._journal, self._values)
+        if isinstance(fn, functools.partial) and dispatch_cache_size(fn.func) is not None:
+            return functools.partial(self.watch(fn.func, name), *fn.args, **fn.keywords)
+        name = self._distinct_name(fn, name)
+        watcher = self._watcher(fn, name)
 
         @functools.wraps(fn, updated=())
         def watched(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-            if not self._close.alive:
+            if not (self._close.alive and is_a_step(name)):
                 return fn(*args, **kwargs)
             return cast(Result, watcher(next(self._steps), args, kwargs))
 
+        vars(watched).update({stage: getattr(fn, stage) for stage in _STAGES if hasattr(fn, stage)})
         return watched
+
+    def _distinct_name(self, fn: Callable[..., Any], given: str | None) -> str:
+        """Functions of one name but of different code, such as two lambdas, are numbered."""
+        name = given or jit_name(fn)
+        count = sum(known == name for known, _ in self._names)
+        key = name, None if given else _code_of(fn)
+        return self._names.setdefault(key, f"{name} ({count + 1})" if count else name)
+
+    def _watcher(self, fn: Callable[..., Any], name: str) -> Watcher:
+        """A new watcher compiles anew, so `recorder.watch(step)(...)` in a loop keeps its first."""
+        for known, known_name, watcher in self._watchers:
+            if known is fn and known_name == name:
+                return watcher
+        result = "result" if name == next(iter(self._names.values())) else f"{name}.result"
+        watcher = Watcher(fn, name, result, self._journal, self._values)
+        self._watchers.append((fn, name, watcher))
+        return watcher
 
     def conflicts(self) -> list[Conflict]:
         """One finding for each id and attribute that disagreed, earliest first."""
@@ -136,13 +166,26 @@ class Recorder:
         self.close()
 
 
+def _code_of(fn: Any) -> object:
+    fn = inspect.unwrap(fn)
+    if isinstance(fn, functools.partial):
+        return _code_of(fn.func)
+    return getattr(fn, "__code__", type(fn))
+
+
+def _kinds(ignore: str | Iterable[str]) -> tuple[str, ...]:
+    kinds = (ignore,) if isinstance(ignore, str) else tuple(ignore)
+    if unknown := [kind for kind in kinds if kind not in list(TensorConflictKind)]:
+        known = ", ".join(TensorConflictKind)
+        raise ValueError(f"ignore takes kinds of conflict ({known}), not {unknown[0]!r}")
+    return kinds
+
+
 def _axes(may_vary: Mapping[str, int | Iterable[int]]) -> dict[str, tuple[int, ...]]:
-    try:
-        return {
-            name: tuple(map(operator.index, axes if isinstance(axes, Iterable) else [axes]))
-            for name, axes in may_vary.items()
-        }
-    except (AttributeError, TypeError):
-        raise TypeError(
-            f"may_vary maps ids to axes, as in {{'batch': 0}}, but is {may_vary!r}"
-        ) from None
+    with contextlib.suppress(AttributeError, TypeError):
+        if all(isinstance(name, str) for name in may_vary):
+            return {
+                name: tuple(map(operator.index, axes if isinstance(axes, Iterable) else [axes]))
+                for name, axes in may_vary.items()
+            }
+    raise TypeError(f"may_vary maps ids to axes, as in {{'batch': 0}}, but is {may_vary!r}")

@@ -30,7 +30,7 @@ MOST_RECOMPILES = 100
 
 @dataclasses.dataclass
 class _Stream:
-    """The records that follow one header. `series` also has where each one's skip flags are."""
+    """The records that follow one header. `series` also has the places of their skips."""
 
     process: int = 0
     steps: int = 0
@@ -74,10 +74,10 @@ class Run:
                 if len(self.recompiles) < MOST_RECOMPILES:
                     self.recompiles.append(record)
             case Columns():
-                flags = [
+                places = [
                     i for i, column in enumerate(record.columns) if column.role == Role.SKIPPED
                 ]
-                stream.series[record.number] = self.values.series(record.columns), flags
+                stream.series[record.number] = self.values.series(record.columns), places
             case Header():
                 self._begin(record)
 
@@ -120,8 +120,9 @@ class Run:
             raise ValueError(
                 f"no record of columns with the number {values.columns} comes before it"
             )
-        series, flags = stream.series[values.columns]
+        series, places = stream.series[values.columns]
         self.values.add(series, values.step, values.data)
-        for flag in flags:
-            offset = 4 * (flag * len(Statistic) + Statistic.MAX)
-            stream.skipped += struct.unpack_from("<f", values.data, offset)[0] > 0
+        for place in places:
+            offset = 4 * (place * len(Statistic) + Statistic.MAX)
+            (count,) = struct.unpack_from("<f", values.data, offset)
+            stream.skipped += int(count) if 0 < count < LARGEST_STEP else 0

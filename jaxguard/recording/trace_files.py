@@ -40,6 +40,8 @@ class TraceWriter:
     def __init__(self, path: Path, overwrite: bool) -> None:
         self._path = path
         self._file: BinaryIO | None = None
+        if path.is_dir():
+            raise IsADirectoryError(f"{path} is a folder: name a file, as in {path / 'run.jsonl'}")
         holds_nothing = path.is_char_device() or path.is_fifo()
         try:
             self._file = path.open("wb" if overwrite or holds_nothing else "xb")

@@ -78,7 +78,7 @@ class ValueLog:
     def __init__(self) -> None:
         self._positions: dict[Column, int] = {}
         self._series: dict[tuple[Column, ...], Series] = {}
-        self._waiting: dict[Series, tuple[list[int], list[bytes]]] = {}
+        self._waiting: dict[Series, list[tuple[int, bytes]]] = {}
         self._waiting_bytes = 0
         # For each column: quantities whose greatest is kept, those that add up, and the history.
         self._greatest = np.empty((0, len(_GREATEST)))
@@ -95,11 +95,10 @@ class ValueLog:
     def add(self, series: Series, step: int, data: bytes) -> None:
         if len(data) != _ROW_BYTES * len(series.positions):
             raise ValueError(f"its data do not fit {len(series.positions)} columns")
-        steps, rows = self._waiting.setdefault(series, ([], []))
-        steps.append(step)
-        rows.append(data)
+        waiting = self._waiting.setdefault(series, [])
+        waiting.append((step, data))
         self._waiting_bytes += len(data)
-        if len(steps) == _MOST_WAITING_STEPS or self._waiting_bytes > _MOST_WAITING_BYTES:
+        if len(waiting) >= _MOST_WAITING_STEPS or self._waiting_bytes > _MOST_WAITING_BYTES:
             self._fold()
 
     def summaries(self) -> dict[Column, ValueSummary]:
@@ -122,7 +121,8 @@ class ValueLog:
 
     def _fold(self) -> None:
         self._make_room()
-        for series, (steps, rows) in self._waiting.items():
+        for series, waiting in self._waiting.items():
+            steps, rows = zip(*waiting, strict=True)
             shape = len(steps), len(series.positions), len(Statistic)
             table = np.frombuffer(b"".join(rows), "<f4").reshape(shape)
             self._fold_series(series.positions, np.array(steps), table)

@@ -5,6 +5,7 @@ compiles or its dispatch cache grows, and a steady step pays nothing for each le
 """
 
 import collections
+import contextlib
 import contextvars
 import dataclasses
 import warnings
@@ -30,6 +31,10 @@ _RUNS_EAGERLY = (
     "{} is not from jax.jit, jg.jit or eqx.filter_jit, so to record its values it runs operation "
     "by operation, any jit inside it too. That is slow: jit the whole step, and watch that"
 )
+_IS_TRACED = (
+    "{} is being traced, and only calls that run are recorded: "
+    "watch the outermost function, as in recorder.watch(jax.jit(step))"
+)
 
 
 @dataclasses.dataclass
@@ -40,13 +45,33 @@ class _Call:
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     watcher: "Watcher"
+    sites: dict[Site, set[str]]
     signature: Signature | None = None
     compiled: bool = False
     spans: list[tuple[float, float]] = dataclasses.field(default_factory=list)
-    sites: dict[Site, set[str]] = dataclasses.field(default_factory=dict)
 
 
 _current_call: contextvars.ContextVar[_Call | None] = contextvars.ContextVar("call", default=None)
+_inspecting = contextvars.ContextVar("inspecting", default=False)
+
+
+@contextlib.contextmanager
+def inspecting() -> Iterator[None]:
+    """Within this context a watched function is traced on purpose, so that needs no warning."""
+    outer = _inspecting.set(True)
+    try:
+        yield
+    finally:
+        _inspecting.reset(outer)
+
+
+def is_a_step(name: str) -> bool:
+    """Whether a call made now runs. One that is traced would count once for all its runs."""
+    if not versions.is_staging():
+        return True
+    if not (_inspecting.get() or _current_call.get()):
+        warnings.warn(_IS_TRACED.format(name), GuardWarning, stacklevel=3)
+    return False
 
 
 def _on_jax_event(event: str, start_time: float, end_time: float, **_: Any) -> None:
@@ -74,18 +99,26 @@ class Watcher:
         measured = MeasuredStep if self._convention.is_compiled else EagerStep
         self._measured = measured(self._convention, result, values == "all") if values else None
         if isinstance(self._measured, EagerStep):
-            warnings.warn(_RUNS_EAGERLY.format(name), GuardWarning, stacklevel=3)
+            warnings.warn(_RUNS_EAGERLY.format(name), GuardWarning, stacklevel=4)
         self._signatures: collections.deque[Signature] = collections.deque(maxlen=_MOST_SIGNATURES)
         self._outlines: dict[str, Any] = {}
+        self._unfinished: dict[Site, set[str]] = {}
         self._cache_key = object()  # Not `self`, which JAX's caches would keep alive.
         self._cache_size = self._read_cache_size()
 
     def __call__(self, step: int, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        call = _Call(step, args, kwargs, self)
-        if self._has_changed("arguments", (args, kwargs)):
+        call, self._unfinished = _Call(step, args, kwargs, self, self._unfinished), {}
+        try:
+            return self._record(call)
+        except KeyboardInterrupt:
+            self._unfinished = call.sites  # JAX keeps its traces, and will not meet these again.
+            raise
+
+    def _record(self, call: _Call) -> Any:
+        if self._has_changed("arguments", (call.args, call.kwargs)):
             self.read_arguments(call)
         result = self._run(call)
-        self._journal.add(Step(step))
+        self._journal.add(Step(call.step))
         previous, self._cache_size = self._cache_size, self._read_cache_size()
         try:
             self._finish(call, result, is_new=call.compiled or self._cache_size != previous)

@@ -8,6 +8,7 @@ import numpy as np
 import optax
 import pytest
 from jax import lax
+from jax.experimental.layout import Format, Layout
 from jax.sharding import NamedSharding
 
 import jaxguard as jg
@@ -246,5 +247,19 @@ def test_measuring_leaves_each_result_on_its_auto_sharding():
 
 
 def test_a_step_that_records_values_is_called_directly():
-    with pytest.raises(TypeError, match="watch it after jit"):
-        jax.jit(jg.Recorder(values=True).watch(NAMED))(XS)
+    with pytest.raises(TypeError, match="watch it after grad or vmap"):
+        jax.vmap(jg.Recorder(values=True).watch(jax.jit(NAMED)))(XS)
+
+
+def test_the_step_keeps_its_layouts():
+    x = jnp.ones((2, 3))
+    step = jax.jit(NAMED, out_shardings=Format(Layout((1, 0)), x.sharding))
+    assert jg.Recorder(values=True).watch(step)(x).format.layout.major_to_minor == (1, 0)
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="it refuses them on an inner jit")
+def test_the_step_keeps_its_compiler_options():
+    x, watch = jnp.ones((2, 3)), jg.Recorder(values=True).watch
+    assert watch(jax.jit(NAMED, compiler_options={"xla_embed_ir_in_executable": True}))(x).ndim == 2
+    with pytest.raises(jax.errors.JaxRuntimeError, match="no_such_option"):
+        watch(jax.jit(NAMED, compiler_options={"no_such_option": 1}))(x)
