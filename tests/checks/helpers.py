@@ -6,6 +6,7 @@ import inspect
 import jax
 import jax.numpy as jnp
 import optax
+from jax.sharding import AxisType
 
 import jaxguard as jg
 
@@ -71,6 +72,12 @@ def clean(build):
     """Make a test that the function which `build()` returns, with its arguments, is left alone."""
 
     return lambda: assert_clean(*build())
+
+
+def on_shards(fn, in_specs, out_specs, **options):
+    """`fn` under a `shard_map` over two devices, along the axis "data"."""
+    mesh = jax.make_mesh((2,), ("data",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])
+    return jax.shard_map(fn, mesh=mesh, in_specs=in_specs, out_specs=out_specs, **options)
 
 
 def training(loss, tx, params, *batch):

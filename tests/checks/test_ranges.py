@@ -21,6 +21,8 @@ _UNARY = [
     lambda x, c: jnp.abs(x) & 12,
     lambda x, c: x[::-1] ** 2,
     lambda x, c: jnp.cumsum(x),
+    lambda x, c: x << abs(c),
+    lambda x, c: jnp.abs(x) >> jnp.arange(6),
     lambda x, c: x + (x > c),
     lambda x, c: (x * 40).astype(jnp.int8).astype(jnp.int32),
     lambda x, c: (jnp.tanh(x / 3) * c).astype(jnp.int32),
@@ -41,7 +43,7 @@ _PROGRAMS = st.recursive(
 
 
 @settings(max_examples=120)
-@given(_PROGRAMS)
+@given(_PROGRAMS | _PROGRAMS.map(lambda x: lambda: (y := x())[:, None] - 2 * y))
 def test_every_value_lies_in_its_range_and_proven_ends_are_reached(fn):
     program = Program(trace(fn, ()))
     bounds, values = program.ranges[program.graph.outputs[0]], np.asarray(fn())

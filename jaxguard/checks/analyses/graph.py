@@ -107,7 +107,7 @@ class Value:
         eqn: The equation, if one gave it.
         scope: The call, branch or loop that it lies in.
         order: Its place in the program.
-        data: A constant's contents.
+        data: A constant's contents, or the `PartitionSpec` of what enters a shard_map.
         returned_by: The call of one of JAX's own functions whose result it is.
     """
 
@@ -277,6 +277,8 @@ class Graph:
     def _call(self, eqn: JaxprEqn, call: Call, scope: Scope, outer: Scope) -> list[Value]:
         if eqn.primitive.name == "shard_map":
             shards = self._each("shard", scope.operands, call.body.jaxpr.invars, eqn, scope)
+            for shard, spec in zip(shards, eqn.params["in_specs"], strict=True):
+                shard.data = spec
             results = self._enter(call.body, shards, scope)
             return self._each("shard", results, eqn.outvars, eqn, outer)
         scope.results = results = self._enter(call.body, scope.operands, scope)

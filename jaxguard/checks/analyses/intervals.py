@@ -16,9 +16,9 @@ TINY = 1e-300
 
 
 class Origin(NamedTuple):
-    """What a range's elements vary with: positions or a loop's turns, data, or a run's steps."""
+    """What a range's elements vary with: positions, turns or a mesh axis; data; a run's steps."""
 
-    value: Value | Scope
+    value: Value | Scope | str
     kind: Literal["positions", "data", "steps"]
 
 
@@ -53,7 +53,7 @@ def point(number: float) -> Range:
     return Range(number, number, frozenset())
 
 
-def positions(low: float, high: float, value: Value | Scope) -> Range:
+def positions(low: float, high: float, value: Value | Scope | str) -> Range:
     return point(low) if low == high else Range(low, high, frozenset([Origin(value, "positions")]))
 
 
@@ -182,9 +182,10 @@ def _remainder(a: Range, b: Range) -> Range:
 
 
 def _shifted(a: Range, bits: Range, sign: int) -> Range:
-    if bits.low != bits.high or a.low < 0 or not 0 <= bits.low < 64:
+    if (sign < 0 and a.low < 0) or bits.low < 0 or bits.high > 256:
         return ANYTHING
-    return multiply(a, point(2 ** (sign * bits.low)))
+    low, high = sorted(2 ** (sign * end) for end in bits[:2])
+    return multiply(a, Range(low, high, bits.sources))
 
 
 _WITHOUT_PARAMETERS: Mapping[str, Callable[..., Range]] = {

@@ -105,6 +105,15 @@ def earliest(key: Value) -> Value:
         key = carry.inputs[0]
 
 
+def has_duplicates(keys: Value) -> bool:
+    """Whether an array of keys was made by repeating one."""
+    while keys.op in _SAME_KEY - {"scan_in", "shard"}:
+        if keys.op in ops.RESHAPES and ops.size(keys.shape) > ops.size(keys.inputs[0].shape):
+            return True
+        keys = keys.inputs[0]
+    return keys.op in ops.JOINS and len(set(map(_uncopied, keys.inputs))) < len(keys.inputs)
+
+
 def is_idle(value: Value) -> bool:
     """Whether it is a carry that every turn hands on as it is."""
     return value.op == "carry" and _uncopied(value.inputs[1]) is value

@@ -73,6 +73,12 @@ def nbytes(value: Value) -> int:
     return size(value.shape) * int(getattr(value.dtype, "itemsize", 0))
 
 
+def writes(scatter: Value) -> int:
+    """How many indices a scatter has for one array: each row of a `vmap` has its own."""
+    apart = scatter.params["dimension_numbers"].scatter_indices_batching_dims
+    return size([n for axis, n in enumerate(scatter.inputs[1].shape[:-1]) if axis not in apart])
+
+
 def original(value: Value) -> Value:
     """The value of which this one is a cast, a reshape or a copy."""
     while value.op in COPIES:

@@ -26,6 +26,9 @@ _FIRST = ops.COPIES | _WRITES | {"carry"}
 _MOST_SEARCHED = 64
 _STATE_NAME = re.compile(r"state|carry|cache|stats|^h$|^hidden$", re.IGNORECASE)
 _MODEL_NAME = re.compile(r"param|weight|model|ema", re.IGNORECASE)
+_TOTAL_NAME = re.compile(
+    r"total|sum|count|step|seen|best|running|acc|tokens|time|^[tni]$|^n(um)?_", re.IGNORECASE
+)
 _BATCH_NAME = re.compile(r"(\w*batch\w*|xs?|ys?|data|inputs?|images?|labels?)\b", re.IGNORECASE)
 
 
@@ -60,6 +63,13 @@ class Slot(NamedTuple):
     old: Value
     new: Value
     lineage: Lineage | None
+
+    @property
+    def is_lasting(self) -> bool:
+        """Whether it is a float that forgets no faster than its dtype can tell."""
+        if not (self.lineage and ops.is_float(self.new.dtype) and ops.is_float(self.old.dtype)):
+            return False
+        return self.lineage.weight >= 1 - 2 * ops.epsilon(self.new.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,7 +147,31 @@ def find_state(trace: Trace, graph: Graph, ranges: Ranges, differentiates: bool)
         name = trace.arguments.path(argument)
         is_fed_back = is_whole and _is_fed_back([*slots.values()], name, is_tree or differentiates)
         subtrees.append(Subtree(argument, result, slots, is_fed_back))
-    return sorted(subtrees, key=lambda subtree: min(subtree.slots))
+    return list(_without_offsets(sorted(subtrees, key=lambda each: min(each.slots)), trace))
+
+
+def _without_offsets(subtrees: Sequence[Subtree], trace: Trace) -> Iterator[Subtree]:
+    """`loss + offset` looks like `total + loss`. A total is named as one, or follows the state."""
+    next_places = None
+    for subtree in subtrees:
+        (places, slot), *others = subtree.slots.items()
+        is_bare = not others and len(subtree.argument) == 1 and not slot.old.shape
+        if is_bare and trace.arguments.keys[trace.arguments.traced[places[0]]] == subtree.argument:
+            name = trace.arguments.path(subtree.argument)
+            is_named = any(each.search(name) for each in (_TOTAL_NAME, _STATE_NAME, _MODEL_NAME))
+            is_next = places == next_places and isinstance(subtree.result[-1], SequenceKey)
+            if not (is_named or is_next) and slot.lineage and _meets_data(slot.lineage):
+                subtree = dataclasses.replace(subtree, is_fed_back=False)
+        if subtree.is_fed_back:
+            next_places = tuple(place + 1 for place in max(subtree.slots))
+        yield subtree
+
+
+def _meets_data(lineage: Lineage) -> bool:
+    """Whether it is neither a counter nor a decay, which count as state by their form."""
+    operands = (x for step in lineage.steps[:-1] for x in step.inputs if x not in lineage.steps)
+    is_decay = 0.5 < lineage.weight < 1
+    return not is_decay and any(ops.original(x).op != "constant" for x in operands)
 
 
 def is_batch(path: str) -> bool:
@@ -214,10 +248,17 @@ def _by_name(trace: Trace, graph: Graph, old_keys: list[Keys], new_keys: list[Ke
         for j, keys in enumerate(new_keys):
             is_item = len(keys) > 1 and isinstance(keys[1], SequenceKey)
             old, new = graph.inputs[i], graph.outputs[j]
-            is_alike = is_item and keys[2:] == old_keys[i][1:] and old.shape == new.shape
+            is_alike = is_item and keys[2:] == old_keys[i][1:] and _spreads_to(old, new)
             is_placed = len(keys) > 2 or keys[-1] == argument
             if is_alike and is_placed and not new.is_backward:
                 yield i, j, (argument,), keys[:2]
+
+
+def _spreads_to(old: Value, new: Value) -> bool:
+    """Whether they have one shape, but for a batch that `old` lacks."""
+    return old.shape == new.shape or (
+        len(new.shape) == 2 and old.shape in (new.shape[1:], (1, new.shape[1]))
+    )
 
 
 def _parents(value: Value, ranges: Ranges) -> tuple[Sequence[Value], float]:

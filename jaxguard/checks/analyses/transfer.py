@@ -7,14 +7,14 @@ import numpy as np
 
 from jaxguard.checks.analyses import intervals, ops
 from jaxguard.checks.analyses.graph import Scope, Value
-from jaxguard.checks.analyses.intervals import Range, data, positions
+from jaxguard.checks.analyses.intervals import Origin, Range, data, positions
 
 _JOINS = ops.CHOICES | ops.JOINS | {"pad", "dynamic_update_slice", "exit"}
 _TOTALS = frozenset({"reduce_sum", "cumsum", "dot_general"})
 _UNDERSTOOD = frozenset(intervals.RULES) | ops.COPIES | _JOINS | _TOTALS
 # JAX's own functions whose result is plainer than their equations.
 _SUMMARISED = frozenset(
-    {"remainder", "floor_divide", "_randint", "_shuffle", "softplus", "logaddexp"}
+    {"remainder", "floor_divide", "_randint", "_shuffle", "_linspace", "softplus", "logaddexp"}
 )
 _LARGEST_READ = 2**20
 
@@ -57,6 +57,8 @@ def result(value: Value, given: Sequence[Range]) -> Range:
         return _total(value, given)
     if op == "iota" and isinstance(length := value.shape[value.params["dimension"]], int):
         return positions(0, length - 1, value)
+    if op == "axis_index":
+        return _shard_index(value)
     if op in ("argmax", "argmin"):
         length = value.inputs[0].shape[value.params["axes"][0]]
         return positions(0, length - 1, value) if isinstance(length, int) else Range(0, math.inf)
@@ -80,18 +82,34 @@ def contents(constant: Value) -> Range:
     return intervals.ANYTHING if math.isnan(low) else positions(low, high, constant)
 
 
+def _shard_index(value: Value) -> Range:
+    meshes = (eqn.params["mesh"] for eqn in value.scope.enclosing if "mesh" in eqn.params)
+    count = next(filter(None, (mesh.shape.get(value.params["axis_name"]) for mesh in meshes)), None)
+    return (
+        Range(0, math.inf) if count is None else positions(0, count - 1, value.params["axis_name"])
+    )
+
+
 def _arithmetic(value: Value, given: Sequence[Range]) -> Range:
     if ops.squared(value):
         return intervals.power(given[0], 2)
     bounds = intervals.RULES[value.op](value.params, *given)
-    if bounds.is_proven and sum(operand.low != operand.high for operand in given) > 1:
+    if sum(operand.is_proven and operand.low != operand.high for operand in given) > 1:
         first, second = (_varying_axes(operand) for operand in value.inputs[:2])
         if first & second:  # Two ranges of positions along one axis move together.
-            return bounds._replace(sources=None)
+            bounds = bounds._replace(sources=None)
+        elif value.op in ("add", "sub", "mul"):  # Along two they do not, as in `i[:, None] - i`.
+            ours, theirs = (operand.sources or frozenset() for operand in given)
+            if all(_is_iota(shared) for shared in ours & theirs):
+                return bounds._replace(sources=ours | theirs)
     inner = {ops.original(operand).op for operand in value.inputs}
     is_clip = value.op == "clamp" or {value.op, *inner} >= {"min", "max"}
     is_fixed = sum(operand.low != operand.high for operand in given) == 1
     return data(bounds, value) if is_clip and is_fixed and bounds.sources is None else bounds
+
+
+def _is_iota(origin: Origin) -> bool:
+    return isinstance(origin.value, Value) and origin.value.op == "iota"
 
 
 def _varying_axes(value: Value, depth: int = 6) -> set[int]:
@@ -144,7 +162,8 @@ def _total(value: Value, given: Sequence[Range]) -> Range:
     lengths = [value.inputs[0].shape[axis] for axis in axes]
     most = ops.size(lengths) if all(isinstance(length, int) for length in lengths) else math.inf
     least = 1 if value.op == "cumsum" else ops.size(lengths)
-    is_reached = most < math.inf and not (term.is_proven and term.sources)
+    # Terms that vary with their position are not all at their largest.
+    is_reached = most < math.inf and all(each.kind != "positions" for each in term.sources or ())
     return intervals.multiply(term, Range(least, most, frozenset() if is_reached else None))
 
 
@@ -155,6 +174,12 @@ def _call(name: str, value: Value, given: Sequence[Range]) -> Range:
         return positions(low.low, high.high - 1, value) if is_fixed else Range(low.low, high.high)
     if name == "_shuffle":
         return given[1]
+    if name == "_linspace":
+        ends = intervals.join(given)
+        ends = intervals.RULES["floor"]({}, ends) if ops.is_integer(value.dtype) else ends
+        has_end = any(each.op in ops.JOINS for each in ops.ancestry(value, 4))
+        is_fixed = all(end.low == end.high for end in given)
+        return positions(*ends[:2], value) if has_end and is_fixed else ends
     if name == "softplus":
         return Range(intervals.TINY, math.inf)
     if name == "logaddexp":

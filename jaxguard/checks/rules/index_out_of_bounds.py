@@ -1,7 +1,8 @@
 """An index is provably out of range.
 
 JAX raises nothing: a read is clamped or filled, and a write is dropped. The proof comes from
-constants, `arange`, `randint`, `argmax` and loop counters, and sums and products of them.
+constants, `arange`, `linspace`, `randint`, `argmax`, `axis_index` and loop counters, and sums and
+products of them.
 
 Left alone: indices that are data, clipped indices, an explicit `mode` or `fill_value`, and a read
 that a condition on the same index skips or masks.

@@ -1,9 +1,11 @@
 """A random key, typed or raw, gives the same numbers twice.
 
 It is used for two draws, or for a draw and a split. Or it is used in every turn of a loop, in every
-row of a `vmap`, or in every step: the state returns it unadvanced, or it is made from a constant.
+row of a `vmap`, on every shard of a `shard_map`, or in every step: the state returns it unadvanced,
+or it is made from a constant.
 
-Left alone: `fold_in` with different data, and draws in branches that exclude each other.
+Left alone: `fold_in` with different data, draws in branches that exclude each other, and one key on
+all shards for a sample that meets replicated values, or that a whole batch shares.
 
 Bad:
 
@@ -33,13 +35,22 @@ from collections.abc import Callable, Iterator, Sequence
 from jaxguard._core import versions
 from jaxguard.checks.analyses import intent, ops
 from jaxguard.checks.analyses.graph import Scope, Value, reach
-from jaxguard.checks.analyses.keys import KeyNumbers, Use, earliest, is_idle, key_uses
+from jaxguard.checks.analyses.keys import (
+    KeyNumbers,
+    Use,
+    earliest,
+    has_duplicates,
+    is_idle,
+    key_uses,
+)
 from jaxguard.checks.analyses.ranges import turns
 from jaxguard.checks.program import Program
 from jaxguard.checks.registry import RuleKind, Suspicion, rule
 
 _LONGEST_DERIVATION = 256
 _MOST_PAIRS = 64
+_ENTRYWISE = ops.ELEMENTWISE | ops.RESHAPES
+_REPLICATING = ("psum", "pmax", "pmin", "all_gather")
 
 _Reuses = Iterator[tuple[Use, str, str]]
 """Each use, what is wrong with it, and the remedy."""
@@ -70,7 +81,9 @@ def _path(key: Value, program: Program) -> str | None:
 def _used_twice(uses: Sequence[Use], numbers: KeyNumbers) -> _Reuses:
     by_key = collections.defaultdict(list)
     for use in uses:
-        by_key[numbers[use.key]].append(use)
+        by_key[numbers[key := earliest(use.key)]].append(use)
+        while key.op == "carry":  # The first turn uses the key that the loop was given.
+            by_key[numbers[key := earliest(key.inputs[0])]].append(use)
     for number, own in by_key.items():
         of_whole = by_key.get(numbers.whole.get(number, -1), [])
         pairs = itertools.chain(itertools.combinations(own, 2), itertools.product(own, of_whole))
@@ -93,7 +106,7 @@ def _are_exclusive(first: Use, second: Use) -> bool:
 
 def _sides(use: Use) -> dict[Value, int]:
     """Each `where` that the sample soon enters, and as which operand."""
-    through = (ops.ELEMENTWISE | ops.RESHAPES) - {"select_n"}
+    through = _ENTRYWISE - {"select_n"}
     near = reach(use.results, lambda each: (user for user in each.users if user.op in through), 16)
     return {u: u.inputs.index(each) for each in near for u in each.users if u.op == "select_n"}
 
@@ -116,6 +129,9 @@ def _repeated(draws: Sequence[Use], program: Program) -> _Reuses:
         elif _is_shared_by_rows(draw):
             remedy = "split it into one key for each row, and map over those"
             yield draw, "every row of the `vmap` draws from the same key", remedy
+        elif _is_shared_by_shards(draw):
+            remedy = "fold `jax.lax.axis_index` into it, or pass in one key for each shard"
+            yield draw, "every shard draws from the same key, for data of its own", remedy
 
 
 def _is_fixed(key: Value, changes: Callable[[Value], bool]) -> bool:
@@ -151,7 +167,27 @@ def _was_hoisted(draw: Use) -> bool:
 def _is_shared_by_rows(draw: Use) -> bool:
     """A Jacobian also uses `vmap`, but over directions at one point, which rightly share a key."""
     is_mapped = versions.MAPPED in (draw.value.scope.library or draw.scope).labels
-    return is_mapped and not draw.key.shape and not intent.is_in_jacobian(draw.value)
+    is_shared = is_mapped and (not draw.key.shape or has_duplicates(draw.key))
+    return is_shared and not intent.is_in_jacobian(draw.value)
+
+
+def _is_shared_by_shards(draw: Use) -> bool:
+    """Whether a replicated sample meets, entry by entry, an array that is split over the shards."""
+    if all(scope.name != "shard_map" for scope in draw.scope.chain):
+        return False
+
+    def differs(each: Value) -> bool:
+        return each.op == "axis_index" or (each.op == "shard" and any(each.data or ()))
+
+    def later(each: Value) -> Iterator[Value]:
+        users = (user for user in each.users if user.op in _ENTRYWISE and user.op != "shard")
+        return (user for user in users if ops.size(user.shape) == ops.size(each.shape) > 1)
+
+    def earlier(each: Value) -> Sequence[Value]:
+        return () if each.op == "shard" or each.op.startswith(_REPLICATING) else each.inputs
+
+    met = reach(reach(draw.results, later, 16), earlier, _LONGEST_DERIVATION)
+    return _is_fixed(draw.key, differs) and any(map(differs, met))
 
 
 def _handed_on(draws: Sequence[Use], numbers: KeyNumbers, program: Program) -> _Reuses:

@@ -55,9 +55,7 @@ def find(program: Program) -> Iterator[Suspicion]:
     yield from _dropped(program)
     ranges = Ranges(_given_rates(program))
     for slot in [*program.state, *program.carries]:
-        if not (slot.lineage and ops.is_float(slot.new.dtype) and ops.is_float(slot.old.dtype)):
-            continue
-        if slot.lineage.weight < 1 - 2 * ops.epsilon(slot.new.dtype):
+        if not (slot.lineage and slot.is_lasting):
             continue  # What forgets quickly stays about as small as its terms.
         for change, rate, stored in _changes(slot.lineage, program, ranges):
             smallest = ops.epsilon(stored.dtype) / 2
@@ -119,7 +117,8 @@ def _is_exempt(slot: Slot, lineage: Lineage, program: Program) -> bool:
     """Whether the value is about as small as its terms, and so registers them."""
     terms = [term for _, term in lineage.additions()]
     if any(step.op == "mul" for step in lineage.steps):
-        return False
+        # Where nothing is stored, a decay that became 1 is `constant_out_of_range`.
+        return lineage.weight == 1 and program.path(slot.old) is None
     if own := [term for term in terms if not ops.ancestry(term, 8).isdisjoint(lineage.steps)]:
         # Taking away all that was applied leaves the rounding error: a compensation.
         return any(ops.original(term).op == "sub" for term in own)
@@ -134,16 +133,13 @@ def _changes(
     lineage: Lineage, program: Program, ranges: Ranges
 ) -> Iterator[tuple[Value, float, Value]]:
     """The largest change between one rounding and the next: its sum, its rate, and the result."""
-    coarsest = ops.epsilon(lineage.steps[0].dtype)
+    coarsest, terms = ops.epsilon(lineage.steps[0].dtype), dict(lineage.additions())
     pending: list[tuple[float, Value]] = []
     for earlier, step in itertools.pairwise(reversed(lineage.steps)):
-        if step.op in ops.SUMS or step.op == "mul":
-            other = step.inputs[step.inputs[0] is earlier]
-            if step.op == "mul":
-                pending.append((_decay(step, other, program), step))
-            else:
-                rate = _multiple(other, earlier, ranges) or _rate(other, ranges)
-                pending.append((rate, step))
+        if step.op == "mul":
+            pending.append((_decay(step, step.inputs[step.inputs[0] is earlier], program), step))
+        elif term := terms.get(step):
+            pending.append((_multiple(term, earlier, ranges) or _rate(term, ranges), step))
         if pending and ops.is_float(step.dtype) and ops.epsilon(step.dtype) >= coarsest:
             rate, change = max(pending, key=lambda each: each[0])
             pending.clear()

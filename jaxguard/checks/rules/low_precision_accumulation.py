@@ -2,8 +2,8 @@
 
 A bfloat16 total stops growing at 256 times one term, and a float16 one at 2048 times. The rule
 looks at loop carries, running totals in the state, Python loops, scatter-adds such as an
-embedding's gradient, `cumsum`, and float16 sums of squares, which overflow once the norm
-passes 256.
+embedding's gradient, `cumsum`, `lax.reduce`, pooling, and float16 sums of squares, which overflow
+once the norm passes 256.
 
 Left alone: maxima, short sums, compensated sums, and `jnp.sum` and `jnp.mean`, which JAX widens.
 
@@ -33,6 +33,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxguard._core.walker import walk
 from jaxguard.checks.analyses import ops
 from jaxguard.checks.analyses.graph import Value, reach
 from jaxguard.checks.analyses.ranges import turns
@@ -92,6 +93,8 @@ def _running_totals(program: Program) -> _Sums:
     for slot in [*program.carries, *program.state]:
         if (lineage := slot.lineage) is None or lineage.weight != 1:
             continue
+        if any(step.op == "mul" for step in lineage.steps):
+            continue  # A decay that became 1, which other rules report.
         additions = dict(lineage.additions())
         half = next((v for v in [*additions, *lineage.steps] if ops.is_half(v.dtype)), None)
         if not (half and additions and _only_accumulates(slot.old, lineage)):
@@ -110,7 +113,7 @@ def _running_totals(program: Program) -> _Sums:
 def _grows_for_good(lineage: Lineage, program: Program) -> bool:
     """Whether it is a metric or a sum of squares, and no parameter or window of gradients."""
     new, *_, old = lineage.steps
-    is_reset = any(step.op in ops.CHOICES or step.op == "mul" for step in lineage.steps)
+    is_reset = any(step.op in ops.CHOICES or step.op in ("min", "max") for step in lineage.steps)
     if is_reset or any(user.is_forward for user, _ in ops.uses(old)):
         return False
     terms = (program.ranges[term] for _, term in lineage.additions())
@@ -118,15 +121,18 @@ def _grows_for_good(lineage: Lineage, program: Program) -> bool:
 
 
 def _only_accumulates(old: Value, lineage: Lineage) -> bool:
-    """Unlike a weight or a residual stream, a total feeds no model. Nor is it compensated."""
+    """Whether it is no weight or residual stream, which make their own terms, nor compensated."""
     own = set(lineage.steps)
 
     def onward(value: Value) -> Iterator[Value]:
         return (user for user in value.users if user in own or user.op not in ("exit", "scan_out"))
 
     used = list(reach([old], onward, _FEW_USES))
-    feeds = (value.op in ops.PRODUCTS or value.op == "carry" for value in used if value not in own)
-    return len(used) < _FEW_USES and not any(feeds)
+    others = {value.op for value in used if value not in own}
+    is_model = not others.isdisjoint(ops.PRODUCTS) and any(
+        x in used for _, x in lineage.additions()
+    )
+    return len(used) < _FEW_USES and not is_model and "carry" not in others
 
 
 def _unrolled_sums(program: Program) -> _Sums:
@@ -144,9 +150,7 @@ def _scatters(program: Program) -> _Sums:
     for total in program.graph.values("scatter-add", "scatter-sub"):
         if not ops.is_half(total.dtype) or total.params["unique_indices"]:
             continue
-        indices = total.inputs[1]
-        apart = total.params["dimension_numbers"].scatter_indices_batching_dims
-        terms = ops.size([n for axis, n in enumerate(indices.shape[:-1]) if axis not in apart])
+        indices, terms = total.inputs[1], ops.writes(total)
         bounds = program.ranges[indices]
         if bounds.is_proven:  # Known positions spread evenly; data can pile up on one row.
             terms //= int(bounds.high - bounds.low) + 1
@@ -158,13 +162,25 @@ def _scatters(program: Program) -> _Sums:
 
 
 def _reductions(program: Program) -> _Sums:
-    for total in program.graph.values("cumsum", "reduce_sum"):
+    for total in program.graph.values("cumsum", "reduce_sum", "reduce", "reduce_window_sum"):
         if ops.is_half(total.dtype) and not total.is_backward:
-            axes = total.params.get("axes", [total.params.get("axis")])
-            terms = ops.size([total.inputs[0].shape[axis] for axis in axes])
             is_written = total.op == "cumsum" or not total.scope.library
-            if terms > _stall(total.dtype) and is_written:
+            if is_written and (terms := _terms(total)) > _stall(total.dtype):
                 yield total, terms, "a cumulative sum" if total.op == "cumsum" else "a sum", None
+
+
+def _terms(total: Value) -> int:
+    """How many entries a reduction adds up for each of its results."""
+    params, shape = total.params, total.inputs[0].shape
+    if total.op == "reduce_window_sum":
+        return ops.size(params["window_dimensions"])
+    if total.op == "cumsum":
+        return ops.size([shape[params["axis"]]])
+    if total.op == "reduce":
+        combiner = [eqn.primitive.name for eqn, _ in walk(params["jaxpr"])]
+        if set(combiner) != {"add"} or len(combiner) != len(total.inputs) // 2:
+            return 0
+    return ops.size(shape) // max(ops.size(total.shape), 1)
 
 
 def _sums_of_squares(program: Program) -> Iterator[tuple[Value, int]]:

@@ -125,7 +125,9 @@ def _zero_gradients(program: Program, outputs: Container[Value]) -> Iterator[Val
 
 
 def _is_scalar_optimizer(value: Value) -> bool:
-    """Whether it is `rate * 0`, `0 ** 2` or `0 + decay * momentum`, which nobody writes."""
+    """Whether it is `rate * 0`, `0 ** 2`, `0 / norm` or `0 + decay * momentum`: nobody's code."""
+    if value.op == "div":
+        return not value.shape and value.inputs[0].op == "constant"
     if value.shape or value.op not in ("mul", "integer_pow", "square", "add"):
         return False
     others = [x for x in value.inputs if x.op != "constant"]

@@ -3,8 +3,8 @@
 The loss then compares every example with every other, and is still a plausible scalar.
 
 Left alone: a new axis or a transpose on both sides or on the same line, an array against itself,
-nested `vmap`, a parameter such as a bias, and a result that meets a real matrix, or is reduced
-along one axis and then goes through a function, as in a mixture's likelihood.
+nested `vmap`, a parameter such as a bias, a ranking loss over a new axis, and a result that meets a
+real matrix, or is reduced along one axis and then goes through a function, as a mixture's does.
 
 Bad:
 
@@ -44,7 +44,7 @@ _OPERATIONS = {
 }
 _LINEAR = ops.COPIES | ops.SUMS | {"mul", "div", "neg", "select_n"}
 _SEARCHES = frozenset({"reduce_max", "reduce_min", "argmax", "argmin"})
-_AVERAGED = ops.ELEMENTWISE | ops.COPIES | {"merge", "reduce_sum"}
+_AVERAGED = ops.ELEMENTWISE | ops.COPIES | ops.JOINS | {"merge", "reduce_sum"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -91,7 +91,9 @@ def _accidents(value: Value, program: Program) -> Iterator[tuple[Value, Value, i
         if value.shape[i] != value.shape[j] or flat[a][i] or flat[b][j]:
             continue
         by_a, by_b = flat[a][j], flat[b][i]
-        if by_a and by_b and not _is_meant(value, by_a, by_b) and not _is_table(a, b, program):
+        if not (by_a and by_b) or _is_meant(value, (by_a, by_b), program):
+            continue
+        if not _is_table(a, b, program):
             yield a, b, value.shape[i]
 
 
@@ -119,7 +121,7 @@ def _is_same_call(first: Value, second: Value) -> bool:
     return a is not None and b is not None and a.source_info.traceback is b.source_info.traceback
 
 
-def _is_meant(value: Value, *flatteners: Value) -> bool:
+def _is_meant(value: Value, flatteners: tuple[Value, Value], program: Program) -> bool:
     earlier = [each for each in flatteners if not _is_same_call(each, value)]
     explicit = list(filter(_is_explicit, earlier))
     if not earlier or len(explicit) == 2:  # Only vmap gives a new axis to both operands.
@@ -127,7 +129,18 @@ def _is_meant(value: Value, *flatteners: Value) -> bool:
     # The sum of an outer product is a product of sums, which nobody computes this way.
     if value.op == "mul" and any(user.op == "reduce_sum" for user, _ in ops.uses(value)):
         return False
-    return any(each.op != "reshape" and each.source == value.source for each in explicit)
+    new_axes = [each.source for each in explicit if each.op != "reshape"]
+    return value.source in new_axes or (bool(new_axes) and _is_ranked(value, program))
+
+
+def _is_ranked(difference: Value, program: Program) -> bool:
+    """Whether only one sign of it costs, as in a hinge or a softplus. An error costs either way."""
+    near = reach([difference], lambda each: each.users if each.op in _LINEAR else (), 12)
+    return difference.op == "sub" and any(
+        each.op == "logistic"
+        or (each.op == "max" and 0 in map(program.ranges.constant, each.inputs))
+        for each in near
+    )
 
 
 def _is_explicit(flattener: Value) -> bool:
@@ -167,7 +180,7 @@ def _is_summed(outer: Value, length: Any) -> bool:
                 left = 0
             elif user.op == "reduce_sum":
                 left -= [value.shape[axis] for axis in user.params["axes"]].count(length)
-            elif user.op not in (_LINEAR if left == 1 else _AVERAGED):
+            elif user.op != "slice" and user.op not in (_LINEAR if left == 1 else _AVERAGED):
                 continue
             is_summed |= left <= 0
             if left > 0:

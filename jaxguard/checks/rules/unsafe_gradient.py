@@ -197,7 +197,8 @@ def _hides(select: Value, value: Value, operand: Value, ranges: Ranges) -> bool:
     if not any(map(_is_data, tests)):
         return False
     if value.op in _GROWING:
-        return any(ops.original(case) is value for case in select.inputs[1:])
+        is_ratio = operand.op == "sub" and any(each.op == "log" for each in related)
+        return not is_ratio and any(ops.original(case) is value for case in select.inputs[1:])
     return ops.size(ops.original(operand).shape) > 1 and value in ops.ancestry(select, 16)
 
 

@@ -4,7 +4,7 @@ No result can take the donated buffer; or the batch is donated and the state is 
 donates is called inside another, where only the outermost donation counts. The state is then held
 twice, and a donated argument may be deleted for nothing.
 
-Left alone: a batch that is donated along with state that is reused.
+Left alone: a batch or gradients that are donated along with state that is reused.
 
 Bad:
 
@@ -27,6 +27,7 @@ report = jg.check(jax.jit(step, donate_argnums=0), jnp.ones(64), jnp.ones((8, 64
 
 import collections
 import dataclasses
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -36,6 +37,8 @@ from jaxguard.checks.analyses.graph import Scope, Value
 from jaxguard.checks.analyses.state import is_batch
 from jaxguard.checks.program import Program
 from jaxguard.checks.registry import RuleKind, Suspicion, rule
+
+_SPENT_NAME = re.compile(r"grad|update|^g\b")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -92,10 +95,12 @@ def _unused(
         return
     # Equinox donates the batch whenever it donates at all, with the model or without.
     is_unavoidable = program.donates_all and (reused or len(donated) < len(program.graph.inputs))
-    is_minor = reused >= _total(unused)
+    is_minor, weights = reused >= _total(unused), {old.aval for old in kept if len(old.shape) > 1}
 
     def is_excused(value: Value) -> bool:
-        comes_along = reused and (is_minor or is_batch(program.path(value) or ""))
+        path = program.path(value) or ""
+        is_other_model = value.aval in weights and not _SPENT_NAME.search(path)
+        comes_along = reused and (is_batch(path) or (is_minor and not is_other_model))
         return value not in state and bool(is_unavoidable or comes_along)
 
     if wasted := [value for value in unused if not is_excused(value)]:

@@ -3,6 +3,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax, random
+from jax.sharding import PartitionSpec as P
 
 from tests.checks.helpers import (
     KEY,
@@ -10,6 +11,7 @@ from tests.checks.helpers import (
     f32,
     flags,
     i32,
+    on_shards,
     pair,
     u8,
 )
@@ -166,3 +168,37 @@ def test_offsets_that_grow_unevenly():
         return lax.scan(lambda start, row: (start + row, x[start]), 0, jnp.arange(1, 5))[1]
 
     return triangle, f32(7)
+
+
+@pair(KIND, index=15)
+def test_table_of_relative_positions(bug):
+    def bias(table):
+        i = jnp.arange(8)
+        return table[i[:, None] - i + (8 if bug else 7)], table[i - i + 14]  # here
+
+    return bias, f32(15)
+
+
+@pair(KIND, index=100)
+def test_evenly_spaced_timesteps(bug):
+    def noise_levels(sigmas):
+        return sigmas[jnp.linspace(0, 100, 10, endpoint=bug, dtype=int)[::-1]]  # here
+
+    return noise_levels, f32(100)
+
+
+@pair(KIND, index=7, size=4)
+def test_global_labels_on_local_scores(bug):
+    def positives(z):
+        scores = z @ (z if bug else lax.all_gather(z, "data", tiled=True)).T
+        return scores[jnp.arange(4), 4 * lax.axis_index("data") + jnp.arange(4)]  # here
+
+    return on_shards(positives, P("data"), P("data")), f32(8, 3)
+
+
+@clean
+def test_two_reads_of_the_shard_index_agree():
+    def first(x):
+        return x[lax.axis_index("data") - lax.axis_index("data")][None]
+
+    return on_shards(first, P("data"), P("data")), f32(2)

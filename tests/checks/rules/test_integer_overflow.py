@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -145,3 +146,74 @@ def test_offset_into_a_data_set(bug):
 def test_crossed_features(bug):
     buckets = 100_000 if bug else 10_000
     return (lambda a, b: a % buckets * buckets + b % buckets), i32(4), i32(4)
+
+
+@pair(KIND)
+def test_confusion_matrix(bug):
+    def confusion(labels, guesses):
+        return jnp.zeros((4, 4), jnp.uint8).at[labels, guesses].add(1)  # here
+
+    return confusion, *[i32(4096 if bug else 1024)] * 2
+
+
+@pair(KIND)
+def test_segment_sizes(bug):
+    def sizes(ids):
+        return jax.ops.segment_sum(jnp.ones_like(ids, jnp.int8 if bug else jnp.int16), ids, 4)
+
+    return sizes, i32(1024)
+
+
+@pair(KIND)
+def test_histogram_filled_by_a_loop(bug):
+    def histogram(ids):
+        zeros = jnp.zeros(4, jnp.uint8 if bug else jnp.int16)
+        return lax.scan(lambda bins, i: (bins.at[i].add(1), None), zeros, ids)[0]  # here
+
+    return histogram, i32(2048)
+
+
+@pair(KIND, step=2**15 * 2 - 2, path="state['usage']")
+def test_usage_of_a_codebook(bug):
+    def step(state, codes):
+        return {"usage": state["usage"].at[codes].add(1)}  # here
+
+    return step, {"usage": i16(512) if bug else i32(512)}, i32(256)
+
+
+@clean
+def test_a_move_on_a_board():
+    def play(state, column):
+        return {"heights": state["heights"].at[column].add(1)}
+
+    return jax.vmap(play), {"heights": i8(64, 7)}, i32(64)
+
+
+@pair(KIND)
+def test_two_ids_packed_into_one(bug):
+    return (lambda high, low: high << (32 if bug else 16) | low), i32(4), i32(4)
+
+
+@pair(KIND)
+def test_bytes_joined_before_they_are_widened(bug):
+    return (lambda high, low: ((high if bug else high.astype(int)) << 8) + low), u8(4), u8(4)
+
+
+@pair(KIND)
+def test_one_bit_for_each_square(bug):
+    return ((lambda: 1 << jnp.arange(64 if bug else 32)),)
+
+
+@pair(KIND, step=2**11)
+def test_counter_that_is_shifted(bug):
+    return (lambda step: step << (20 if bug else 8)), i32()
+
+
+@clean
+def test_flags_summed_into_a_word():
+    return (lambda bits: (bits.astype("uint32") << jnp.arange(32, dtype="uint32")).sum()), flags(32)
+
+
+@clean
+def test_shifts_that_pack_extend_and_rotate():
+    return (lambda a, b, c: (a << 4 | a & 15, b << 4 >> 4, c << 7 | c >> 25)), u8(4), i8(4), u32(4)

@@ -3,12 +3,14 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import lax, random
+from jax.sharding import PartitionSpec as P
 
 from tests.checks.helpers import (
     KEY,
     clean,
     f32,
     i32,
+    on_shards,
     pair,
     u32,
 )
@@ -246,3 +248,64 @@ def test_one_body_in_two_scans():
         return lax.scan(body, lax.scan(body, x, random.split(first))[0], random.split(second))[0]
 
     return jax.grad(loss), f32(), KEY, KEY
+
+
+@pair(KIND)
+def test_drawn_from_and_then_carried_into_a_loop(bug):
+    def walk(key):
+        def body(_, carry):
+            key, now = random.split(carry[1])  # here
+            return carry[0] + random.normal(now), key
+
+        first, rest = random.split(key)
+        return lax.fori_loop(0, 4, body, (random.normal(rest if bug else first), rest))[0]
+
+    return walk, KEY
+
+
+@pair(KIND)
+def test_one_key_stacked_for_all_rows(bug):
+    def reset(key):
+        return jax.vmap(random.uniform)(jnp.stack([key] * 4) if bug else random.split(key, 4))
+
+    return reset, RAW
+
+
+@pair(KIND)
+def test_one_key_broadcast_to_all_rows(bug):
+    def reset(key):
+        keys = jnp.broadcast_to(key, (4,))
+        return jax.vmap(random.uniform)(
+            keys if bug else jax.vmap(random.fold_in)(keys, jnp.arange(4))
+        )
+
+    return reset, KEY
+
+
+@pair(KIND, path="key")
+def test_one_dropout_mask_on_all_shards(bug):
+    def loss(w, x, key):
+        key = key if bug else random.fold_in(key, lax.axis_index("data"))
+        keep = random.bernoulli(key, 0.9, x.shape)  # here
+        return lax.pmean(jnp.where(keep, x @ w, 0).mean(), "data")
+
+    return jax.grad(on_shards(loss, (P(), P("data"), P()), P())), f32(4, 4), f32(8, 4), KEY
+
+
+@pair(KIND)
+def test_one_action_noise_on_all_shards(bug):
+    def act(logits, keys):
+        return random.categorical(keys[0], logits)  # here
+
+    specs = P("data"), P() if bug else P("data")
+    return on_shards(act, specs, P("data"), check_vma=False), f32(8, 4), u32(2, 2)
+
+
+@clean
+def test_samples_that_the_shards_must_share():
+    def step(w, x, key):
+        a, b, c = random.split(key, 3)
+        x = x * random.uniform(a) * random.bernoulli(b, 0.9, x.shape[1:])
+        return w - lax.psum(x.sum(0), "data") + random.normal(c, w.shape)
+
+    return on_shards(step, (P(), P("data"), P()), P()), f32(4), f32(8, 4), KEY

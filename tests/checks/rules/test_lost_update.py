@@ -8,8 +8,6 @@ from tests.checks.helpers import bf16, clean, f16, f32, i32, pair, training
 
 KIND = "lost_update"
 
-ROUNDED = ("constant_out_of_range",)
-
 
 def _loss(w, x):
     return jnp.mean((x @ w.astype(x.dtype)).astype(jnp.float32) ** 2)
@@ -37,7 +35,7 @@ def test_step_computed_wide_and_stored_narrow(bug):
     return step, f16(8, 8) if bug else f32(8, 8), f16(4, 8)
 
 
-@pair(KIND, also=ROUNDED, path="ema['w']")
+@pair(KIND, path="ema['w']")
 def test_moving_average_beside_its_parameters(bug):
     def step(params, ema, x):
         params = {"w": params["w"] - 0.1 * jax.grad(_loss)(params["w"], x)}
@@ -47,12 +45,12 @@ def test_moving_average_beside_its_parameters(bug):
     return step, {"w": f32(8, 8)}, {"w": bf16(8, 8) if bug else f32(8, 8)}, f32(4, 8)
 
 
-@pair(KIND, also=ROUNDED)
+@pair(KIND)
 def test_second_moment_of_adam(bug):
     return training(_loss, optax.adam(0.05, b2=0.999 if bug else 0.95), bf16(8, 8), bf16(4, 8))
 
 
-@pair(KIND, also=ROUNDED)
+@pair(KIND)
 def test_decay_by_a_factor(bug):
     rate, decay = 1e-4, 1e-4 if bug else 0.1
 
@@ -141,3 +139,27 @@ def test_a_part_frozen_by_keeping_the_old_one():
         return jax.tree.map(lambda p, g: p - 0.1 * g, params, grads) | {"b": params["b"]}
 
     return step, {"a": f32(8, 8), "b": f32(8, 8)}, f32(4, 8)
+
+
+@pair(KIND, path="ema")
+def test_decay_that_rounds_to_one_is_one_finding(bug):
+    def average(ema, params):
+        return 0.9999 * ema + 0.0001 * params.astype(ema.dtype)  # here
+
+    return average, bf16(4) if bug else f32(4), f32(4)
+
+
+@pair(KIND)
+def test_annealing_down_to_a_floor_is_one_finding(bug):
+    def anneal(state):
+        return {"epsilon": jnp.maximum(state["epsilon"] - 1e-5, 0.05)}  # here
+
+    return anneal, {"epsilon": bf16() if bug else f32()}
+
+
+@pair(KIND, path="table")
+def test_sparse_step_on_an_embedding(bug):
+    def step(table, ids, x):
+        return table.at[ids].add(-1e-4 * jax.grad(_loss)(table[ids], x))  # here
+
+    return step, bf16(100, 4) if bug else f32(100, 4), i32(8), bf16(2, 8)

@@ -194,3 +194,29 @@ def test_newton_iteration():
         )
 
     return root, bf16()
+
+
+@pair(KIND, terms=4096)
+def test_reduce_with_a_function_of_its_own(bug):
+    def total(x):
+        combine = (lambda a, b: a + b) if bug else (lambda a, b: jnp.maximum(a, b))
+        return lax.reduce(x, jnp.zeros((), x.dtype), combine, (0,))  # here
+
+    return total, bf16(4096, 8)
+
+
+@pair(KIND, terms=56 * 56)
+def test_average_pooling(bug):
+    return (lambda x: nn.avg_pool(x, (56, 56) if bug else (7, 7))), bf16(2, 56, 56, 4)
+
+
+@pair(KIND, terms=4096)
+def test_memory_of_linear_attention(bug):
+    def attend(q, k, v):
+        def read(memory, x):
+            memory = memory + jnp.outer(x[1], x[2])  # here
+            return memory, x[0] @ memory.astype(q.dtype)
+
+        return lax.scan(read, jnp.zeros((4, 4), q.dtype if bug else jnp.float32), (q, k, v))[1]
+
+    return attend, *[bf16(4096, 4)] * 3

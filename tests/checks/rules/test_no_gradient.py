@@ -197,3 +197,12 @@ def test_totals_of_the_gradients_of_a_frozen_parameter():
         return jax.tree.map(jnp.add, totals, grads)
 
     return accumulate, PARAMS, PARAMS, f32(2, 4)
+
+
+@pair(KIND, path="params['t']")
+def test_scalar_under_clipping(bug):
+    def loss(p, x):
+        return jnp.sum(x * p["w"]) * (10 if bug else jnp.exp(p["t"]))
+
+    tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
+    return training(loss, tx, {"w": f32(4), "t": f32()}, f32(4))

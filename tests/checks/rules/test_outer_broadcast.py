@@ -167,3 +167,22 @@ def test_a_bias_of_the_length_of_the_batch():
         return jnp.mean(jnp.tanh(t * p["w"] + p["b"]) ** 2)
 
     return jax.grad(loss), {"w": f32(8), "b": f32(8)}, f32(8, 1)
+
+
+@pair(KIND)
+def test_errors_that_are_sliced_and_joined(bug):
+    def loss(values, returns):
+        error = (values if bug else values[:, 0]) - returns  # here
+        return jnp.concatenate([error[1:] ** 2, jnp.abs(error)]).mean()
+
+    return jax.grad(loss), f32(8, 1), f32(8)
+
+
+@pair(KIND)
+def test_a_new_axis_from_an_earlier_line_suits_a_ranking_loss_only(bug):
+    def loss(liked, others):
+        liked = liked[:, None]
+        gaps = others - liked  # here
+        return (gaps**2 if bug else jax.nn.softplus(gaps) + jax.nn.relu(1 + gaps)).mean()
+
+    return jax.grad(loss), f32(8), f32(8)

@@ -3,11 +3,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from jax import lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
 
 import jaxguard as jg
 from tests.checks.helpers import (
+    assert_clean,
     bf16,
     clean,
     f32,
@@ -196,3 +198,37 @@ def test_a_class_token_and_metrics_with_a_key_of_the_state():
         return jnp.concatenate([params["token"], x]), {"loss": x.sum(), "step": state["step"] + 1}
 
     return evaluate, {"token": f32(1, 4), "w": f32(4)}, {"mean": f32(4), "step": i32()}, f32(3, 4)
+
+
+@pytest.mark.parametrize("combine", [jnp.add, jnp.subtract, jnp.maximum])
+def test_a_setting_that_only_joins_a_returned_scalar(combine):
+    def step(w, x, offset):
+        return w - _grad(w, x), combine(offset, x.mean())
+
+    def with_metrics(w, offset, x):
+        return w - _grad(w, x), {"loss": combine(offset, x.mean())}
+
+    assert_clean(lambda x, offset: combine(offset, x.mean()), f32(4), 1.0)
+    assert_clean(step, f32(4), f32(2, 4), 1.0)
+    assert_clean(with_metrics, f32(4), 1.0, f32(2, 4))
+
+
+@pair(KIND, attribute="weak type", path="regret")
+def test_bare_scalar_that_follows_the_state(bug):
+    def step(w, regret, x):
+        return w - _grad(w, x), regret + x.mean()  # here
+
+    return step, f32(4), 0.0 if bug else f32(), f32(2, 4)
+
+
+@pair(KIND, attribute="weak type", path="total")
+def test_bare_scalar_that_is_named_as_a_total(bug):
+    return (lambda x, total: total + x.mean()), f32(4), 0.0 if bug else f32()
+
+
+@pair(KIND, attribute="shape", path="h")
+def test_recurrent_state_that_starts_without_a_batch(bug):
+    def step(w, h, x):
+        return w - _grad(w, x), jnp.tanh(h @ w + x)  # here
+
+    return step, f32(4, 4), f32(4) if bug else f32(8, 4), f32(8, 4)

@@ -202,3 +202,12 @@ def test_a_where_after_the_gradient_was_taken():
         return jnp.where(mask.sum() > 0, loss, 0), jnp.where(mask.sum() > 0, grad, 0)
 
     return fn, f32(4), f32(4)
+
+
+@pair(KIND, operation="exp")
+def test_padding_hides_an_exp_but_a_ratio_of_probabilities_is_safe(bug):
+    def weight(logits, old, keep):
+        exponent = logits[:, 0] if bug else jax.nn.log_softmax(logits)[:, 0] - old
+        return jnp.mean(jnp.exp(exponent), where=keep)  # here
+
+    return jax.grad(weight), f32(8, 4), f32(8), flags(8)

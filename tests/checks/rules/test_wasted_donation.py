@@ -84,3 +84,11 @@ def test_equinox_donates_a_large_batch_along():
 @clean
 def test_a_buffer_is_reused_for_another_result():
     return jax.jit(lambda x: jnp.tanh(x).reshape(-1), donate_argnums=0), f32(16, 16)
+
+
+@pair(KIND, path="teacher")
+def test_second_model_that_is_only_read(bug):
+    def step(w, grads, teacher):
+        return w - 0.1 * (grads + teacher)
+
+    return jax.jit(step, donate_argnums=(0, 2) if bug else (0, 1)), *[f32(16, 16)] * 3
