@@ -40,7 +40,7 @@ def _elementwise(eqn: JaxprEqn, operands: Sequence[Fact], aval: Any) -> list[Axi
 def _combined(operands: Sequence[Operand], fill: Callable[[], Fill]) -> AxisFact:
     axes = [operand.axis for operand in operands]
     if pads := [axis for axis in axes if isinstance(axis, Pad)]:
-        return pads[0].holding(fill())
+        return max(pads, key=lambda pad: bool(pad.normalised_at)).holding(fill())
     return "varying" if "varying" in axes else "uniform"
 
 
@@ -146,7 +146,8 @@ def _resized(axis: AxisFact, size: Size) -> AxisFact:
         return "uniform" if size == 1 else axis
     if size == axis.size:
         return axis
-    return "uniform" if size == 1 else Pad(axis.fill, size, axis.origin)
+    resized = dataclasses.replace(axis, size=size, length=None)
+    return "uniform" if size == 1 else resized
 
 
 def _slice(eqn: JaxprEqn, operands: Sequence[Fact], aval: Any) -> list[AxisFact]:

@@ -54,6 +54,8 @@ def bounded(x: Tree, length: Any, axis: int = 0, *, zero_padded: bool = False) -
     [0, 1, 2, 3]
     """
     _check_length_type(length)
+    if not isinstance(axis, int | np.integer):
+        raise TypeError(f"axis is the number of one axis, not {axis!r}")
     static = int(length) if isinstance(length, int | np.integer) else None
 
     def bound(keys: tuple[Any, ...], leaf: Any) -> Any:
@@ -61,7 +63,7 @@ def bounded(x: Tree, length: Any, axis: int = 0, *, zero_padded: bool = False) -
         if not -len(shape) <= axis < len(shape):
             raise ValueError(f"{path} has the shape {shape}, so it has no axis {axis} to bound")
         index = axis % len(shape)
-        _check_length_is_not_along(length, path, shape, index)
+        _check_length_shape(length, path, shape, index)
         _check_length_fits(length, path, axis, shape[index])
         if not current_session.get():
             _remember(leaf, index, is_padded=static != shape[index])
@@ -137,9 +139,14 @@ def _check_length_type(length: Any) -> None:
         raise TypeError(f"length counts the real entries, as in mask.sum(-1), but it is {found}")
 
 
-def _check_length_is_not_along(length: Any, path: str, shape: tuple[Size, ...], index: int) -> None:
-    """Lengths for each example, with `axis` left at the examples' own."""
+def _check_length_shape(length: Any, path: str, shape: tuple[Size, ...], index: int) -> None:
+    """Swapped arguments, or lengths for each example with `axis` left at the examples' own."""
     sizes = [size for size in getattr(length, "shape", ()) if size != 1]
+    if len(sizes) > len(shape):
+        raise ValueError(
+            f"bounded(x, length) takes the array first, but the length has the shape "
+            f"{length.shape}, and {path} only {shape}"
+        )
     if sizes == [shape[index]] and shape.count(shape[index]) == 1:
         raise ValueError(
             f"there is a length for each entry along axis {index} of {path}, whose shape is "

@@ -80,8 +80,11 @@ def _promises(x: Any, axes: Any) -> Iterator[tuple[str, Any, str]]:
     prefix: Any = jax.tree.structure(axes)
     try:
         parts = prefix.flatten_up_to(x)
-    except ValueError as error:
-        raise ValueError(f"the tree of axes is no prefix of x: {error}") from None
+    except ValueError:  # Its message would print the arrays.
+        raise ValueError(
+            f"the tree of axes is no prefix of x: it is {prefix}, and x is "
+            f"{jax.tree.structure(x)!s:.200}; the axes of one array are one string, as in 'b t d'"
+        ) from None
     for (outer, text), part in zip(jax.tree.leaves_with_path(axes), parts, strict=True):
         for inner, leaf in jax.tree.leaves_with_path(part):
             path = leaf_path("x", (*outer, *inner))

@@ -66,6 +66,8 @@ class Pad:
         length: The number of real entries, if it is known while tracing.
         is_mask: Whether the value only tells real entries from padding. Its mean is then the share
             of real ones, which people log.
+        normalised_at: The line of a softmax that took the padding in. Its fault is only a common
+            factor, which goes if the value is masked and normalised again.
     """
 
     fill: Fill
@@ -73,9 +75,10 @@ class Pad:
     origin: Source | None
     length: int | None = None
     is_mask: bool = False
+    normalised_at: tuple[Source | None, ...] = ()
 
     def holding(self, fill: Fill) -> "Pad":
-        return Pad(fill, self.size, self.origin, self.length)
+        return Pad(fill, self.size, self.origin, self.length, False, self.normalised_at)
 
 
 AxisFact: TypeAlias = Pad | Literal["uniform", "varying"]
@@ -89,13 +92,13 @@ class Total:
     Attributes:
         pad: The axis.
         bound: Its size.
-        others: The product of the sizes of the other summed axes.
+        others: The sizes of the other summed axes.
         divided_at: Where it was divided by the bound, which a later factor may make good.
     """
 
     pad: Pad
     bound: Size
-    others: Size
+    others: tuple[Size, ...]
     divided_at: tuple[Source | None, ...] = ()
 
     @property
@@ -105,11 +108,19 @@ class Total:
 
 @dataclasses.dataclass(frozen=True)
 class Fact:
-    """One value. `constant` is the number or symbolic size in all its entries, if there is one."""
+    """One value.
+
+    Attributes:
+        axes: What is known of each axis.
+        constant: The number or symbolic size in all its entries, if there is one.
+        total: The sum over padding that it is.
+        logged_at: Where it became the log of a sum that took padding in.
+    """
 
     axes: tuple[AxisFact, ...]
     constant: Any = None
     total: Total | None = None
+    logged_at: tuple[Source | None, ...] = ()
 
     @property
     def pads(self) -> dict[int, Pad]:

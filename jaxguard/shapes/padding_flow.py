@@ -1,12 +1,10 @@
 """Following bounds through a jaxpr."""
 
 import dataclasses
-import operator
 from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
-from jax import export
 from jax.extend.core import JaxprEqn
 
 from jaxguard._core.dataflow import Dataflow
@@ -19,6 +17,7 @@ from jaxguard._core.versions import is_backward, padded_result_axis
 from jaxguard._core.walker import Body, Scan, control_of, walk
 from jaxguard.shapes import totals
 from jaxguard.shapes.axis_rules import result_axes, shape_of
+from jaxguard.shapes.constants import constant_after, number
 from jaxguard.shapes.findings import KeyFinding
 from jaxguard.shapes.padding import (
     AxisFact,
@@ -39,13 +38,7 @@ _IDENTITIES = frozenset(
     {"copy", "stop_gradient", "name", "optimization_barrier", "device_put", "pvary"}
     | {"sharding_constraint", "reshard"}
 )
-_KEEP_CONSTANTS = frozenset({"convert_element_type", "broadcast_in_dim", "reshape", "squeeze"})
-_ARITHMETIC: dict[str, Any] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "neg": operator.neg,
-}
+_CARRIES_LOG = frozenset({"add", "sub", "convert_element_type", "broadcast_in_dim", "reshape"})
 
 
 def has_padding(body: Body, arguments: Sequence[Any]) -> bool:
@@ -62,7 +55,8 @@ class PaddingFlow(Dataflow[Fact]):
         super().__init__()
         self.facts: dict[Any, Fact] = {}
         self._misuses: dict[Source | None, totals.Misuse] = {}
-        self._made_good: set[Source | None] = set()
+        self._rescaled: set[Source | None] = set()
+        self._renormalised: set[Source | None] = set()
         self._inexact: list[Finding] = []
         self._masks: list[Any] = []
 
@@ -80,7 +74,8 @@ class PaddingFlow(Dataflow[Fact]):
         warnings = [
             misuse.finding(source)
             for source, misuse in self._misuses.items()
-            if not (misuse.total.is_masked and source in self._made_good)
+            if not (misuse.total.is_masked and source in self._rescaled)
+            and not (misuse.normalises and source in self._renormalised)
         ]
         return [*dict.fromkeys(self._inexact), *warnings]
 
@@ -88,10 +83,7 @@ class PaddingFlow(Dataflow[Fact]):
         is_number = isinstance(value, int | float | np.generic | np.ndarray) and not aval.shape
         if not is_number or aval.dtype.kind == "c" or aval.dtype.itemsize == 0:
             return Fact(plain_axes(aval))
-        number = float(value)
-        if np.isnan(number):  # It is not equal to itself, so no loop would reach its fixed point.
-            return Fact(())
-        return Fact((), int(number) if number.is_integer() else number)
+        return Fact((), number(value))
 
     def join(self, first: Fact, second: Fact) -> Fact:
         return join(first, second)
@@ -113,6 +105,8 @@ class PaddingFlow(Dataflow[Fact]):
             ]
         elif isinstance(scan := control_of(eqn), Scan):
             results = _with_scanned_padding(scan, operands, results)
+        elif misuse := totals.as_statistic(eqn, operands, results):
+            self._misuses.setdefault(self._source(eqn), misuse)
         for var, fact in zip(eqn.outvars, results, strict=True):
             self.facts[var] = join(self.facts[var], fact) if var in self.facts else fact
         return results
@@ -125,27 +119,33 @@ class PaddingFlow(Dataflow[Fact]):
         results = [Fact(result_axes(eqn, operands, var.aval)) for var in eqn.outvars]
         if len(results) != 1:
             return results
-        if not any(operand.total or operand.pads for operand in operands):
-            return [Fact(results[0].axes, _constant_after(eqn, operands))]
+        if not any(operand.total or operand.pads or operand.logged_at for operand in operands):
+            return [Fact(results[0].axes, constant_after(eqn, [x.constant for x in operands]))]
         if any(map(is_backward, (*self.enclosing, eqn))):
             return [_refilled(results[0], Fill.GRADIENT)]
         return [self._judged(eqn, operands, results[0])]
 
     def _judged(self, eqn: JaxprEqn, operands: Sequence[Fact], result: Fact) -> Fact:
-        if undone := set(totals.makes_good(eqn, operands)):
-            self._made_good |= undone
+        self._renormalised.update(totals.renormalised(eqn, operands))
+        if undone := set(totals.rescaled(eqn, operands)):
+            self._rescaled |= undone
             return result
-        misuse = totals.misuse(eqn, operands)
+        total, source = totals.total_after(eqn, operands), self._source(eqn)
+        misuse = totals.misuse(eqn, operands, source)
         if eqn.primitive.name in ("reduce_sum", "reduce_max") and self._is_in_norm():
             misuse = totals.as_norm(totals.reduced(eqn, operands[0]))
         if misuse is None:
-            return Fact(result.axes, total=totals.total_after(eqn, operands))
-        source = self._source(eqn)
+            return _with_logs_of(eqn, operands, Fact(result.axes, total=total))
         self._misuses.setdefault(source, misuse)
         if misuse.total.is_masked:
             return Fact(result.axes, total=dataclasses.replace(misuse.total, divided_at=(source,)))
         # What follows from this fault is not another one.
-        return Fact(tuple(map(excused, result.axes)))
+        after = Fact(tuple(map(excused, result.axes)))
+        if not misuse.normalises:
+            return after
+        if eqn.primitive.name == "log":
+            return Fact(after.axes, logged_at=(source,))
+        return _normalised(after, operands[-1], (source,))
 
     def _marker(self, eqn: JaxprEqn, fact: Fact) -> Fact:
         tag, shape = eqn.params["tag"], shape_of(eqn.invars[0])
@@ -189,6 +189,25 @@ def _with_axis(fact: Fact, index: int, axis: AxisFact) -> Fact:
     return Fact(tuple(axes))
 
 
+def _normalised(result: Fact, normaliser: Fact, at: tuple[Source | None, ...]) -> Fact:
+    """`result`, with the fault noted on each padded axis along which `normaliser` is the same."""
+    for index, pad in result.pads.items():
+        if not normaliser.axes or normaliser.axes[index] == "uniform":
+            noted = dataclasses.replace(pad, fill=Fill.RAW, normalised_at=at)
+            result = _with_axis(result, index, noted if pad.fill <= Fill.RAW else pad)
+    return result
+
+
+def _with_logs_of(eqn: JaxprEqn, operands: Sequence[Fact], result: Fact) -> Fact:
+    """Carry a log-sum-exp that took padding in to the subtraction that makes a log-softmax."""
+    logged = next((operand for operand in operands if operand.logged_at), None)
+    if logged is None or eqn.primitive.name not in _CARRIES_LOG:
+        return result
+    if eqn.primitive.name == "sub":
+        return _normalised(result, logged, logged.logged_at)
+    return dataclasses.replace(result, logged_at=logged.logged_at)
+
+
 def _refilled(fact: Fact, fill: Fill) -> Fact:
     return Fact(tuple(a.holding(max(a.fill, fill)) if isinstance(a, Pad) else a for a in fact.axes))
 
@@ -205,19 +224,6 @@ def _with_scanned_padding(
     is_raw = not may_mask and all(isinstance(a, Pad) and a.fill is Fill.RAW for a in scanned)
     stacked = [_with_axis(f, 0, pad if is_raw else excused(pad)) for f in results[scan.num_carry :]]
     return [*results[: scan.num_carry], *stacked]
-
-
-def _constant_after(eqn: JaxprEqn, operands: Sequence[Fact]) -> Any:
-    name, constants = eqn.primitive.name, [operand.constant for operand in operands]
-    if name == "dim_as_value":
-        return eqn.params["dim"]
-    if name in _KEEP_CONSTANTS:
-        return constants[0]
-    if name not in _ARITHMETIC or any(constant is None for constant in constants):
-        return None
-    is_mixed = float in map(type, constants) and any(map(export.is_symbolic_dim, constants))
-    result = None if is_mixed else _ARITHMETIC[name](*constants)
-    return None if isinstance(result, float) and np.isnan(result) else result
 
 
 def _inexact(tag: Exact, meta: TensorMeta, pad: Pad) -> Finding:

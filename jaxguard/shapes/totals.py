@@ -1,7 +1,10 @@
 """Sums over padding, and the uses that make a mean, a softmax or a norm of them."""
 
 import dataclasses
+import itertools
+import linecache
 import math
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,17 +12,27 @@ from jax.extend.core import JaxprEqn
 
 from jaxguard._core.findings import Severity, Source
 from jaxguard._core.kinds import ShapeGuardKind
+from jaxguard._core.source import is_jax_function
 from jaxguard.shapes.axis_rules import paired_axes, shape_of
+from jaxguard.shapes.constants import Reciprocal, divisor_of, is_known, is_reciprocal
 from jaxguard.shapes.findings import PaddingFinding
 from jaxguard.shapes.padding import AxisFact, Fact, Fill, Pad, Total
 
 _CARRIES_TOTAL = frozenset(
     {"add", "sub", "mul", "div", "max", "neg", "abs", "real", "convert_element_type"}
-    | {"broadcast_in_dim", "reshape", "squeeze", "transpose"}
+    | {"broadcast_in_dim", "reshape", "squeeze", "transpose", "select_n"}
 )
 _MASK_THE_SUM = "sum `jnp.where(mask, x, 0)` and divide by the length, or pass `where=mask`"
 _MASK_THE_LOGITS = "pass `where=mask`, or use `jnp.where(mask, x, -jnp.inf)`"
 _MASK_THE_NORM = "take it of `jnp.where(mask, x, 0)`"
+_FILL_WITH_NAN = "take the `nan` form of it, of `jnp.where(mask, x, jnp.nan)`"
+# Every median, percentile and `nan` statistic of JAX comes down to one of these.
+_STATISTICS = {
+    "quantile": "a median or quantile",
+    "nanquantile": "a median or quantile",
+    "nanmean": "a mean",
+}
+_NUMBER = re.compile(r"(?<![\w.])(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +42,7 @@ class Misuse:
     total: Total
     result: str
     help: str
+    normalises: bool = False
 
     def finding(self, source: Source | None) -> PaddingFinding:
         pad, bound = self.total.pad, self.total.bound
@@ -56,7 +70,8 @@ def total_after(eqn: JaxprEqn, operands: Sequence[Fact]) -> Total | None:
         contracted, _ = eqn.params["dimension_numbers"]
         sizes = [shape_of(eqn.invars[0])[index] for index in contracted[0]]
         return _total(paired_axes(operands, contracted), sizes)
-    totals = [operand.total for operand in operands if operand.constant is None]
+    cases = operands[1:] if name == "select_n" else operands
+    totals = [operand.total for operand in cases if not is_known(operand.constant)]
     if name in _CARRIES_TOTAL and totals and all(totals):
         return totals[0] if len(totals) == 1 or name in ("add", "sub") else None
     return None
@@ -67,7 +82,7 @@ def reduced(eqn: JaxprEqn, operand: Fact) -> Total | None:
     sizes = [shape[index] for index in indices]
     total = _total([operand.axes[index] for index in indices], sizes)
     if total is None and operand.total:
-        return dataclasses.replace(operand.total, others=operand.total.others * math.prod(sizes))
+        return dataclasses.replace(operand.total, others=(*operand.total.others, *sizes))
     return total
 
 
@@ -76,60 +91,104 @@ def _total(axes: Sequence[AxisFact], sizes: Sequence[Any]) -> Total | None:
     if all(pad.is_mask for pad in pads.values()) or any(p.fill > Fill.RAW for p in pads.values()):
         return None
     index = max(pads, key=lambda index: pads[index].fill in (Fill.RAW, Fill.LOW))
-    return Total(pads[index], sizes[index], math.prod([*sizes[:index], *sizes[index + 1 :]]))
+    return Total(pads[index], sizes[index], (*sizes[:index], *sizes[index + 1 :]))
 
 
-def misuse(eqn: JaxprEqn, operands: Sequence[Fact]) -> Misuse | None:
-    name, total = eqn.primitive.name, operands[0].total if operands else None
-    if name == "div":
-        return _in_division(*operands)
-    if name == "mul":
-        return _in_scaling(*operands) or _in_scaling(*reversed(operands))
-    if total is None or total.is_masked:
-        return None
-    if name == "log":
-        return Misuse(total, "a log-softmax or log-sum-exp", _MASK_THE_LOGITS)
-    return as_norm(total) if name in ("sqrt", "rsqrt", "pow") else None
+def misuse(eqn: JaxprEqn, operands: Sequence[Fact], source: Source | None) -> Misuse | None:
+    name = eqn.primitive.name
+    for total, factor, divisor in _scalings(eqn, operands):
+        if not total.divided_at and (found := _as_mean(total, name, factor, divisor, source)):
+            return found
+    normaliser = _normaliser(eqn, operands)
+    if normaliser and _is_unmasked(normaliser):
+        result = "a log-softmax or log-sum-exp" if name == "log" else "a softmax or normalisation"
+        return Misuse(normaliser, result, _MASK_THE_LOGITS, normalises=True)
+    return as_norm(operands[0].total) if name in ("sqrt", "rsqrt", "pow") else None
 
 
 def as_norm(total: Total | None) -> Misuse | None:
-    return None if total is None or total.is_masked else Misuse(total, "a norm", _MASK_THE_NORM)
+    return Misuse(total, "a norm", _MASK_THE_NORM) if total and _is_unmasked(total) else None
 
 
-def makes_good(eqn: JaxprEqn, operands: Sequence[Fact]) -> Iterator[Source | None]:
+def as_statistic(eqn: JaxprEqn, operands: Sequence[Fact], results: Sequence[Fact]) -> Misuse | None:
+    """A call of JAX's that no fill but NaN keeps the padding out of, along a padded axis."""
+    if eqn.params.get("name") not in _STATISTICS or not is_jax_function(eqn):
+        return None
+    pads = [pad for pad in operands[0].pads.values() if pad.fill in (Fill.ZERO, Fill.LOW, Fill.RAW)]
+    if len(pads) <= len(results[0].pads) or all(pad.is_mask for pad in pads):
+        return None
+    pad = pads[0].holding(Fill.RAW)
+    if any(pad.size in shape_of(atom) for atom in eqn.invars[1:]):  # It was given a mask.
+        return None
+    return Misuse(Total(pad, pad.size, ()), _STATISTICS[eqn.params["name"]], _FILL_WITH_NAN)
+
+
+def rescaled(eqn: JaxprEqn, operands: Sequence[Fact]) -> Iterator[Source | None]:
     """The divisions by a bound that `eqn` may undo, as in `mean(x * mask) / mean(mask)`."""
     if eqn.primitive.name in ("mul", "div"):
         for scaled, factor in (operands, operands[::-1]):
             total = scaled.total
-            if total and (factor.constant is None or _counts(factor, total)):
+            if total and (not is_known(factor.constant) or factor.constant in _counts(total)):
                 yield from total.divided_at
 
 
-def _in_division(numerator: Fact, denominator: Fact) -> Misuse | None:
-    total = numerator.total
-    if total and not total.divided_at:
-        if total.is_masked and _counts(denominator, total):
-            return Misuse(total, "a mean", "divide by the length, or pass `where=mask`")
-        lengths = (None, total.pad.length)
-        if not total.is_masked and (denominator.constant in lengths or _counts(denominator, total)):
-            return Misuse(total, "a mean", _MASK_THE_SUM)
-    if denominator.total and not denominator.total.is_masked:
-        return Misuse(denominator.total, "a softmax or normalisation", _MASK_THE_LOGITS)
+def renormalised(eqn: JaxprEqn, operands: Sequence[Fact]) -> tuple[Source | None, ...]:
+    """The softmaxes over padding that `eqn` makes good, as in `p * mask / (p * mask).sum()`."""
+    normaliser = _normaliser(eqn, operands)
+    return normaliser.pad.normalised_at if normaliser and normaliser.is_masked else ()
+
+
+def _normaliser(eqn: JaxprEqn, operands: Sequence[Fact]) -> Total | None:
+    normalises = eqn.primitive.name in ("div", "log") or is_reciprocal(eqn)
+    return operands[-1].total if normalises else None
+
+
+def _is_unmasked(total: Total) -> bool:
+    """What follows from a softmax that took the padding in is not another fault."""
+    return not (total.is_masked or total.pad.normalised_at)
+
+
+def _scalings(eqn: JaxprEqn, operands: Sequence[Fact]) -> Iterator[tuple[Total, Any, Any]]:
+    """Each total that `eqn` scales, the constant that does it, and the size that it divides by."""
+    name = eqn.primitive.name
+    aval: Any = eqn.outvars[0].aval
+    for scaled, factor in {"div": [operands], "mul": [operands, operands[::-1]]}.get(name, []):
+        if scaled.total:
+            divisor = divisor_of(factor.constant, aval.dtype, is_factor=name == "mul")
+            yield scaled.total, factor.constant, divisor
+
+
+def _as_mean(
+    total: Total, name: str, factor: Any, divisor: Any, source: Source | None
+) -> Misuse | None:
+    counts = _counts(total)
+    is_count = divisor is not None and divisor in counts
+    if _is_unmasked(total):
+        by_unknown = factor is None if name == "div" else factor == Reciprocal(None)
+        by_length = by_unknown or (divisor is not None and divisor == total.pad.length)
+        return Misuse(total, "a mean", _MASK_THE_SUM) if is_count or by_length else None
+    # A weight, as in `0.5 * total`, can be near the bound by chance. Then its line spells it out.
+    is_plain = name == "div" and divisor in _counts(total, short_by=(0,))
+    if total.is_masked and is_count and (is_plain or not _is_spelled(factor, source)):
+        return Misuse(total, "a mean", "divide by the length, or pass `where=mask`")
     return None
 
 
-def _in_scaling(scaled: Fact, factor: Fact) -> Misuse | None:
-    # A masked sum is spared: its weight in a loss may be the bound's reciprocal by chance.
-    total = scaled.total
-    if not total or total.is_masked or not isinstance(factor.constant, float):
-        return None
-    count = total.bound * total.others
-    if isinstance(count, int) and math.isclose(factor.constant * count, 1, rel_tol=1e-6):
-        return Misuse(total, "a mean", _MASK_THE_SUM)
-    return None
+def _counts(total: Total, short_by: Sequence[int] = (0, 1)) -> list[Any]:
+    """The sizes that count the padded axis, and not just others of that sum, or one entry less."""
+    others = [1]
+    for size in total.others:
+        others += [other * size for other in others if other * size not in others]
+    counts = [
+        count
+        for other, less in itertools.product(others, short_by)
+        for count in (total.bound * other - less, (total.bound - less) * other)
+    ]
+    return [count for count in counts if count not in others]
 
 
-def _counts(factor: Fact, total: Total) -> bool:
-    """Whether `factor` counts the padded axis, and not just the others of that sum."""
-    counts = (total.bound, total.bound * total.others)
-    return factor.constant in counts and factor.constant != total.others
+def _is_spelled(constant: Any, source: Source | None) -> bool:
+    numbers = _NUMBER.findall(linecache.getline(source.file, source.line)) if source else []
+    return isinstance(constant, int | float) and any(
+        math.isclose(float(number), constant, rel_tol=1e-2) for number in numbers
+    )

@@ -1,3 +1,4 @@
+import functools
 import inspect
 import weakref
 
@@ -38,6 +39,10 @@ def cross_entropy(x):
     return optax.softmax_cross_entropy_with_integer_labels(x, jnp.arange(T))
 
 
+def renormalised(p):
+    return p / jnp.where(p.sum(0) > 0, p.sum(0) + 1e-9, 1)
+
+
 WRONG = {
     "mean": lambda x, n: x.mean(0),
     "mean of all": lambda x, n: jnp.mean(jnp.tanh(x) ** 2),
@@ -48,6 +53,26 @@ WRONG = {
     "masked mean": lambda x, n: masked(x, n).mean(0),
     "masked sum by bound": lambda x, n: (x * real(n)).sum(0) / x.shape[0],
     "sum by reciprocal": lambda x, n: x.sum(0) * (1 / T),
+    "sum of all by reciprocal": lambda x, n: x[:, :3].sum() * (1 / len(x)),
+    "masked sum by reciprocal": lambda x, n: 1 / len(x) * masked(x, n).sum(0),
+    "by rounded reciprocal": lambda x, n: masked(x, n)[1:].astype("bfloat16").sum(0) * (1 / 7),
+    "sum by one less": lambda x, n: x.sum(0) / (len(x) - 1),
+    "masked sum by one less": lambda x, n: masked(x, n).sum(0) / (len(x) - 1),
+    "by guarded bound": lambda x, n: masked(x, n).sum(0) / jnp.maximum(len(x), 1),
+    "by bound and epsilon": lambda x, n: masked(x, n).sum(0) / (len(x) + 1e-4),
+    "by batch and bound": lambda x, n: masked(x, n)[:, :6].reshape(T, 2, 3).sum() / (2 * T),
+    "by jnp.reciprocal": lambda x, n: masked(x, n).sum(0) * jnp.reciprocal(float(T)),
+    "by a count of ones": lambda x, n: masked(x, n).sum(0) / jnp.ones_like(x).sum(0),
+    "unmasked by reciprocal length": lambda x, n: x.sum(0) * (1 / n),
+    "softmax by reciprocal": lambda x, n: jnp.exp(x) * jnp.reciprocal(jnp.exp(x).sum(0)),
+    "median": lambda x, n: jnp.median(x, 0),
+    "percentile of zeroed": lambda x, n: jnp.percentile(masked(x, n), 90),
+    "nanmedian": lambda x, n: jnp.nanmedian(x, 0, keepdims=True),
+    "nanmean": lambda x, n: jnp.nanmean(x, 0),
+    "nanstd": lambda x, n: jnp.nanstd(x),
+    "softmax, then masked": lambda x, n: masked(jax.nn.softmax(x, 0), n),
+    "softmax, then normalised": lambda x, n: renormalised(jax.nn.softmax(x, 0)),
+    "normalised over width": lambda x, n: renormalised(masked(jax.nn.softmax(x, 0), n).T),
     "mask undone by a bias": lambda x, n: (masked(x, n) @ W + x).sum(0) / n,
     "threshold is no mask": lambda x, n: jnp.where(x > 0, x, 0).sum(0) / n,
     "softmax": lambda x, n: jax.nn.softmax(x, axis=0)[0],
@@ -85,6 +110,22 @@ RIGHT = {
     "where=": lambda x, n: x.mean(0, where=real(n)) + x.var(0, where=real(n)),
     "average": lambda x, n: jnp.average(x, 0, weights=real(n)[:, 0]),
     "nanmean": lambda x, n: jnp.nanmean(jnp.where(real(n), x, jnp.nan), 0),
+    "nanmean where=": lambda x, n: jnp.nanmean(x, 0, where=real(n)),
+    "nanmedian": lambda x, n: jnp.nanmedian(jnp.where(real(n), x, jnp.nan), 0),
+    "median over width": lambda x, n: (jnp.median(x, 1) + jnp.nanmean(x, 1))[0],
+    "by one less than the length": lambda x, n: masked(x, n).sum(0) / (n - 1),
+    "by reciprocal length": lambda x, n: masked(x, n).mean(0) * (1 / n),
+    "by a week": lambda x, n: masked(x, n).sum(0) / 7,
+    "reciprocal rescaled": lambda x, n: masked(x, n).sum(0) * (1 / len(x)) * (len(x) / n),
+    "renormalised": lambda x, n: renormalised(jax.nn.softmax(x, 0) * real(n)),
+    "renormalised after where": lambda x, n: renormalised(masked(jax.nn.softmax(x, 0), n)),
+    "renormalised pool": lambda x, n: jnp.average(x, 0, jax.nn.softmax(x, 0) * real(n)),
+    "renormalised logs": lambda x, n: jax.nn.log_softmax(
+        jax.nn.log_softmax(x, 0), 0, where=real(n)
+    )[0],
+    "renormalised by hand": lambda x, n: renormalised(
+        jnp.exp(x - jax.nn.logsumexp(x, 0)) * real(n)
+    ),
     "ratio of means": lambda x, n: masked(x, n).mean(0) / real(n).mean(),
     "mean rescaled": lambda x, n: masked(x, n).mean(0) * T / n,
     "matmul with mask": lambda x, n: real(n).T @ x / n,
@@ -148,15 +189,29 @@ def test_right_code_gets_none_also_under_grad(name):
     assert padding_findings(jax.grad(lambda x, n: fn(x, n).sum()), X, LENGTH) == []
 
 
-@pytest.mark.parametrize("name", ["mean", "var", "shifted", "masked sum by bound", "softmax"])
+@pytest.mark.parametrize("name", ["mean", "var", "shifted", "softmax", "median", "nanmean"])
 def test_a_symbolic_bound_is_followed_too(name):
-    def fn(x, n):
-        x = jg.bounded(x, n)
-        if name == "masked sum by bound":
-            return (x * (jnp.arange(x.shape[0]) < n)[:, None]).sum(0) / x.shape[0]
-        return WRONG[name](x, n)
+    assert len(padding_findings(padded(WRONG[name]), jg.spec("time 8"), LENGTH)) == 1
 
-    assert len(padding_findings(fn, jg.spec("time 8"), LENGTH)) == 1
+
+@pytest.mark.parametrize(
+    "scale",
+    [
+        lambda total, size: total / size,
+        lambda total, size: total * (1 / size),
+        lambda total, size: total / (size - 1),
+        lambda total, size: total / (size + 1e-6),
+        lambda total, size: total / jnp.maximum(size, 1),
+    ],
+)
+def test_a_symbolic_bound_is_known_in_a_divisor(scale):
+    def fn(x, n, axis):
+        total = (jg.bounded(x, n) * (jnp.arange(x.shape[0]) < n)[:, None]).sum(0)
+        return scale(total, x.shape[axis])
+
+    for axis, count in enumerate([1, 0]):
+        found = padding_findings(functools.partial(fn, axis=axis), jg.spec("time d"), LENGTH)
+        assert len(found) == count
 
 
 def test_the_message_names_the_fault_both_lines_and_the_remedy():
@@ -373,6 +428,8 @@ def test_a_failure_in_a_derivative_rule_is_an_ad_rule_error(square, rule):
         ((X, X > 0), TypeError, r"mask.sum\(-1\), but it is bool\[8,8\]"),
         ((X[:2], np.array([1, 2])), ValueError, "pass the padded axis as `axis=`"),
         ((X, 2.5), TypeError, "it is float"),
+        ((np.arange(8), X), ValueError, "takes the array first"),
+        ((X, 2, "time"), TypeError, "the number of one axis, not 'time'"),
         ((X, 2, 2), ValueError, "no axis 2"),
         ((3, np.arange(4)), ValueError, "no axis 0"),
     ],
