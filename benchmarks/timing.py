@@ -1,5 +1,6 @@
 """Timing on a noisy machine: rivals take turns, and only ratios within one run are quoted."""
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -10,8 +11,9 @@ def interleaved(rivals: Mapping[str, Callable[[], object]], rounds: int = 9) -> 
     seconds: dict[str, list[float]] = {name: [] for name in rivals}
     for run in rivals.values():
         run()
+    order = random.Random(0)  # A rival pays for the memory that the one before it frees.
     for _ in range(rounds):
-        for name, run in rivals.items():
+        for name, run in order.sample(list(rivals.items()), len(rivals)):
             start = time.perf_counter()
             run()
             seconds[name].append(time.perf_counter() - start)

@@ -4,6 +4,8 @@ Squares are summed at two scales at once (after Blue, 1978): magnified, which is
 overflows, and shrunk, which is right from there on and finite exactly when the entries are.
 """
 
+import collections
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +19,7 @@ from jaxguard.gradients.leaves import times, varying_axes
 
 _SHORTEST_RUN, _LONGEST_RUN = 32, 4096
 _NEGLIGIBLE_SHARE = 1 / 32
+_LARGEST_STACKED_LEAF, _LARGEST_STACKED_TREE = 2**13, 2**21
 
 
 class Rescaling(NamedTuple):
@@ -75,18 +78,38 @@ def global_norm(
             sums, which take a scratch copy but compile faster.
     """
     dtype = real_dtype(leaves)
-    small = stored * _NEGLIGIBLE_SHARE * sum(x.size for x in leaves if isinstance(x.size, int))
+    entries = sum(x.size for x in leaves if isinstance(x.size, int))
+    small = stored * _NEGLIGIBLE_SHARE * entries
+    groups = _stacks(leaves, entries if entries <= _LARGEST_STACKED_TREE else entries / 128)
     # Hidden from XLA, which would turn (x * c)^2 into x^2 * c^2.
     scales = lax.optimization_barrier([jnp.asarray(scale, dtype) for scale in _scales(dtype)])
-    sums = [_square_sums(x, scales, small) for x in leaves] or [(jnp.zeros((), dtype),) * 2]
+    sums = [_group_sums([leaves[i] for i in group], scales, small) for group in groups]
+    sums = sums or [(jnp.zeros(1, dtype),) * 2]
     if local_axes is not None:
         sums = [lax.psum(pair, tuple(varying_axes(pair[0]) - local_axes)) for pair in sums]
-    magnified, shrunk = (computed_once(jnp.stack(column)) for column in zip(*sums, strict=True))
+    magnified, shrunk = (computed_once(jnp.concatenate(x)) for x in zip(*sums, strict=True))
     overflowed = ~jnp.isfinite(magnified.sum())
     total = jnp.where(overflowed, shrunk.sum(), magnified.sum())
     root = jnp.where(total == 0, 0, jnp.sqrt(jnp.where(total == 0, 1, total)))
     root = jnp.where(overflowed, root, root / _scales(dtype)[0])
-    return Norm(root, overflowed, lax.stop_gradient(shrunk))
+    order = np.argsort([index for group in groups for index in group] or [0])
+    return Norm(root, overflowed, lax.stop_gradient(shrunk)[order])
+
+
+def _stacks(leaves: Sequence[jax.Array], room: float) -> list[list[int]]:
+    """The leaves' positions in groups, each of which shares its kernels at the cost of a copy.
+
+    The smallest leaves are grouped by type, until `room` entries are taken.
+    """
+    groups = collections.defaultdict(list)
+    sizes = [x.size if isinstance(x.size, int) else math.inf for x in leaves]
+    for index in sorted(range(len(leaves)), key=sizes.__getitem__):
+        room -= sizes[index]
+        aval = jax.typeof(leaves[index])
+        fits = room >= 0 and sizes[index] <= _LARGEST_STACKED_LEAF
+        # A stack would tie its leaves' shardings together.
+        groups[aval if fits and aval.sharding.mesh.empty else index].append(index)
+    return list(groups.values())
 
 
 def _scales(dtype: Any) -> tuple[float, float]:
@@ -96,6 +119,12 @@ def _scales(dtype: Any) -> tuple[float, float]:
 
 
 @jax.jit(static_argnums=2, inline=True)  # Traced once for each shape.
+def _group_sums(group: list[jax.Array], scales: list[jax.Array], small: float) -> Any:
+    if len(group) == 1:
+        return tuple(x[None] for x in _square_sums(group[0], scales, small))
+    return jax.vmap(lambda x: _square_sums(x, scales, math.inf))(jnp.stack(group))
+
+
 def _square_sums(x: jax.Array, scales: list[jax.Array], small: float) -> tuple[jax.Array, ...]:
     x, axes = _in_short_runs(x) if isinstance(x.size, int) and x.size > small else (x, ())
     parts = [x.real, x.imag] if jnp.iscomplexobj(x) else [x]
@@ -120,7 +149,7 @@ def _in_short_runs(x: jax.Array) -> tuple[jax.Array, tuple[int, ...]]:
         return x, ()
     if x.size <= _LONGEST_RUN and jax.typeof(x).sharding.mesh.empty:
         return x, tuple(range(x.ndim))
-    for axis in reversed(range(x.ndim)):
+    for axis in range(x.ndim):  # Along any axis but the last, neighbouring runs are vectorized.
         # A run that divides every possible shard never crosses devices.
         shard, uneven = divmod(x.shape[axis], jax.device_count())
         runs = (n for n in range(_SHORTEST_RUN, min(shard, _LONGEST_RUN) + 1) if shard % n == 0)

@@ -331,3 +331,15 @@ def test_small_weights_flush_no_gradient(weights):
     results = [-params, window.finish().grads, jax.jit(fn)(0.0, grads, weights)[1]]
     assert_close(results, [mean] * 3, atol=0)
     assert_close(window.finish("sum").grads, mean * weights.sum(), atol=1e-37)
+
+
+@both_paths
+def test_the_leaf_at_fault_is_named_among_many_of_mixed_sizes(every):
+    params = [np.ones(size, "f") for size in (9, 2, 9000, 9, 2, 5, 2)]
+    tx = jg.guard(optax.sgd(1.0), every=every, warn=False)
+    step, state = jax.jit(tx.update), tx.init(params)
+    assert_close(jg.status(step(params, state, flush=True)[1]).grad_norm, 9029**0.5)
+    for index in range(len(params)):
+        grads = [x * np.nan if i == index else x for i, x in enumerate(params)]
+        status = jg.status(step(grads, state, flush=True)[1])
+        assert status.nonfinite_leaves == (f"params[{index}]",)
