@@ -15,7 +15,7 @@ from jax.sharding import Sharding
 
 from jaxguard._core.walker import Body, Call, Cond, Scan, While, control_of, walk
 from jaxguard.recording.columns import assign_columns, is_probe
-from jaxguard.recording.interpreter import as_written, bind, evaluate, where_leading
+from jaxguard.recording.interpreter import as_written, bind, evaluate, manual_axes, where_leading
 from jaxguard.recording.records import Column
 from jaxguard.recording.statistics import EMPTY_ROWS, measure, merge
 
@@ -94,7 +94,7 @@ class _Scope:
             case "jit":
                 return _jit(functools.partial(self.run, control.body, columns), eqn, operands)
             case "shard_map":
-                return self._shard_map(control.body, eqn.params, columns, operands)
+                return self._shard_map(control.body, eqn, columns, operands)
             case "remat2" if eqn.params["differentiated"]:
                 scope = dataclasses.replace(self, recomputing=True)
                 return scope.run(control.body, columns, *_behind_barrier(eqn, operands))
@@ -132,9 +132,9 @@ class _Scope:
         return lax.while_loop(lambda state: jnp.any(goes_on(state)), turn, initial)
 
     def _shard_map(
-        self, body: Body, params: Mapping[str, Any], columns: Sequence[Column], operands: list[Any]
+        self, body: Body, eqn: JaxprEqn, columns: Sequence[Column], operands: list[Any]
     ) -> Harvested:
-        axes = tuple(a for a in params["mesh"].axis_names if a in params["newly_manual_axes"])
+        params, axes = eqn.params, manual_axes(eqn)
         tracked = self.manual_axes + axes if params["check_vma"] else ()
 
         def on_device(*inputs: Any) -> Harvested:

@@ -67,6 +67,15 @@ def as_written(eqn: JaxprEqn) -> AbstractContextManager[Any]:
     return source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
 
 
-def where_leading(active: jax.Array, new: Any, old: Any) -> jax.Array:
-    """The next carry of a `while` under `vmap`: examples that are done keep the old one."""
-    return jnp.where(jnp.expand_dims(active, range(active.ndim, jnp.ndim(new))), new, old)
+def manual_axes(shard_map: JaxprEqn) -> tuple[Any, ...]:
+    params = shard_map.params
+    return tuple(axis for axis in params["mesh"].axis_names if axis in params["newly_manual_axes"])
+
+
+def where_leading(active: jax.Array, new: Any, old: Any, trailing: int = 0) -> jax.Array:
+    """The next carry of a `while` under `vmap`: examples that are done keep the old one.
+
+    The last `trailing` axes of `active` go with those of the carry.
+    """
+    added = range(active.ndim - trailing, jnp.ndim(new) - trailing)
+    return jnp.where(jnp.expand_dims(active, added), new, old)

@@ -60,13 +60,15 @@ class NonfiniteOrigin(Finding):
         operation: The primitive's name, `"constant"`, or `"argument"` for the one in `path`.
         phase: `"forward"` or `"backward"`.
         turns: The turn of each loop around it, outermost first. In a scan, the slice's index.
-        inputs: The operands of the operation.
+        device: Inside a `shard_map`, the first device that it fails on: its index on each axis.
+        inputs: The operands of the operation, on that device.
         results: The paths of the results that it reaches.
     """
 
     operation: str
     phase: str
     turns: tuple[int, ...]
+    device: tuple[tuple[str, int], ...]
     inputs: tuple[Range, ...]
     results: tuple[str, ...]
 
@@ -89,10 +91,11 @@ def find_nonfinite(
     with inspecting():
         traced = trace(fn, args, kwargs, static_argnums)
     inputs = _arrays(traced)
+    compiled: dict[Any, Any] = {}
 
     @functools.cache
     def replay(chosen: int) -> tuple[Replay, tuple[str, ...], bool]:
-        run = Replay(chosen)
+        run = Replay(chosen, compiled)
         with jax.debug_nans(False), jax.debug_infs(False), np.errstate(all="ignore"):
             results = run.call(traced.body, traced.input_paths, inputs)
         reached = (
@@ -139,6 +142,7 @@ def _finding(run: Replay, results: tuple[str, ...]) -> NonfiniteOrigin:
         operation=operation,
         phase=phase,
         turns=origin.turns,
+        device=origin.device,
         inputs=inputs,
         results=results,
     )
@@ -148,6 +152,8 @@ def _notes(
     run: Replay, origin: Origin, inputs: Sequence[Range], results: Sequence[str]
 ) -> tuple[str, ...]:
     notes = [f"in loop turn {', then '.join(map(str, origin.turns))}"] if origin.turns else []
+    if origin.device:
+        notes.append("on the device at " + ", ".join(f"{axis}={i}" for axis, i in origin.device))
     notes += [f"input {index} is {operand}" for index, operand in enumerate(inputs[:_MOST_INPUTS])]
     if run.first_nan and not np.isnan(origin.made).any():
         *enclosing, eqn = run.first_nan

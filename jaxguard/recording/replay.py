@@ -7,11 +7,9 @@ all later origins gave finite numbers. If a result's shadow is not finite, one o
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
@@ -19,26 +17,18 @@ from jaxguard._core import versions
 from jaxguard._core.findings import Source
 from jaxguard._core.source import equation_source
 from jaxguard._core.walker import Body, Call, Cond, Enclosing, Scan, While, control_of
-from jaxguard.recording.interpreter import bind, evaluate, where_leading
-
-
-@dataclasses.dataclass(frozen=True)
-class Value:
-    """An array in a replay.
-
-    Attributes:
-        real: What the call computes.
-        shadow: On the host, the same without the later origins. `None` if `real` is finite.
-        descends: Whether the forward pass made it from the chosen origin.
-    """
-
-    real: Any
-    shadow: Any = None
-    descends: bool = False
-
-    @property
-    def is_reached(self) -> bool:
-        return self.shadow is not None and not np.isfinite(self.shadow).all()
+from jaxguard.recording.interpreter import bind, evaluate
+from jaxguard.recording.shadows import (
+    Value,
+    followed,
+    nonfinite_on_host,
+    rearranged,
+    selected,
+    sliced,
+    spread,
+    stacked,
+)
+from jaxguard.recording.shards import Shards
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +41,7 @@ class Origin:
     turns: tuple[int, ...] = ()
     operands: Sequence[Any] | None = None
     argument: str | None = None
+    device: tuple[tuple[str, int], ...] = ()
 
     @property
     def operation(self) -> str:
@@ -60,7 +51,10 @@ class Origin:
 
     @property
     def source(self) -> Source | None:
-        return equation_source(self.eqn, *self.enclosing) if self.eqn else None
+        if self.eqn is None:
+            return None
+        # `pmap` passes for one of JAX's own functions, though its body is the user's.
+        return equation_source(self.eqn, *self.enclosing) or equation_source(self.eqn)
 
     @property
     def scopes(self) -> list[str]:
@@ -72,13 +66,23 @@ def _scopes(*eqns: JaxprEqn) -> list[str]:
     return [name for eqn in eqns for name in versions.stack_names(eqn)]
 
 
+def _on_one_device(origin: Origin, shards: Shards, new: Any) -> Origin:
+    place = shards.first_device(new)
+    return dataclasses.replace(
+        origin,
+        made=shards.part(place, origin.made),
+        operands=origin.operands and [shards.part(place, x) for x in origin.operands],
+        device=tuple(zip(map(str, shards.axes), place, strict=True)),
+    )
+
+
 def _is_backward(scopes: Sequence[str]) -> bool:
     passes = [n for n in scopes if n in (versions.BACKWARD_PASS, versions.RECOMPUTED)]
     return passes[-1:] == [versions.BACKWARD_PASS]
 
 
 class Replay:
-    """One run that follows the origins numbered up to `chosen`.
+    """One run that follows the origins numbered up to `chosen`. Replays share `compiled`.
 
     Attributes:
         count: How many origins it met.
@@ -86,8 +90,9 @@ class Replay:
         first_nan: The first operation that made NaN of the chosen one's infinity.
     """
 
-    def __init__(self, chosen: int) -> None:
-        self.chosen, self.count = chosen, 0
+    def __init__(self, chosen: int, compiled: dict[Any, Any]) -> None:
+        self.chosen, self.count, self._compiled = chosen, 0, compiled
+        self._shards: Shards | None = None
         self.origin: Origin | None = None
         self.first_nan: Enclosing = ()
         self._feeds_forward = False  # Whether the forward pass ends in what the chosen one made.
@@ -116,6 +121,7 @@ class Replay:
         return evaluate(body, inputs, self._equation, self._constant, self._unused)
 
     def _constant(self, value: Any, reader: JaxprEqn | None) -> Value:
+        value = self._shards.constant(value) if self._shards else value
         # A reduction, such as softmax's, starts its maximum from minus infinity.
         if reader and reader.primitive.name in ("max", "min"):
             return Value(value)
@@ -125,7 +131,7 @@ class Replay:
         self._feeds_forward |= value.descends
 
     def _admit(self, x: Any, **place: Any) -> Value:
-        host = _nonfinite(x)
+        host = nonfinite_on_host(x)
         return Value(x) if host is None else self._originate(x, host, ~np.isfinite(host), **place)
 
     def _originate(self, real: Any, shadow: Any, new: Any, **place: Any) -> Value:
@@ -135,22 +141,24 @@ class Replay:
         if number > self.chosen:
             shadow = np.where(new, np.ones_like(shadow), shadow)
         elif number == self.chosen:
-            self.origin = origin
+            self.origin = _on_one_device(origin, self._shards, new) if self._shards else origin
         elif versions.RECOMPUTED not in origin.scopes:
             self._earlier.add((origin.operation, origin.source))
         return Value(real, shadow, descends=number == self.chosen)
 
     def _equation(self, eqn: JaxprEqn, operands: list[Value]) -> Sequence[Value]:
         control = control_of(eqn)
-        # The body of a `shard_map` runs once on each device, and only as a whole.
-        if control is None or eqn.primitive.name == "shard_map":
+        shards = self._shards_to_enter(eqn, operands)
+        if control is None or (eqn.primitive.name == "shard_map" and not shards):
             return self._primitive(eqn, operands) if eqn.outvars else []
         outer, self._enclosing = self._enclosing, (*self._enclosing, eqn)
         match control:
+            case Call() if shards:
+                results = self._shard_map(eqn, control.body, shards, operands)
             case Call():
                 results = self._run(control.body, operands)
             case Cond():
-                results = self._run(control.branches[int(operands[0].real)], operands[1:])
+                results = self._cond(control, operands[0].real, operands[1:])
             case Scan():
                 results = self._scan(eqn, control, operands)
             case While():
@@ -158,8 +166,11 @@ class Replay:
         self._enclosing = outer
         return results
 
+    def _bind(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        return (self._shards.bind if self._shards else bind)(eqn, operands)
+
     def _primitive(self, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
-        reals = bind(eqn, [operand.real for operand in operands])
+        reals = self._bind(eqn, [operand.real for operand in operands])
         results = [self._result(eqn, operands, index, real) for index, real in enumerate(reals)]
         descends = any(operand.descends for operand in operands)
         if not descends or _is_backward(_scopes(*self._enclosing, eqn)):
@@ -167,13 +178,16 @@ class Replay:
         return [dataclasses.replace(result, descends=True) for result in results]
 
     def _result(self, eqn: JaxprEqn, operands: list[Value], index: int, real: Any) -> Value:
-        host = _nonfinite(real)
+        def operation(inputs: list[Any]) -> Any:
+            return self._bind(eqn, inputs)[index]
+
+        host = nonfinite_on_host(real)
         if host is None:
             return Value(real)
         shadow, new = host, ~np.isfinite(host)
         if any(operand.shadow is not None for operand in operands):
-            inherited = new & _spread(eqn, operands, index, lambda operand: operand.real)
-            shadow = np.where(inherited, _followed(eqn, operands, index, host), host)
+            inherited = new & spread(operation, operands, lambda operand: operand.real)
+            shadow = np.where(inherited, followed(operation, operands, host), host)
             new &= ~inherited
             self._note_nan(eqn, operands, shadow)
         if not new.any():
@@ -185,6 +199,42 @@ class Replay:
             shadows = [operand.shadow for operand in operands if operand.is_reached]
             if shadows and not any(np.isnan(x).any() for x in shadows):
                 self.first_nan = (*self._enclosing, eqn)
+
+    def _shards_to_enter(self, eqn: JaxprEqn, operands: list[Value]) -> Shards | None:
+        """Going inside compiles each operation, which is wasted if all results are finite."""
+        if eqn.primitive.name != "shard_map" or self._shards:
+            return None
+        results = bind(eqn, [operand.real for operand in operands])
+        spoiled = next((x for x in results if nonfinite_on_host(x) is not None), None)
+        return None if spoiled is None else Shards.of(eqn, spoiled, self._compiled)
+
+    def _shard_map(
+        self, eqn: JaxprEqn, body: Body, shards: Shards, operands: list[Value]
+    ) -> list[Value]:
+        def across(move: Any, specs: Any, atoms: Any, values: list[Value]) -> list[Value]:
+            return [
+                rearranged(functools.partial(move, spec, atom.aval), value)
+                for spec, atom, value in zip(specs, atoms, values, strict=True)
+            ]
+
+        inputs = across(shards.split, eqn.params["in_specs"], body.jaxpr.invars, operands)
+        self._shards = shards
+        results = self._run(body, inputs)
+        self._shards = None
+        return across(shards.joined, eqn.params["out_specs"], body.jaxpr.outvars, results)
+
+    def _where(self, active: Any, new: list[Value], old: list[Value]) -> list[Value]:
+        trailing = len(self._shards.axes) if self._shards else 0
+        return list(map(functools.partial(selected, active, trailing), new, old))
+
+    def _cond(self, cond: Cond, index: Any, operands: list[Value]) -> list[Value]:
+        first, *others = np.unique(np.asarray(index)).tolist()  # Devices may choose differently.
+        results = self._run(cond.branches[first], operands)
+        for other in others:
+            results = self._where(
+                index == other, self._run(cond.branches[other], operands), results
+            )
+        return results
 
     def _turn(self, number: int, body: Body, inputs: Sequence[Value]) -> list[Value]:
         outer, self._turns = self._turns, (*self._turns, number)
@@ -198,11 +248,11 @@ class Replay:
             return self._primitive(eqn, operands)
         carry, outputs = operands[start:end], {}
         for turn in range(scan.length)[:: -1 if scan.reverse else 1]:
-            slices = [_slice(x, turn) for x in operands[end:]]
+            slices = [sliced(x, turn) for x in operands[end:]]
             results = self._turn(turn, scan.body, [*operands[:start], *carry, *slices])
             carry, outputs[turn] = results[: scan.num_carry], results[scan.num_carry :]
         by_turn = [outputs[turn] for turn in range(scan.length)]
-        return [*carry, *map(_stack, zip(*by_turn, strict=True))]
+        return [*carry, *map(stacked, zip(*by_turn, strict=True))]
 
     def _while(self, loop: While, operands: list[Value]) -> list[Value]:
         start, end = loop.num_cond_consts, loop.num_cond_consts + loop.num_body_consts
@@ -210,68 +260,6 @@ class Replay:
         while np.any(active := self._run(loop.cond, [*operands[:start], *carry])[0].real):
             results = self._turn(turn, loop.body, [*operands[start:end], *carry])
             if not np.all(active):
-                results = list(map(functools.partial(_select, active), results, carry))
+                results = self._where(active, results, carry)
             carry, turn = results, turn + 1
         return carry
-
-
-def _nonfinite(x: Any) -> Any:
-    """`x` on the host, if it has a NaN or an infinity."""
-    dtype = getattr(jax.typeof(x), "dtype", None)  # A token has none.
-    if dtype is None or not jnp.issubdtype(dtype, jnp.inexact):
-        return None
-    host = np.asarray(x, dtype)
-    return None if np.isfinite(host).all() else host
-
-
-def _like(host: Any, real: Any) -> Any:
-    return jax.device_put(host, real.sharding if getattr(real, "committed", False) else None)
-
-
-def _spread(
-    eqn: JaxprEqn, operands: Sequence[Value], index: int, view: Callable[[Value], Any]
-) -> Any:
-    """The entries of a result that depend on an entry which is not finite in `view`."""
-
-    def probe(value: Value) -> Any:
-        dtype = jax.typeof(value.real).dtype
-        if not jnp.issubdtype(dtype, jnp.inexact):
-            return value.real
-        harmless = np.isfinite(np.asarray(view(value))) | (value.shadow is None)
-        return _like(np.where(harmless, 0.5, np.nan).astype(dtype), value.real)
-
-    return ~np.isfinite(np.asarray(bind(eqn, list(map(probe, operands)))[index]))
-
-
-def _followed(eqn: JaxprEqn, operands: Sequence[Value], index: int, like: Any) -> Any:
-    """A result computed from the shadows. Their made-up numbers must not spoil it themselves."""
-    finite = np.ones_like(like)
-    if not any(operand.is_reached for operand in operands):
-        return finite
-    shadows = [x.real if x.shadow is None else _like(x.shadow, x.real) for x in operands]
-    followed = np.asarray(bind(eqn, shadows)[index])
-    return np.where(_spread(eqn, operands, index, _host), followed, finite)
-
-
-def _host(value: Value) -> Any:
-    return np.asarray(value.real) if value.shadow is None else value.shadow
-
-
-def _slice(value: Value, index: int) -> Value:
-    real = jax.lax.dynamic_index_in_dim(value.real, index, keepdims=False)
-    finite = value.shadow is None or _nonfinite(real) is None
-    return Value(real, None if finite else value.shadow[index], value.descends)
-
-
-def _stack(values: Sequence[Value]) -> Value:
-    finite = all(value.shadow is None for value in values)
-    shadow = None if finite else np.stack(list(map(_host, values)))
-    real = jnp.stack([value.real for value in values])
-    return Value(real, shadow, any(value.descends for value in values))
-
-
-def _select(active: Any, new: Value, old: Value) -> Value:
-    real = where_leading(active, new.real, old.real)
-    finite = _nonfinite(real) is None
-    shadow = None if finite else np.asarray(where_leading(active, _host(new), _host(old)))
-    return Value(real, shadow, new.descends or old.descends)

@@ -142,6 +142,54 @@ def test_sharded_arguments(axis_type):
     assert origin(lambda x: jnp.where(x > 0, jnp.log(x), jnp.sqrt(x)).sum(), x).operation == "sqrt"
 
 
+def masked_on_the_next_device(x):
+    passed = lax.ppermute(jnp.log(x), "data", [(0, 1), (1, 0)])
+    return jnp.where(jnp.isfinite(passed), passed, 0) + jnp.sqrt(x)
+
+
+def until_negative(x):
+    return lax.while_loop(lambda s: s[0] > -1, lambda s: jnp.sqrt(s - 1) - 2, x[::-1] + 1)
+
+
+@both_axis_types
+@pytest.mark.parametrize(
+    ("body", "operation", "turns", "shard"),
+    [
+        (lambda x: x + lax.psum(jnp.sqrt(x).sum(), "data"), "sqrt", (), 1),
+        (masked_on_the_next_device, "sqrt", (), 1),
+        (lambda x: lax.map(lambda v: 2 / v, x), "div", (1,), 0),
+        (lambda x: lax.cond(x[0] > 0, jnp.exp, jnp.log, x), "log", (), 0),
+        (until_negative, "sqrt", (0,), 1),
+    ],
+    ids=["psum", "masked", "scan", "cond", "while"],
+)
+def test_the_operation_inside_a_shard_map_is_named(body, operation, turns, shard, axis_type):
+    mesh = cpu_mesh(axis_type, (2, 2), ("data", "model"))
+    fn = jax.shard_map(body, mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P("data"))
+    found = origin(fn, on(mesh, X, "data"))
+    assert (found.operation, found.turns, found.source.file) == (operation, turns, __file__)
+    assert found.device == (("data", shard), ("model", 0))
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_a_gradient_through_a_shard_map_and_its_inputs_on_one_device(check_vma):
+    @jax.shard_map(in_specs=(jax.P(), jax.P("data")), out_specs=jax.P(), check_vma=check_vma)
+    def loss(w, x):
+        return lax.pmean(jnp.sqrt(jnp.abs(w * x)).sum(), "data")
+
+    with jax.set_mesh(mesh := cpu_mesh()):
+        found = origin(jax.grad(loss), 1.0, on(mesh, X, "data"))
+    assert (found.phase, found.device) == ("backward", (("data", 1),))
+    assert [(r.type, r.max) for r in found.inputs] == [("f32[]", 0.5), ("f32[1]", 0)]
+
+
+def test_the_line_inside_a_pmap():
+    found = origin(jax.pmap(lambda x: jnp.sqrt(x)), X)
+    assert (found.source.function, found.device[0][1]) == ("<lambda>", 2)
+
+
 def test_a_replay_needs_values():
+    with pytest.raises(TypeError, match=r"cannot replay a jax\.Ref"):
+        jg.find_nonfinite(lambda x: jax.new_ref(x)[...], X)
     with pytest.raises(TypeError, match="x has none"):
         jg.find_nonfinite(lambda x: x, jax.ShapeDtypeStruct((2,), jnp.float32))
