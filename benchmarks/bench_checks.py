@@ -99,11 +99,11 @@ def tracing(title, loss, args):
     checked = jg.jit(new_step(loss))
     equations = sum(1 for _ in walk(checked.trace(*args).jaxpr))
     assert not checked.report().findings, checked.report()
-    rivals = {}
-    for name, jit in {"jax.jit": jax.jit, "jg.jit": jg.jit}.items():
-        rivals[f"before {name}"] = gc.collect  # Or one would pay for the other's garbage.
-        rivals[name] = lambda jit=jit: jit(new_step(loss)).trace(*args)
-    seconds = {k: v for k, v in interleaved(rivals, rounds=7).items() if "before" not in k}
+    rivals = {
+        "jax.jit": lambda: jax.jit(new_step(loss)).trace(*args),
+        "jg.jit": lambda: jg.jit(new_step(loss)).trace(*args),
+    }
+    seconds = interleaved(rivals, 7, before=gc.collect)  # Or one pays for the other's garbage.
     print_ratios(f"Tracing {title}: {equations:,} equations", seconds, "jax.jit")
     print(f"  jg.jit adds {seconds['jg.jit'] / seconds['jax.jit'] - 1:.1%}")
 
@@ -136,7 +136,6 @@ def calling():
 
 
 def main():
-    print(f"JAX {jax.__version__}")
     calling()
     tracing("24 layers in plain JAX", loss, jax.eval_shape(lambda: initial(24)))
     tokens, key = initial(1)[2:]

@@ -17,15 +17,18 @@ from examples import transformer
 # For each parameter: read a bfloat16 gradient and write a sum 8 times, and read the sum 7 times;
 # then read the sum, two moments and the parameter, and write the last three.
 WINDOW_BYTES = EVERY * (2 + 4) + (EVERY - 1) * 4 + 7 * 4
+COPIED_BYTES = 4 * 4 * (4 + 4)
 
 
 def copying(params):
-    """Reads and writes four trees in place, as many as a window keeps: 32 bytes a parameter."""
+    """Reads and writes four trees in place, as many as a window keeps, 4 times over."""
     trees = [jax.tree.map(jnp.copy, params) for _ in range(4)]
     negate = jax.jit(functools.partial(jax.tree.map, jnp.negative), donate_argnums=0)
 
     def run():
-        trees[:] = jax.block_until_ready(negate(trees))
+        for _ in range(4):
+            trees[:] = negate(trees)
+        jax.block_until_ready(trees)
 
     return run
 
@@ -62,8 +65,8 @@ def compare_with_references():
         runs["PyTorch, fused AdamW"], result = pytorch(params, grads)
         assert_close(result, runs["guard: apply"].carry[0], params)
     seconds = interleaved(runs | {"floor": copying(params)})
-    rate = 32 * optax.tree.size(params) / seconds["floor"]
-    seconds["floor"] *= WINDOW_BYTES / 32
+    rate = COPIED_BYTES * optax.tree.size(params) / seconds["floor"]
+    seconds["floor"] *= WINDOW_BYTES / COPIED_BYTES
     title = f"16 matrices, beside a floor of {WINDOW_BYTES} bytes each at {rate / 1e9:.1f} GB/s"
     print_ratios(title, seconds, updates.GUARDED)
 

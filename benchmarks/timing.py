@@ -6,7 +6,11 @@ import time
 from collections.abc import Callable, Mapping
 
 
-def interleaved(rivals: Mapping[str, Callable[[], object]], rounds: int = 9) -> dict[str, float]:
+def interleaved(
+    rivals: Mapping[str, Callable[[], object]],
+    rounds: int = 9,
+    before: Callable[[], object] = lambda: None,
+) -> dict[str, float]:
     """Median seconds of each rival, after one call to warm up. Each must wait for its result."""
     seconds: dict[str, list[float]] = {name: [] for name in rivals}
     for run in rivals.values():
@@ -14,6 +18,7 @@ def interleaved(rivals: Mapping[str, Callable[[], object]], rounds: int = 9) -> 
     order = random.Random(0)  # A rival pays for the memory that the one before it frees.
     for _ in range(rounds):
         for name, run in order.sample(list(rivals.items()), len(rivals)):
+            before()
             start = time.perf_counter()
             run()
             seconds[name].append(time.perf_counter() - start)

@@ -10,11 +10,11 @@ from jax import lax
 from jaxguard.gradients.leaves import is_traced
 
 
-def split(value: Any, dtype: Any) -> jax.Array:
+def split(value: Any, dtype: Any) -> Any:
     """`value` as the nearest float of `dtype`, and the remainder."""
     if not is_traced(value):
         high = np.dtype(dtype).type(float(value))
-        return jnp.asarray([high, float(value) - float(high)], dtype)
+        return np.array([high, float(value) - float(high)], dtype)
     value = jnp.asarray(value)
     if not jnp.issubdtype(value.dtype, jnp.integer):
         return jnp.stack([value.astype(dtype), jnp.zeros((), dtype)])

@@ -109,9 +109,14 @@ def _multiplying(
         factors = {
             d: factor_in(d) for d in dict.fromkeys(x.dtype for x in gradients.proper().values())
         }
-        return gradients.map(lambda x: unmerged(times(x, factors[x.dtype])))
+        return gradients.map(lambda x: _product(x, factors[x.dtype]))
 
     return _link(multiply)
+
+
+@jax.jit(inline=True)
+def _product(x: jax.Array, factor: jax.Array) -> jax.Array:
+    return unmerged(times(x, factor))
 
 
 def _link(transform: Callable[[Gradients], Gradients]) -> optax.GradientTransformationExtraArgs:

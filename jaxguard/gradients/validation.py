@@ -152,6 +152,9 @@ def _difference(gradient: Any, parameter: Any) -> tuple[str, Any, Any, str] | No
     if not is_inexact(parameter):
         own = dtype_of(parameter) or type(parameter).__name__
         return "dtype", dtype_of(gradient), own, "only float parameters have gradients: pass None"
+    concrete = is_concrete_array(gradient) and is_concrete_array(parameter)
+    if concrete and (gradient.aval, gradient.sharding) == (parameter.aval, parameter.sharding):
+        return None  # An eager loop comes here for every leaf of every call.
     ours, theirs = TensorMeta.of(gradient), TensorMeta.of(parameter)
     if ours.shape != theirs.shape:
         return "shape", ours.shape, theirs.shape, "give it the parameter's shape; none is broadcast"
@@ -162,7 +165,7 @@ def _difference(gradient: Any, parameter: Any) -> tuple[str, Any, Any, str] | No
         return "memory space", ours.memory_space, theirs.memory_space, remedy
     if not (ours.committed and theirs.committed):
         return None
-    if is_concrete_array(gradient) and is_concrete_array(parameter):
+    if concrete:
         a, b = gradient.sharding, parameter.sharding
         if a.device_set != b.device_set:
             return "device", _devices(a), _devices(b), remedy
