@@ -24,7 +24,7 @@ _MARKERS = frozenset({cs.CAP, cs.COD, cs.QCD, cs.QCC, cs.COM})  # It skips most 
 _VERTICALLY_CAUSAL = 0x08
 _UNQUANTIZED, _EXPOUNDED = 0, 2
 _BLOCK_SAMPLES = 4096  # The most that a code-block has.
-_MARKS = np.array([[91, 6, 117, 43, 78, 13], [37, 122, 11, 85, 50, 101]], np.uint8)
+_MARKS = tuple(np.array([[91, 6, 117, 43, 78, 13], [37, 122, 11, 85, 50, 101]], np.uint8))
 
 
 def can_decode(header: Header, tile_segments: tuple[Segment, ...], style: Style) -> bool:
@@ -52,27 +52,36 @@ def _takes_steps(quantization: bytes, style: Style) -> bool:
 
 
 def decode_lossless(stream: Codestream, out: Pixels) -> None:
-    _run(stream, stream.header.bit_depth, 0, out)
-    check_depth(out, stream.header.bit_depth)
+    """Newer releases clamp a sample that passes the header's depth, so they get room to show it."""
+    depth = stream.header.bit_depth
+    if depth == 8 * out.itemsize:
+        _run(stream, depth, 0, out)
+        return
+    _run(_as_signed(stream, 8 * out.itemsize), depth, 0, out.view(f"i{out.itemsize}"))
+    if not stream.header.signed:
+        out += 1 << depth - 1
+    check_depth(out, depth)
 
 
 def decode_clamped(stream: Codestream, reversible: bool, reduce: int, out: Pixels) -> None:
-    """Lossy and reduced samples overshoot their range, and OpenJPH wraps them: white turns black.
+    """Lossy and reduced samples overshoot their range, and older OpenJPH wraps white to black.
 
     So it is told that the samples are wider and signed. The reversible wavelet then gives the same
     numbers with room to spare, and the irreversible one gives them with more bits of fraction.
     """
     header = stream.header
     depth, dtype = (15, np.int16) if header.bit_depth <= 12 else (WIDEST, np.int32)
-    wider = stream._replace(header=header._replace(bit_depth=depth, signed=True))
     wide: Pixels = np.empty_like(out, dtype)
-    _run(wider, header.bit_depth, reduce, wide)
-    if not reversible and (fraction := depth - header.bit_depth):
-        wide += 1 << fraction - 1
-        wide >>= fraction
-    low, high = sample_range(header.bit_depth, signed=True)
-    wide.clip(low, high, out=wide)
-    np.subtract(wide, 0 if header.signed else low, out=out, casting="unsafe")
+    _run(_as_signed(stream, depth), header.bit_depth, reduce, wide)
+    fraction = 0 if reversible else depth - header.bit_depth
+    low, high = (end << fraction for end in sample_range(header.bit_depth, signed=True))
+    wide.clip(dtype(low), dtype(high), out=wide)
+    wide += (1 << fraction) // 2 - (0 if header.signed else low)
+    np.right_shift(wide, fraction, out=out, casting="unsafe")
+
+
+def _as_signed(stream: Codestream, bit_depth: int) -> Codestream:
+    return stream._replace(header=stream.header._replace(bit_depth=bit_depth, signed=True))
 
 
 def _run(stream: Codestream, bit_depth: int, reduce: int, out: Pixels) -> None:
@@ -81,7 +90,7 @@ def _run(stream: Codestream, bit_depth: int, reduce: int, out: Pixels) -> None:
     So that row's end is marked. An image may end as one mark does, but not as both do.
     """
     data = stream.to_bytes(_tripwire(bit_depth))
-    ending = out[-1, -_MARKS.shape[1] :, -1]
+    ending = out[-1, -len(_MARKS[0]) :, -1]
     for mark in _MARKS:
         ending[:] = mark[: len(ending)]
         before = ending.tobytes()
