@@ -133,8 +133,9 @@ def test_jpeg_in_tiff(mode):
 
 
 def test_a_tiff_palette_has_sixteen_bits():
-    file = FILES["tiff-palette"]
-    assert_decodes_to(file, by_pillow(file, "RGB").astype(np.uint16) * 256)
+    indices, colors = noise((20, 24)), noise((3, 256), 16)
+    file = ic.tiff_encode(indices, photometric="palette", colormap=colors)
+    assert_decodes_to(file, colors.T[indices])
 
 
 def test_rgb_on_request():

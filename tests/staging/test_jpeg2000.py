@@ -187,6 +187,12 @@ def test_a_last_tile_of_unstated_length(encode):
     assert_decodes_to(patched(stream, stream.index(b"\xff\x90") + 6, bytes(4)), RGB)
 
 
+@BOTH_CODERS
+@pytest.mark.parametrize("comment", [b"\xff\x90\x00\x0a", bytes(2000)], ids=["like SOT", "long"])
+def test_an_unusual_main_header(encode, comment):
+    assert_decodes_to(with_segment(encode(RGB), 0xFF64, bytes(2) + comment), RGB)
+
+
 def test_an_ht_image_may_end_as_the_mark_for_an_unfinished_one_does():
     for value in range(256):
         image = np.full((3, 1), value, np.uint8)

@@ -6,6 +6,7 @@ So every length is followed here, to the end marker, before a codec sees the dat
 
 import collections
 import functools
+import re
 import struct
 from typing import NamedTuple, TypeAlias
 
@@ -29,6 +30,8 @@ _PART_2 = 0x8000  # In Rsiz.
 _PART_15 = 1 << 17  # In Pcap.
 _MIXED_BLOCKS = 0x80
 _MAX_SEGMENTS = 1 << 16  # In one header.
+_SHORT_HEADER = 1024
+_FIRST_TILE = re.compile(re.escape(SOT.to_bytes(2)))
 
 _WORD = struct.Struct(">H")
 _SEGMENT = struct.Struct(">HH")
@@ -115,14 +118,24 @@ class Codestream(NamedTuple):
 
 
 def parse(data: memoryview, max_pixels: int) -> Codestream:
-    soc, siz, length = struct.unpack_from(">HHH", data)
-    if (soc, siz) != (SOC, SIZ):
-        raise invalid("the codestream does not start with SOC and SIZ")
-    segments, position = _read_segments(data, 4 + length, SOT)
-    header = _read_header(bytes(data[4 : 4 + length]), segments, max_pixels)
+    header, position = _usual_header(data, max_pixels) or _read_header(data, max_pixels)
     parts = _read_tile_parts(data, position)
     _check_tiles(header.rows.tiles * header.columns.tiles, parts)
     return Codestream(header, parts)
+
+
+def _usual_header(data: memoryview, max_pixels: int) -> tuple[Header, int] | None:
+    """A short header with nothing in it that looks like its end is read once for all images."""
+    ending = _FIRST_TILE.search(data, 0, _SHORT_HEADER)
+    try:
+        return _read_once(bytes(data[: ending.end()]), max_pixels) if ending else None
+    except struct.error:
+        return None
+
+
+@functools.lru_cache(maxsize=16)
+def _read_once(head: bytes, max_pixels: int) -> tuple[Header, int]:
+    return _read_header(memoryview(head), max_pixels)
 
 
 def _read_segments(data: memoryview, position: int, last: int) -> tuple[tuple[Segment, ...], int]:
@@ -145,16 +158,20 @@ def _read_segments(data: memoryview, position: int, last: int) -> tuple[tuple[Se
     raise invalid(f"a header has more than {_MAX_SEGMENTS} segments")
 
 
-@functools.lru_cache(maxsize=16)
-def _read_header(siz: bytes, segments: tuple[Segment, ...], max_pixels: int) -> Header:
-    header = Header(*_read_siz(siz, max_pixels), segments)
+def _read_header(data: memoryview, max_pixels: int) -> tuple[Header, int]:
+    """The main header, and the position of the first tile."""
+    soc, siz, length = struct.unpack_from(">HHH", data)
+    if (soc, siz) != (SOC, SIZ):
+        raise invalid("the codestream does not start with SOC and SIZ")
+    segments, position = _read_segments(data, 4 + length, SOT)
+    header = Header(*_read_siz(bytes(data[4 : 4 + length]), max_pixels), segments)
     markers = [marker for marker, _ in segments]
     if markers.count(COD) != 1 or markers.count(QCD) != 1:
         raise invalid("the main header needs one COD and one QCD segment")
     for marker, body in segments:
         if marker == CAP and struct.unpack_from(">I", body)[0] & ~_PART_15:
             raise unsupported("the codestream needs capabilities beyond Part 1 and HTJ2K")
-    return header
+    return header, position
 
 
 def _read_siz(siz: bytes, max_pixels: int) -> tuple[int, Axis, Axis, int, int, bool]:

@@ -137,7 +137,9 @@ def run_codec(codec: Callable[..., Pixels], data: bytes, out: Pixels, **options:
             f"the header gives {out.dtype}{list(out.shape)}, "
             f"and the codec {result.dtype}{list(result.shape)}"
         )
-    if not np.may_share_memory(result, out):
+    # `np.may_share_memory` would hand the GIL over, which takes as long as a thumbnail.
+    owner = result if result.base is None else result.base
+    if owner is not out and owner is not out.base:
         out[...] = result.reshape(out.shape)
 
 

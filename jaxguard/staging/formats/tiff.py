@@ -38,21 +38,29 @@ _DEPTHS = {"u": (*range(1, 33), 64), "i": (8, 16, 32, 64), "f": (16, 32, 64)}
 _KINDS = {1: "u", 2: "i", 3: "f"}
 
 
+class _Syntax(NamedTuple):
+    """How a file's directories are stored. `word` is an offset, or a value that fits in one."""
+
+    order: str
+    counter: struct.Struct
+    entry: struct.Struct
+    word: struct.Struct
+
+
 class _Directory(NamedTuple):
-    """One page's tags, each as the format and the position of its values."""
+    """One page's tags, each as the layout and the position of its values."""
 
     data: bytes
-    tags: dict[int, tuple[str, int]]
+    tags: dict[int, tuple[struct.Struct, int]]
     following: int
 
     def all(self, tag: int, *default: int) -> tuple[int, ...]:
-        if tag not in self.tags:
-            return default
-        layout, position = self.tags[tag]
-        return struct.unpack_from(layout, self.data, position)
+        found = self.tags.get(tag)
+        return found[0].unpack_from(self.data, found[1]) if found else default
 
     def one(self, tag: int, default: int) -> int:
-        return self.all(tag, default)[0]
+        found = self.tags.get(tag)
+        return found[0].unpack_from(self.data, found[1])[0] if found else default
 
 
 def read(data: bytes, request: Request) -> Image:
@@ -77,11 +85,10 @@ def read(data: bytes, request: Request) -> Image:
 
 
 def _only_page(data: bytes) -> _Directory:
-    order, big = "<" if data.startswith(b"II") else ">", b"+" in data[2:4]
-    (first,) = struct.unpack_from(f"{order}8xQ" if big else f"{order}4xI", data)
-    page = _read_directory(data, first, order, big)
+    syntax = _syntax(data[:4])
+    page = _read_directory(data, syntax.word.unpack_from(data, syntax.word.size)[0], syntax)
     if page.following:
-        second = _read_directory(data, page.following, order, big)
+        second = _read_directory(data, page.following, syntax)
         if not second.one(_SUBFILE, 0) & _OVERVIEW_OR_MASK:
             raise unsupported("the file has several pages, not one image")
     if page.one(_SLICES, 1) > 1 or page.one(_TILE_SLICES, 1) > 1:
@@ -89,29 +96,34 @@ def _only_page(data: bytes) -> _Directory:
     return page
 
 
-def _read_directory(data: bytes, position: int, order: str, big: bool) -> _Directory:
-    word = "Q" if big else "I"
-    counter, entry = (
-        struct.Struct(order + ("Q" if big else "H")),
-        struct.Struct(f"{order}HH2{word}"),
-    )
-    word_size = struct.calcsize(order + word)
-    start = position + counter.size
-    stop = (
-        start + entry.size * counter.unpack_from(data, position)[0] if start < len(data) else start
-    )
+@functools.cache
+def _syntax(signature: bytes) -> _Syntax:
+    order = "<" if signature.startswith(b"II") else ">"
+    layouts = ("Q", "HHQQ", "Q") if b"+" in signature else ("H", "HHII", "I")
+    return _Syntax(order, *(struct.Struct(order + layout) for layout in layouts))
+
+
+@functools.lru_cache(maxsize=256)
+def _values(order: str, field: int, count: int) -> struct.Struct:
+    return struct.Struct(f"{order}{count}{_INTEGER_FIELDS[field]}")
+
+
+def _read_directory(data: bytes, position: int, syntax: _Syntax) -> _Directory:
+    order, counter, entry, word = syntax
+    start, step, word_size = position + counter.size, entry.size, word.size
+    stop = start + step * counter.unpack_from(data, position)[0] if start < len(data) else start
     if stop + word_size > len(data):
         raise invalid("the file is cut short before the end of a directory")
-    tags: dict[int, tuple[str, int]] = {}
-    for at in range(start, stop, entry.size):
-        tag, field, count, offset = entry.unpack_from(data, at)
-        if count and (code := _INTEGER_FIELDS.get(field)):
-            size = count * struct.calcsize(order + code)
-            where = offset if size > word_size else at + entry.size - word_size
-            if where + size > len(data):
+    tags: dict[int, tuple[struct.Struct, int]] = {}
+    inline = start - word_size
+    for tag, field, count, offset in entry.iter_unpack(data[start:stop]):
+        inline += step
+        if count and field in _INTEGER_FIELDS and tag not in tags:
+            layout = _values(order, field, count)
+            if layout.size > word_size and offset + layout.size > len(data):
                 raise invalid(f"the file is cut short before the values of tag {tag}")
-            tags.setdefault(tag, (f"{order}{count}{code}", where))
-    return _Directory(data, tags, struct.unpack_from(order + word, data, stop)[0])
+            tags[tag] = layout, offset if layout.size > word_size else inline
+    return _Directory(data, tags, word.unpack_from(data, stop)[0])
 
 
 def _sample_type(page: _Directory) -> tuple[int, str]:
@@ -140,7 +152,7 @@ def _decode(page: _Directory, out: Pixels) -> None:
     if page.one(_PHOTOMETRIC, _GRAY) in (_CMYK, _YCBCR):
         # The codec would turn these into 8-bit RGB, and leaves the samples of grey as they are.
         layout, position = page.tags[_PHOTOMETRIC]
-        value = struct.pack(layout[0] + layout[-1], _GRAY)
+        value = struct.pack(layout.format[0] + layout.format[-1], _GRAY)
         data = data[:position] + value + data[position + len(value) :]
     planar = page.one(_PLANAR, 1) == 2
     run_codec(codecs().tiff_decode, data, out.transpose(2, 0, 1) if planar else out)
