@@ -27,6 +27,7 @@ JOINS = _family("concatenate stack")
 CHOICES = _family("select_n merge")
 """Their first operand chooses among the others."""
 SUMS = _family("add add_any sub")
+SHARD_SUMS = _family("psum psum_invariant")
 PRODUCTS = _family("dot_general conv_general_dilated ragged_dot ragged_dot_general")
 COMPARISONS = _family("eq ne lt le gt ge")
 SCATTERS = _family("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max")
@@ -90,6 +91,11 @@ def uses(value: Value) -> Iterator[tuple[Value, Value]]:
     """Each user of `value` or of a copy of it, with the operand that it sees."""
     copies = reach([value], lambda copy: (user for user in copy.users if user.op in COPIES))
     return ((user, copy) for copy in copies for user in copy.users if user.op not in COPIES)
+
+
+def is_read(value: Value) -> bool:
+    """Whether a differentiated function uses it, as it does a parameter."""
+    return any(user.is_forward for user, _ in uses(value))
 
 
 def is_row_product(value: Value) -> bool:

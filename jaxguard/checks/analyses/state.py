@@ -147,31 +147,36 @@ def find_state(trace: Trace, graph: Graph, ranges: Ranges, differentiates: bool)
         name = trace.arguments.path(argument)
         is_fed_back = is_whole and _is_fed_back([*slots.values()], name, is_tree or differentiates)
         subtrees.append(Subtree(argument, result, slots, is_fed_back))
-    return list(_without_offsets(sorted(subtrees, key=lambda each: min(each.slots)), trace))
+    return list(_by_company(sorted(subtrees, key=lambda each: min(each.slots)), trace))
 
 
-def _without_offsets(subtrees: Sequence[Subtree], trace: Trace) -> Iterator[Subtree]:
-    """`loss + offset` looks like `total + loss`. A total is named as one, or follows the state."""
+def _by_company(subtrees: Sequence[Subtree], trace: Trace) -> Iterator[Subtree]:
+    """Settle by its neighbours what a subtree alone leaves open."""
+    states = {subtree.argument[0] for subtree in subtrees if subtree.is_fed_back}
     next_places = None
     for subtree in subtrees:
-        (places, slot), *others = subtree.slots.items()
-        is_bare = not others and len(subtree.argument) == 1 and not slot.old.shape
-        if is_bare and trace.arguments.keys[trace.arguments.traced[places[0]]] == subtree.argument:
-            name = trace.arguments.path(subtree.argument)
-            is_named = any(each.search(name) for each in (_TOTAL_NAME, _STATE_NAME, _MODEL_NAME))
+        (places, slot), is_fed_back = min(subtree.slots.items()), subtree.is_fed_back
+        keys = trace.arguments.keys[trace.arguments.traced[places[0]]]
+        if len(keys) == 1 and not slot.old.shape and slot.lineage:
+            # `loss + offset` looks like `total + loss`, but a total follows the other state.
             is_next = places == next_places and isinstance(subtree.result[-1], SequenceKey)
-            if not (is_named or is_next) and slot.lineage and _meets_data(slot.lineage):
-                subtree = dataclasses.replace(subtree, is_fed_back=False)
-        if subtree.is_fed_back:
+            is_fed_back &= is_next or not _is_offset(slot.lineage, trace.arguments.path(keys))
+        elif keys[0] in states and len(subtree.argument) == len(subtree.result) == 2:
+            is_fed_back |= subtree.argument[1] == subtree.result[1]  # An item of one tuple.
+        if is_fed_back:
             next_places = tuple(place + 1 for place in max(subtree.slots))
-        yield subtree
+        yield dataclasses.replace(subtree, is_fed_back=is_fed_back)
 
 
-def _meets_data(lineage: Lineage) -> bool:
-    """Whether it is neither a counter nor a decay, which count as state by their form."""
-    operands = (x for step in lineage.steps[:-1] for x in step.inputs if x not in lineage.steps)
-    is_decay = 0.5 < lineage.weight < 1
-    return not is_decay and any(ops.original(x).op != "constant" for x in operands)
+def _is_offset(lineage: Lineage, name: str) -> bool:
+    """Whether a scalar only meets data, and is no total, counter, decay or parameter."""
+    steps, old = lineage.steps, lineage.steps[-1]
+    if any(each.search(name) for each in (_TOTAL_NAME, _STATE_NAME, _MODEL_NAME)):
+        return False
+    is_trained = any(user.is_forward and user not in steps for user, _ in ops.uses(old))
+    operands = (x for step in steps for x in step.inputs if x not in steps)
+    meets_data = any(ops.original(x).op != "constant" for x in operands)
+    return meets_data and not is_trained and not 0.5 < lineage.weight < 1
 
 
 def is_batch(path: str) -> bool:
@@ -248,17 +253,10 @@ def _by_name(trace: Trace, graph: Graph, old_keys: list[Keys], new_keys: list[Ke
         for j, keys in enumerate(new_keys):
             is_item = len(keys) > 1 and isinstance(keys[1], SequenceKey)
             old, new = graph.inputs[i], graph.outputs[j]
-            is_alike = is_item and keys[2:] == old_keys[i][1:] and _spreads_to(old, new)
+            is_alike = is_item and keys[2:] == old_keys[i][1:] and old.shape == new.shape
             is_placed = len(keys) > 2 or keys[-1] == argument
             if is_alike and is_placed and not new.is_backward:
                 yield i, j, (argument,), keys[:2]
-
-
-def _spreads_to(old: Value, new: Value) -> bool:
-    """Whether they have one shape, but for a batch that `old` lacks."""
-    return old.shape == new.shape or (
-        len(new.shape) == 2 and old.shape in (new.shape[1:], (1, new.shape[1]))
-    )
 
 
 def _parents(value: Value, ranges: Ranges) -> tuple[Sequence[Value], float]:

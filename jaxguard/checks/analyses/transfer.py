@@ -10,7 +10,7 @@ from jaxguard.checks.analyses.graph import Scope, Value
 from jaxguard.checks.analyses.intervals import Origin, Range, data, positions
 
 _JOINS = ops.CHOICES | ops.JOINS | {"pad", "dynamic_update_slice", "exit"}
-_TOTALS = frozenset({"reduce_sum", "cumsum", "dot_general"})
+_TOTALS = ops.SHARD_SUMS | {"reduce_sum", "cumsum", "dot_general"}
 _UNDERSTOOD = frozenset(intervals.RULES) | ops.COPIES | _JOINS | _TOTALS
 # JAX's own functions whose result is plainer than their equations.
 _SUMMARISED = frozenset(
@@ -31,6 +31,8 @@ def operands(value: Value) -> Sequence[Value]:
     if value.op in ops.PICKS:
         return value.inputs[:1]
     if value.op == "dot_general" and ops.is_float(value.dtype) and not ops.squared(value):
+        return ()
+    if value.op in ops.SHARD_SUMS and len(value.inputs) > 1:
         return ()
     return value.inputs if value.op in _UNDERSTOOD else ()
 
@@ -58,7 +60,10 @@ def result(value: Value, given: Sequence[Range]) -> Range:
     if op == "iota" and isinstance(length := value.shape[value.params["dimension"]], int):
         return positions(0, length - 1, value)
     if op == "axis_index":
-        return _shard_index(value)
+        axis = value.params["axis_name"]
+        return (
+            positions(0, count - 1, axis) if (count := _shards(value, axis)) else Range(0, math.inf)
+        )
     if op in ("argmax", "argmin"):
         length = value.inputs[0].shape[value.params["axes"][0]]
         return positions(0, length - 1, value) if isinstance(length, int) else Range(0, math.inf)
@@ -82,12 +87,10 @@ def contents(constant: Value) -> Range:
     return intervals.ANYTHING if math.isnan(low) else positions(low, high, constant)
 
 
-def _shard_index(value: Value) -> Range:
+def _shards(value: Value, axis: str) -> int | None:
+    """The size of a mesh's axis, if a shard_map around `value` tells."""
     meshes = (eqn.params["mesh"] for eqn in value.scope.enclosing if "mesh" in eqn.params)
-    count = next(filter(None, (mesh.shape.get(value.params["axis_name"]) for mesh in meshes)), None)
-    return (
-        Range(0, math.inf) if count is None else positions(0, count - 1, value.params["axis_name"])
-    )
+    return next((mesh.shape[axis] for mesh in meshes if axis in mesh.shape), None)
 
 
 def _arithmetic(value: Value, given: Sequence[Range]) -> Range:
@@ -145,6 +148,9 @@ def _picked(value: Value, given: Sequence[Range]) -> Range:
         return positions(start, start + stride * (ops.size(value.shape) - 1), value)
     kept = {"merge": given[1:], "dynamic_update_slice": given[:2]}.get(value.op, given)
     joined = intervals.join(kept)
+    call = ops.original(value.inputs[0]).returned_by
+    if call and call.name == "_randint" and value.op in ops.PICKS:  # Each entry can be any.
+        return given[0]
     if all(part.is_proven for part in kept) and (value.op == "rev" or value.op in ops.JOINS):
         sources = frozenset().union(*(part.sources or () for part in kept))
         return joined._replace(sources=sources) if sources else positions(*joined[:2], value)
@@ -159,7 +165,8 @@ def _total(value: Value, given: Sequence[Range]) -> Range:
         term = intervals.power(given[0], 2) if ops.squared(value) else intervals.multiply(*given)
     else:
         axes, term = value.params.get("axes", [value.params.get("axis")]), given[0]
-    lengths = [value.inputs[0].shape[axis] for axis in axes]
+    shape = value.inputs[0].shape
+    lengths = [shape[axis] if isinstance(axis, int) else _shards(value, axis) for axis in axes]
     most = ops.size(lengths) if all(isinstance(length, int) for length in lengths) else math.inf
     least = 1 if value.op == "cumsum" else ops.size(lengths)
     # Terms that vary with their position are not all at their largest.

@@ -30,7 +30,7 @@ import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
-from jaxguard.checks.analyses import ops, rounding
+from jaxguard.checks.analyses import intent, ops, rounding
 from jaxguard.checks.analyses.graph import Value, reach
 from jaxguard.checks.program import Program
 from jaxguard.checks.registry import RuleKind, Suspicion, rule
@@ -94,7 +94,7 @@ def _literals(program: Program) -> _Collapses:
         value, user = float(constant.data), constant.users[0]
         if value in _SPECIAL or value != value:
             number = rounding.original_number(constant, user, program.signals)
-            if number is not None and not user.is_backward:
+            if number is not None and (not user.is_backward or intent.is_in_backward_rule(user)):
                 yield number, constant, user
 
 

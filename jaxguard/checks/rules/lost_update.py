@@ -53,7 +53,7 @@ class LostUpdate(Suspicion):
 @rule(RuleKind.LOST_UPDATE)
 def find(program: Program) -> Iterator[Suspicion]:
     yield from _dropped(program)
-    ranges = Ranges(_given_rates(program))
+    ranges = Ranges(_given_rates(program) | _counts(program))
     for slot in [*program.state, *program.carries]:
         if not (slot.lineage and slot.is_lasting):
             continue  # What forgets quickly stays about as small as its terms.
@@ -78,19 +78,15 @@ def find(program: Program) -> Iterator[Suspicion]:
 
 def _dropped(program: Program) -> Iterator[Suspicion]:
     """New parameters that go nowhere, in a step that returns no other new ones."""
-
-    def is_parameter(value: Value) -> bool:
-        return any(user.is_forward for user, _ in ops.uses(value))
-
     updated = (slot.old for slot in program.state if slot.lineage and slot.lineage.is_update)
-    if not program.differentiates or any(old.shape and is_parameter(old) for old in updated):
+    if not program.differentiates or any(old.shape and ops.is_read(old) for old in updated):
         return
     outputs = {ops.original(output) for output in program.graph.outputs}
     for total in program.graph.values("add", "sub"):
         old, change = ops.original(total.inputs[0]), total.inputs[1]
         if old.op != "input" or total in outputs or any(ops.uses(total)) or total.is_forward:
             continue
-        if is_parameter(old) and any(each.is_backward for each in ops.ancestry(change, 128)):
+        if ops.is_read(old) and any(each.is_backward for each in ops.ancestry(change, 128)):
             yield Suspicion(
                 kind=RuleKind.LOST_UPDATE,
                 message=f"the new value of {program.path(old)} is computed, but never returned",
@@ -111,6 +107,12 @@ def _given_rates(program: Program) -> dict[Value, Range]:
         if isinstance(given, float | np.floating)
         or (is_concrete_array(given) and not given.is_deleted())
     }
+
+
+def _counts(program: Program) -> dict[Value, Range]:
+    """A warm-up, `rate * minimum(step / 100, 1)`, is small only as no step is negative."""
+    scalars = (x for x in program.graph.inputs if not x.shape and ops.is_integer(x.dtype))
+    return {x: Range(0, intervals.of_dtype(x.dtype).high // 2) for x in scalars}
 
 
 def _is_exempt(slot: Slot, lineage: Lineage, program: Program) -> bool:
@@ -195,6 +197,6 @@ def _rate(term: Value, ranges: Ranges, depth: int = _DEEPEST) -> float:
     if term.op == "div":
         rate, divisor = next(of(term.inputs[:1])), ranges.constant(term.inputs[1])
         return 1 / divisor if rate == 1 and divisor and divisor > 1 else rate
-    if term.op in ops.SUMS or term.op in ops.CHOICES or term.op == "neg":
+    if term.op in ops.SUMS or term.op in ops.CHOICES or term.op in ("neg", *ops.SHARD_SUMS):
         return max(of(term.inputs[term.op in ops.CHOICES :]))
     return 1

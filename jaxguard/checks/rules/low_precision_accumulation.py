@@ -114,7 +114,7 @@ def _grows_for_good(lineage: Lineage, program: Program) -> bool:
     """Whether it is a metric or a sum of squares, and no parameter or window of gradients."""
     new, *_, old = lineage.steps
     is_reset = any(step.op in ops.CHOICES or step.op in ("min", "max") for step in lineage.steps)
-    if is_reset or any(user.is_forward for user, _ in ops.uses(old)):
+    if is_reset or ops.is_read(old):
         return False
     terms = (program.ranges[term] for _, term in lineage.additions())
     return not new.shape or all(0 <= term.low < term.high for term in terms)

@@ -32,6 +32,7 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 
 from jaxguard._core import versions
 from jaxguard._core.findings import Source
+from jaxguard._core.markers import GUARD_SCOPE
 from jaxguard.checks.analyses import intent, ops
 from jaxguard.checks.analyses.graph import Value, reach
 from jaxguard.checks.analyses.influence import Influence
@@ -39,7 +40,7 @@ from jaxguard.checks.analyses.state import Slot
 from jaxguard.checks.program import Program
 from jaxguard.checks.registry import RuleKind, Suspicion, rule
 
-_OPTIMIZER = ops.ELEMENTWISE | ops.COPIES | {"carry", "merge", "psum", "psum_invariant"}
+_OPTIMIZER = ops.ELEMENTWISE | ops.COPIES | ops.SHARD_SUMS | {"carry", "merge"}
 _LONGEST_UPDATE = 256
 _SLOWEST_MOMENT = 0.9995
 
@@ -68,6 +69,8 @@ def find(program: Program) -> Iterator[Suspicion]:
             continue
         # The total of a parameter's gradients has its keys, and stands in for it.
         owners = [parameter, *(x for j in places for x in program.namesakes(j) if updated)]
+        if _is_rescaled(zero) and len(set(owners)) == 1 and not ops.is_read(parameter):
+            continue  # A parameter would have moments, or be read by the loss.
         if not any(map(influence.is_frozen, owners)):
             yield _finding(parameter, zero, program, influence)
 
@@ -119,21 +122,30 @@ def _zero_gradients(program: Program, outputs: Container[Value]) -> Iterator[Val
     if not program.differentiates:
         return
     for value in program.graph.values("constant"):  # A scalar's is a bare literal.
+        if value.shape or not ops.is_float(value.dtype) or value.data != 0:
+            continue
         is_used = value in outputs or (value.users and _is_scalar_optimizer(value.users[0]))
-        if is_used and not value.shape and program.ranges.constant(value) == 0:
+        if is_used or _is_rescaled(value):
             yield value
 
 
 def _is_scalar_optimizer(value: Value) -> bool:
-    """Whether it is `rate * 0`, `0 ** 2`, `0 / norm` or `0 + decay * momentum`: nobody's code."""
-    if value.op == "div":
-        return not value.shape and value.inputs[0].op == "constant"
+    """Whether it is `rate * 0`, `0 ** 2` or `0 + decay * momentum`, which nobody writes."""
     if value.shape or value.op not in ("mul", "integer_pow", "square", "add"):
         return False
     others = [x for x in value.inputs if x.op != "constant"]
     if value.op != "add" or not others:
         return not others
     return others[0].op == "mul" and {x.op for x in others[0].inputs} == {"constant", "input"}
+
+
+def _is_rescaled(zero: Value) -> bool:
+    """Whether a literal zero is clipped, unscaled or gathered: a gradient, or an absent metric."""
+    if zero.op != "constant" or not zero.users or _is_scalar_optimizer(user := zero.users[0]):
+        return False
+    if user.op == "mul":
+        return not user.is_under(GUARD_SCOPE) and any(u.is_under(GUARD_SCOPE) for u in user.users)
+    return user.op in ("div", "reshape") and not user.shape
 
 
 def _onward(value: Value) -> Iterator[Value]:
@@ -164,8 +176,7 @@ def _updated_parameter(slots: Sequence[Slot], flow: set[Value]) -> Value | None:
     """The parameter among the state that a zero reaches, beside its moments and its averages."""
 
     def likeness(slot: Slot) -> tuple[bool, float, int]:
-        is_read = any(user.is_forward for user, _ in ops.uses(slot.old))
-        return is_read, slot.lineage.weight if slot.lineage else 0, -slot.old.order
+        return ops.is_read(slot.old), slot.lineage.weight if slot.lineage else 0, -slot.old.order
 
     slot = max(slots, key=likeness)
     is_read, weight, _ = likeness(slot)

@@ -176,7 +176,8 @@ def _is_summed(outer: Value, length: Any) -> bool:
             ):
                 return False
             left = axes_left[value]
-            if user.op in ("reduce_sum", "dot_general") and not user.shape:
+            has_lost_both = len(user.shape) <= len(outer.shape) - 2 and length not in user.shape
+            if user.op in ("reduce_sum", "dot_general") and has_lost_both:
                 left = 0
             elif user.op == "reduce_sum":
                 left -= [value.shape[axis] for axis in user.params["axes"]].count(length)

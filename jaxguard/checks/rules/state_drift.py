@@ -3,8 +3,9 @@
 Feeding it to the next call traces and compiles the step again, for good if it keeps changing. A new
 dtype also changes the numerics, and a donated buffer cannot be reused.
 
-Left alone: results that are no updates of an argument. Shardings are compared where the trace shows
-them: on Explicit mesh axes, and for a result that is constrained or has `out_shardings`.
+Left alone: results that are no updates of an argument, such as a loss to which a setting is added.
+Shardings are compared where the trace shows them: on Explicit mesh axes, and for a result that is
+constrained or has `out_shardings`.
 
 Bad:
 

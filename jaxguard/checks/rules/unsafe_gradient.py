@@ -185,16 +185,22 @@ def _hides(select: Value, value: Value, operand: Value, ranges: Ranges) -> bool:
     tests = list(_tests(condition))
     if value in ops.ancestry(condition):  # A leaky ReLU, unless it mends NaNs.
         return any(_nan_tested(test) for test in tests)
+    inner = (each for each in related if each.op == "select_n")
+    screened = {
+        x for each in inner for test in _tests(each.inputs[0]) for x in _sides(test, ranges)
+    }
+    if any(screened.issuperset(_sides(test, ranges)) for test in tests):
+        return False  # A `where` on the same thing stands before it.
     for test in tests:
-        sides = [x for x in test.inputs if ranges.constant(x) is None] or [test]
-        sides = sides if test.op in ops.COMPARISONS else [test]
-        if all(not related.isdisjoint(ops.ancestry(side, 8)) for side in sides):
+        if all(not related.isdisjoint(ops.ancestry(side, 8)) for side in _sides(test, ranges)):
             return value.op not in _GROWING or _drops_large(select, test, value, operand)
     if not _can_fail(value, operand, ranges, margin=0):
         return False
     if any(_is_self_difference(each) for each in related):  # Its diagonal, or one side of it.
         return any(each.op == "iota" for test in tests for each in ops.ancestry(test, 8))
-    if not any(map(_is_data, tests)):
+    # A mask from the batch is padding. One from chance or position hides nothing.
+    sides = (ops.original(side) for test in tests for side in _sides(test, ranges))
+    if not any(side.op in ("input", "slice") for side in sides):
         return False
     if value.op in _GROWING:
         is_ratio = operand.op == "sub" and any(each.op == "log" for each in related)
@@ -208,14 +214,14 @@ def _tests(condition: Value) -> Iterator[Value]:
     return (part for part in parts if part.op not in _LOGIC and part.op != "constant")
 
 
+def _sides(test: Value, ranges: Ranges) -> list[Value]:
+    """What a comparison looks at, or else the mask itself."""
+    sides = test.inputs if test.op in ops.COMPARISONS else []
+    return [side for side in sides if ranges.constant(side) is None] or [test]
+
+
 def _is_self_difference(value: Value) -> bool:
     return value.op == "sub" and len(set(map(ops.original, value.inputs))) == 1
-
-
-def _is_data(test: Value) -> bool:
-    """Whether a mask comes from the batch, as padding does, and not from chance or position."""
-    sides = test.inputs if test.op in ops.COMPARISONS else [test]
-    return any(ops.original(side).op in ("input", "slice") for side in sides)
 
 
 def _drops_large(select: Value, test: Value, value: Value, operand: Value) -> bool:
@@ -250,7 +256,11 @@ def _is_root_of_zero(root: Value, operand: Value, ranges: Ranges) -> bool:
     if any(intent.caller(division) != frame for division in divisions):
         return False  # At zero the value is NaN too, which nobody overlooks.
     # A whole batch's mean error, or a whole model's norm, is never exactly zero.
-    return ops.size(root.shape) > 1 or ops.original(operand).op not in ("div", "add")
+    made_by = ops.original(operand).op
+    is_mean_of_each_model = (
+        made_by == "div" and len(root.shape) == 1 and root.is_under(versions.MAPPED)
+    )
+    return made_by not in ("div", "add") or (ops.size(root.shape) > 1 and not is_mean_of_each_model)
 
 
 def _nan_tested(test: Value) -> Value | None:

@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from jax import lax
 
 from tests.checks.helpers import alarms, bf16, clean, f16, f32, flags, pair
@@ -139,3 +140,14 @@ def test_decay_passed_through_a_config_and_a_factory(bug):
 @pair(KIND, written=1000)
 def test_float8_has_no_infinity(bug):
     return (lambda x: x * (1000.0 if bug else 100.0)), jax.ShapeDtypeStruct((4,), jnp.float8_e4m3fn)
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="a backward rule leaves no traceback")
+@pair(KIND, written=1e-8)
+def test_epsilon_in_a_backward_rule(bug):
+    def backward(root, cotangent):
+        return (cotangent / (2 * root + (1e-8 if bug else 1e-4)),)  # here
+
+    safe_root = jax.custom_vjp(lambda x: jnp.sqrt(x))
+    safe_root.defvjp(lambda x: (jnp.sqrt(x),) * 2, backward)
+    return jax.grad(lambda x: safe_root(x).sum()), f16(4)

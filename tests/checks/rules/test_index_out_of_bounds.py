@@ -202,3 +202,12 @@ def test_two_reads_of_the_shard_index_agree():
         return x[lax.axis_index("data") - lax.axis_index("data")][None]
 
     return on_shards(first, P("data"), P("data")), f32(2)
+
+
+@pair(KIND, index=40)
+def test_random_crop(bug):
+    def crop(image, key):
+        top, left = random.randint(key, (2,), 0, 10 if bug else 9)
+        return lax.dynamic_slice(image, (top, left), (32, 32))  # here
+
+    return crop, f32(40, 40), KEY

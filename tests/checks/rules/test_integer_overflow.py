@@ -3,8 +3,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax, random
+from jax.sharding import PartitionSpec as P
 
-from tests.checks.helpers import clean, f32, flags, i8, i16, i32, pair, training, u8, u32
+from tests.checks.helpers import clean, f32, flags, i8, i16, i32, on_shards, pair, training, u8, u32
 
 KIND = "integer_overflow"
 
@@ -217,3 +218,12 @@ def test_flags_summed_into_a_word():
 @clean
 def test_shifts_that_pack_extend_and_rotate():
     return (lambda a, b, c: (a << 4 | a & 15, b << 4 >> 4, c << 7 | c >> 25)), u8(4), i8(4), u32(4)
+
+
+@pair(KIND, step=2**31 // 2**16 - 1)
+def test_tokens_summed_over_the_shards(bug):
+    def step(state, keep):
+        return {"tokens": state["tokens"] + lax.psum(keep.sum(), "data")}  # here
+
+    state = {"tokens": i32() if bug else f32()}
+    return on_shards(step, (P(), P("data")), P()), state, flags(64, 1024)

@@ -309,3 +309,12 @@ def test_samples_that_the_shards_must_share():
         return w - lax.psum(x.sum(0), "data") + random.normal(c, w.shape)
 
     return on_shards(step, (P(), P("data"), P()), P()), f32(4), f32(8, 4), KEY
+
+
+@pair(KIND)
+def test_one_key_for_all_devices_of_a_pmap(bug):
+    def add_noise(x, key):
+        key = key if bug else random.fold_in(key, lax.axis_index("data"))
+        return x + random.normal(key, x.shape)  # here
+
+    return jax.pmap(add_noise, "data", in_axes=(0, None)), f32(2, 8), KEY

@@ -2,9 +2,10 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
+from jax.sharding import PartitionSpec as P
 
 import jaxguard as jg
-from tests.checks.helpers import bf16, clean, f16, f32, i32, pair, training
+from tests.checks.helpers import bf16, clean, f16, f32, i32, on_shards, pair, training
 
 KIND = "lost_update"
 
@@ -163,3 +164,19 @@ def test_sparse_step_on_an_embedding(bug):
         return table.at[ids].add(-1e-4 * jax.grad(_loss)(table[ids], x))  # here
 
     return step, bf16(100, 4) if bug else f32(100, 4), i32(8), bf16(2, 8)
+
+
+@pair(KIND)
+def test_warm_up_written_by_hand(bug):
+    def schedule(count):
+        return (3e-4 if bug else 0.1) * jnp.minimum((count + 1) / 100, 1)
+
+    return training(_loss, optax.sgd(schedule), bf16(8, 8), bf16(4, 8))
+
+
+@pair(KIND)
+def test_step_that_is_averaged_over_the_shards(bug):
+    def step(w, grads):
+        return w - lax.pmean((1e-4 if bug else 0.1) * grads[0], "data")  # here
+
+    return on_shards(step, (P(), P("data")), P()), bf16(8), bf16(2, 8)

@@ -2,6 +2,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
+import pytest
 from jax import lax, random
 
 import jaxguard as jg
@@ -206,3 +207,27 @@ def test_scalar_under_clipping(bug):
 
     tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
     return training(loss, tx, {"w": f32(4), "t": f32()}, f32(4))
+
+
+@pytest.mark.parametrize("settings", [{"every": 2}, {"loss_scale": "dynamic"}])
+def test_scalar_inside_guard(settings):
+    tx = jg.guard(optax.adam(0.1), **settings)
+
+    def loss(p):
+        return p["w"].sum() * p["used"]
+
+    def step(params, state):
+        return tx.apply(jg.value_and_grad(loss, state)(params)[1], state, params)
+
+    params = {"w": f32(4), "used": f32(), "unused": f32()}
+    found = alarms(step, params, jax.eval_shape(tx.init, params))
+    assert [f.path for f in found] == ["params['unused']"]
+
+
+@clean
+def test_total_of_a_metric_that_is_switched_off():
+    def step(w, totals, x):
+        grads, penalty = jax.grad(lambda w: (x @ w, 0.0), has_aux=True)(w)
+        return w - 0.1 * grads, {"penalty": totals["penalty"] + penalty / x.sum()}
+
+    return step, f32(4), {"penalty": f32()}, f32(4)

@@ -186,3 +186,11 @@ def test_a_new_axis_from_an_earlier_line_suits_a_ranking_loss_only(bug):
         return (gaps**2 if bug else jax.nn.softplus(gaps) + jax.nn.relu(1 + gaps)).mean()
 
     return jax.grad(loss), f32(8), f32(8)
+
+
+@pair(KIND)
+def test_flattened_errors_of_an_ensemble(bug):
+    def loss(pred, y):
+        return jnp.abs((pred if bug else pred[:, 0]) - y).ravel().sum()  # here
+
+    return jax.vmap(jax.grad(loss)), f32(3, 8, 1), f32(3, 8)

@@ -226,9 +226,23 @@ def test_bare_scalar_that_is_named_as_a_total(bug):
     return (lambda x, total: total + x.mean()), f32(4), 0.0 if bug else f32()
 
 
-@pair(KIND, attribute="shape", path="h")
-def test_recurrent_state_that_starts_without_a_batch(bug):
-    def step(w, h, x):
-        return w - _grad(w, x), jnp.tanh(h @ w + x)  # here
+@clean
+def test_one_state_against_a_batch_of_actions():
+    return (lambda state, actions: (jnp.tanh(actions * state), actions @ state)), f32(4), f32(8, 4)
 
-    return step, f32(4, 4), f32(4) if bug else f32(8, 4), f32(8, 4)
+
+@pair(KIND, attribute="weak type", path="log_alpha")
+def test_bare_scalar_that_is_trained(bug):
+    def step(log_alpha, entropy):
+        return log_alpha - 0.1 * entropy * jax.grad(jnp.exp)(log_alpha)
+
+    return step, 0.0 if bug else f32(), f32()
+
+
+@pair(KIND, attribute="structure", path="run[1][1]")
+def test_list_that_grows_beside_the_weights(bug):
+    def step(run, x):
+        w, losses = run
+        return w - _grad(w, x), [*losses, x.sum()] if bug else losses
+
+    return step, (f32(4), [f32()]), f32(2, 4)

@@ -211,3 +211,21 @@ def test_padding_hides_an_exp_but_a_ratio_of_probabilities_is_safe(bug):
         return jnp.mean(jnp.exp(exponent), where=keep)  # here
 
     return jax.grad(weight), f32(8, 4), f32(8), flags(8)
+
+
+@pair(KIND, operation="log")
+def test_divergence_from_a_target_with_zeros(bug):
+    def divergence(logits, target):
+        safe = target if bug else jnp.where(target > 0, target, 1)
+        return jnp.where(target > 0, target * jnp.log(safe / (logits**2 + 1)), 0)  # here
+
+    return _grad(divergence), f32(4), f32(4)
+
+
+@clean
+def test_root_mean_square_of_each_model_of_an_ensemble():
+    return (
+        jax.vmap(jax.grad(lambda w, x: jnp.sqrt(jnp.mean((x @ w) ** 2)))),
+        f32(3, 4),
+        f32(3, 8, 4),
+    )
