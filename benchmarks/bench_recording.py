@@ -103,8 +103,8 @@ def overheads(title, folder, step, *arguments, rivals=True):
     steps = {"plain": jitted()}
     steps["metadata, to a file"] = watched(False, folder / "metadata.jsonl")
     steps["values, to a file"] = watched(True, folder / "values.jsonl")
+    steps["plain again"] = steps["plain"]  # On buffers of its own: this row shows the noise.
     if rivals:
-        steps["plain again"] = jitted()
         steps |= {"metadata, in memory": watched(False), "values, in memory": watched(True)}
         checked = checkify.checkify(jitted(), checkify.nan_checks)
         checked = jax.jit(checked, donate_argnums=(0, 1))

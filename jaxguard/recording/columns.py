@@ -12,12 +12,12 @@ from jaxguard.recording.observing import Measured
 from jaxguard.recording.records import Column, Role
 from jaxguard.recording.statistics import is_measurable
 
+PROBES = (Measured, markers.Gradient)
+"""The tags that are bound only to be measured."""
+
 
 def is_probe(eqn: JaxprEqn) -> bool:
-    """Whether `eqn` is a marker that was bound only to be measured."""
-    return eqn.primitive is markers.marker_p and isinstance(
-        eqn.params["tag"], Measured | markers.Gradient
-    )
+    return eqn.primitive is markers.marker_p and isinstance(eqn.params["tag"], PROBES)
 
 
 def assign_columns(jaxpr: Any) -> tuple[dict[int, Column], list[Column]]:

@@ -4,8 +4,8 @@ import collections
 import dataclasses
 import threading
 from collections.abc import Iterable
+from typing import Any
 
-import jax
 import numpy as np
 
 from jaxguard._core.errors import raise_findings
@@ -13,7 +13,7 @@ from jaxguard._core.meta import TensorMeta
 from jaxguard.recording.measured_step import Measurements
 from jaxguard.recording.observing import Site
 from jaxguard.recording.placements import placement_of
-from jaxguard.recording.records import Column, Columns, Header, Observation, Record, Values
+from jaxguard.recording.records import Column, Columns, Header, Observation, Record, Step, Values
 from jaxguard.recording.run import Run
 from jaxguard.recording.trace_files import TraceWriter
 
@@ -30,12 +30,14 @@ class Journal:
         self.lock = threading.RLock()
         self._in_flight: collections.deque[tuple[int, Measurements]] = collections.deque()
         self._numbers: dict[tuple[Column, ...], int] = {}
+        self._latest: tuple[tuple[Column, ...] | None, int] = None, 0
+        self._unwritten: list[Record] = []
         self.add(header)
 
     def add(self, record: Record) -> None:
         with self.lock:
-            self.run.add(record)
-            self._write(record)
+            self._enter(record)
+            self._write()
 
     def add_tensors(self, step: int, sites: Iterable[Site]) -> None:
         """Record those that tell something new. If asked to, raise their new conflicts."""
@@ -44,31 +46,34 @@ class Journal:
             for site in sites:
                 observation = _observation(step, site)
                 if kinds := self.run.observe(observation):
-                    self._write(observation)
+                    self._unwritten.append(observation)
                     self.metas[site.name] = _completed(self.metas.get(site.name), site.meta)
                     news |= {(site.name, kind) for kind in kinds}
+            self._write()
             if self._raise_conflicts and news:
                 conflicts = self.run.conflicts(sorted({id_ for id_, _ in news}))
                 raise_findings([c for c in conflicts if (c.path, c.kind) in news])
 
-    def add_measurements(self, step: int, measurements: Measurements) -> None:
-        """Record those that the device has finished, and leave the others for a later call."""
-        if isinstance(measurements.rows, jax.core.Tracer):
-            raise TypeError(
-                "a step that records values cannot be transformed: watch it after grad or vmap"
-            )
-        measurements.rows.copy_to_host_async()
+    def add_step(self, step: int, measurements: Measurements | None) -> None:
+        """Record a call, and the values of all calls that the device has finished."""
         with self.lock:
-            waiting = self._in_flight
-            waiting.append((step, measurements))
-            while waiting and (len(waiting) > _MOST_IN_FLIGHT or waiting[0][1].are_ready):
-                self._add_oldest_values()
+            self._enter(Step(step))
+            if measurements:
+                measurements.rows.copy_to_host_async()
+                self._in_flight.append((step, measurements))
+            waiting: Any = self._in_flight
+            while waiting and (len(waiting) > _MOST_IN_FLIGHT or waiting[0][1].rows.is_ready()):
+                self._enter_oldest_values()
+            self._write()
 
     def wait(self) -> None:
         """Record the values of every step so far."""
         with self.lock:
-            while self._in_flight:
-                self._add_oldest_values()
+            try:
+                while self._in_flight:
+                    self._enter_oldest_values()
+            finally:
+                self._write()
 
     def close(self) -> None:
         try:
@@ -77,20 +82,25 @@ class Journal:
             if self._writer:
                 self._writer.close()
 
-    def _add_oldest_values(self) -> None:
+    def _enter_oldest_values(self) -> None:
         """In an order in which Ctrl-C neither loses the step nor spoils the file."""
-        step, measurements = self._in_flight[0]
-        data = np.asarray(measurements.rows, "<f4").tobytes()
-        if (number := self._numbers.get(measurements.columns)) is None:
-            number = len(self._numbers)
-            self.add(Columns(number, measurements.columns))
-            self._numbers[measurements.columns] = number
+        step, (rows, columns) = self._in_flight[0]
+        data = np.asarray(rows, "<f4").tobytes()
+        if columns is not self._latest[0]:  # Hashing them takes long beside a short step.
+            if columns not in self._numbers:
+                self._enter(Columns(len(self._numbers), columns))
+            self._latest = columns, self._numbers.setdefault(columns, len(self._numbers))
         self._in_flight.popleft()
-        self.add(Values(step, number, data))
+        self._enter(Values(step, self._latest[1], data))
 
-    def _write(self, record: Record) -> None:
+    def _enter(self, record: Record) -> None:
+        self._unwritten.append(record)
+        self.run.add(record)
+
+    def _write(self) -> None:
         if self._writer:
-            self._writer.write(record)
+            self._writer.write(self._unwritten)
+        self._unwritten.clear()
 
 
 def _observation(step: int, site: Site) -> Observation:

@@ -1,10 +1,9 @@
 """A step compiled again with one more result: the statistics of what it observes."""
 
-import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +14,7 @@ from jaxguard._core import markers
 from jaxguard._core.paths import named_arguments, named_leaves
 from jaxguard._core.versions import dispatch_cache_size, is_recomputing
 from jaxguard._core.walker import Body
+from jaxguard.recording.columns import PROBES
 from jaxguard.recording.harvest import harvest, specified
 from jaxguard.recording.observing import ARRAYS, NUMBERS, Measured
 from jaxguard.recording.records import Column, Role
@@ -26,26 +26,20 @@ Statics: TypeAlias = tuple[tuple[int, type, Any], ...]
 """The position, type and value of each leaf that is not traced. The type tells 1 from `True`."""
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Measurements:
+class Measurements(NamedTuple):
     """A row of statistics for each column. The device may still be computing them."""
 
     rows: jax.Array
-    columns: tuple[Column, ...] = dataclasses.field(metadata={"static": True})
-
-    @property
-    def are_ready(self) -> bool:
-        return bool(self.rows.is_ready())  # type: ignore[attr-defined]
+    columns: tuple[Column, ...]
 
 
 @jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class _Skeleton:
-    """A pytree without its traced leaves."""
+class _Skeleton(NamedTuple):
+    """A pytree without its traced leaves, and for a step's result the columns that go with it."""
 
     structure: Any
     statics: Statics
+    columns: tuple[Column, ...] = ()
 
     def filled(self, arrays: Sequence[Any]) -> Any:
         leaves = list(arrays)
@@ -56,7 +50,7 @@ class _Skeleton:
 
 def _split(tree: Any, traces: Callable[[type], bool]) -> tuple[list[Any], _Skeleton]:
     leaves, structure = jax.tree.flatten(tree)
-    static = {leaf_type for leaf_type in set(map(type, leaves)) if not traces(leaf_type)}
+    static = set(itertools.filterfalse(traces, set(map(type, leaves))))
     if not static:
         return leaves, _Skeleton(structure, ())
     statics = tuple((i, type(unboxed(x)), x) for i, x in enumerate(leaves) if type(x) in static)
@@ -64,18 +58,21 @@ def _split(tree: Any, traces: Callable[[type], bool]) -> tuple[list[Any], _Skele
 
 
 class MeasuredStep:
-    """Calls a step through a `jax.jit` that donates, places and compiles as the step's own."""
+    """Calls a step through a `jax.jit` that donates, places and compiles as the step's own.
+
+    Call it while listening for `PROBES`.
+    """
 
     def __init__(self, convention: Convention, result: str, all_values: bool) -> None:
         self._convention, self._result, self._all_values = convention, result, all_values
+        self._traces = functools.cache(convention.traces)
         self._jits: dict[_Skeleton, Callable[..., Any]] = {}
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Measurements]:
-        arrays, skeleton = _split(self._convention.boxed(args, kwargs), self._convention.traces)
-        with markers.listening(Measured, markers.Gradient):
-            jitted = self._jits.get(skeleton) or self._add_jit(skeleton, arrays)
-            results, result_skeleton, measurements = jitted(*arrays)
-        return result_skeleton.filled(results), measurements
+        arrays, skeleton = _split(self._convention.boxed(args, kwargs), self._traces)
+        jitted = self._jits.get(skeleton) or self._add_jit(skeleton, arrays)
+        results, skeleton, rows = jitted(*arrays)
+        return skeleton.filled(results), Measurements(rows, skeleton.columns)
 
     def cache_size(self) -> int:
         return sum(dispatch_cache_size(jitted) or 0 for jitted in self._jits.values())
@@ -83,10 +80,10 @@ class MeasuredStep:
     def _add_jit(self, skeleton: _Skeleton, arrays: Sequence[Any]) -> Callable[..., Any]:
         marked = jax.jit(functools.partial(self._marked_step, skeleton))
 
-        def measured(*inputs: Any) -> tuple[list[Any], _Skeleton, Measurements]:
+        def measured(*inputs: Any) -> tuple[list[Any], _Skeleton, jax.Array]:
             traced = marked.trace(*inputs)
             results, columns, rows = harvest(Body.of(traced.jaxpr), inputs)
-            return results, traced.out_info[1], Measurements(rows, tuple(columns))
+            return results, traced.out_info[1]._replace(columns=tuple(columns)), rows
 
         measured.__name__ = getattr(self._convention.fn, "__name__", "step")
         if len(self._jits) == _MOST_JITS:
@@ -119,7 +116,7 @@ class EagerStep(MeasuredStep):
 
         def receive(x: Any, tag: markers.Tag, phase: str) -> None:
             is_repeat = phase == "value" and is_recomputing()
-            if isinstance(tag, Measured | markers.Gradient) and not is_repeat:
+            if isinstance(tag, PROBES) and not is_repeat:
                 if not isinstance(x, ARRAYS + NUMBERS):  # It is being compiled after all.
                     raise TypeError(
                         "values inside shard_map or pmap cannot be recorded from a plain function: "
@@ -129,7 +126,7 @@ class EagerStep(MeasuredStep):
 
         outer = markers.on_marker.set(receive)
         try:
-            with markers.listening(Measured, markers.Gradient), jax.disable_jit():
+            with jax.disable_jit():
                 result = self._call_marked(args, kwargs)
         finally:
             markers.on_marker.reset(outer)

@@ -42,6 +42,8 @@ class Convention:
 
     def boxed(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
         """The arguments, with each static one in a `Static`."""
+        if not (self._positions or self._names):
+            return args, dict(kwargs)
         static = {position + len(args) * (position < 0) for position in self._positions}
         return (
             [Static(x) if position in static else x for position, x in enumerate(args)],

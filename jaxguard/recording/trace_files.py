@@ -7,6 +7,7 @@ import functools
 import json
 import os
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -35,7 +36,7 @@ def process_path(path: Path, process: int) -> Path:
 
 
 class TraceWriter:
-    """Hands each record to the operating system at once, so that a killed run loses none."""
+    """Hands records to the operating system at once, so that a killed run loses none."""
 
     def __init__(self, path: Path, overwrite: bool) -> None:
         self._path = path
@@ -54,10 +55,10 @@ class TraceWriter:
                 raise
             self._give_up(error)
 
-    def write(self, record: Record) -> None:
+    def write(self, records: Iterable[Record]) -> None:
         if self._file:
             try:
-                self._file.write(encode(record))
+                self._file.write(b"".join(map(encode, records)))
                 self._file.flush()
             except OSError as error:
                 self._give_up(error)

@@ -19,10 +19,11 @@ from jaxguard._core.errors import GuardWarning, TensorConflictError
 from jaxguard._core.meta import TensorMeta
 from jaxguard._core.paths import named_leaves
 from jaxguard._core.source import caller_source
+from jaxguard.recording.columns import PROBES
 from jaxguard.recording.journal import Journal
 from jaxguard.recording.measured_step import EagerStep, MeasuredStep
 from jaxguard.recording.observing import ARRAYS, Site, received_meta, sightings
-from jaxguard.recording.records import Recompile, Step
+from jaxguard.recording.records import Recompile
 from jaxguard.recording.signatures import Convention, Signature, explain
 
 _MOST_SIGNATURES = 16
@@ -37,7 +38,7 @@ _IS_TRACED = (
 )
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(slots=True)
 class _Call:
     """One call in progress. `spans` are the times at which JAX traced, lowered or compiled."""
 
@@ -46,9 +47,9 @@ class _Call:
     kwargs: Mapping[str, Any]
     watcher: "Watcher"
     sites: dict[Site, set[str]]
+    spans: list[tuple[float, float]]
     signature: Signature | None = None
     compiled: bool = False
-    spans: list[tuple[float, float]] = dataclasses.field(default_factory=list)
 
 
 _current_call: contextvars.ContextVar[_Call | None] = contextvars.ContextVar("call", default=None)
@@ -100,6 +101,7 @@ class Watcher:
         self._measured = measured(self._convention, result, values == "all") if values else None
         if isinstance(self._measured, EagerStep):
             warnings.warn(_RUNS_EAGERLY.format(name), GuardWarning, stacklevel=4)
+        self._tags = (Site, *PROBES) if values else (Site,)
         self._signatures: collections.deque[Signature] = collections.deque(maxlen=_MOST_SIGNATURES)
         self._outlines: dict[str, Any] = {}
         self._unfinished: dict[Site, set[str]] = {}
@@ -107,23 +109,17 @@ class Watcher:
         self._cache_size = self._read_cache_size()
 
     def __call__(self, step: int, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        call, self._unfinished = _Call(step, args, kwargs, self, self._unfinished), {}
+        call, self._unfinished = _Call(step, args, kwargs, self, self._unfinished, []), {}
         try:
-            return self._record(call)
+            if not self._convention.is_compiled and self._has_changed("arguments", (args, kwargs)):
+                self.read_arguments(call)
+            result = self._run(call)
+            previous, self._cache_size = self._cache_size, self._read_cache_size()
+            is_new = call.compiled or self._cache_size != previous
+            if is_new or call.sites or not self._convention.is_compiled:
+                self._finish(call, result, is_new)
         except KeyboardInterrupt:
             self._unfinished = call.sites  # JAX keeps its traces, and will not meet these again.
-            raise
-
-    def _record(self, call: _Call) -> Any:
-        if self._has_changed("arguments", (call.args, call.kwargs)):
-            self.read_arguments(call)
-        result = self._run(call)
-        self._journal.add(Step(call.step))
-        previous, self._cache_size = self._cache_size, self._read_cache_size()
-        try:
-            self._finish(call, result, is_new=call.compiled or self._cache_size != previous)
-        except TensorConflictError as error:
-            error.result = result  # type: ignore[attr-defined]  # The arguments may be donated.
             raise
         return result
 
@@ -135,26 +131,40 @@ class Watcher:
     def _run(self, call: _Call) -> Any:
         outer_call, outer_sites = _current_call.set(call), sightings.set(call.sites)
         try:
-            with markers.listening(Site, key=self._cache_key):
+            with markers.listening(*self._tags, key=self._cache_key):
                 if self._measured is None:
-                    return self._convention.fn(*call.args, **call.kwargs)
-                result, measurements = self._measured(call.args, call.kwargs)
+                    result, measurements = self._convention.fn(*call.args, **call.kwargs), None
+                else:
+                    result, measurements = self._measured(call.args, call.kwargs)
         finally:
             _current_call.reset(outer_call)
             sightings.reset(outer_sites)
-        self._journal.add_measurements(call.step, measurements)
+        if measurements and isinstance(measurements.rows, jax.core.Tracer):
+            raise TypeError(
+                "a step that records values cannot be transformed: watch it after grad or vmap"
+            )
+        self._journal.add_step(call.step, measurements)
         return result
 
     def _finish(self, call: _Call, result: Any, is_new: bool) -> None:
-        if is_new:
-            self.read_arguments(call)
-        if call.signature:
-            if call.compiled and self._signatures:
-                self._explain_compilation(call, call.signature)
-            self._signatures.appendleft(call.signature)
-        if self._has_changed("result", result) or is_new or call.sites:
-            sites = [*_settled(call.sites), *self._result_sites(result)]
-            self._journal.add_tensors(call.step, sites)
+        try:
+            if is_new:
+                self.read_arguments(call)
+            if call.signature:
+                if call.compiled and self._signatures:
+                    self._explain_compilation(call, call.signature)
+                self._signatures.appendleft(call.signature)
+            if (
+                self._convention.is_compiled
+                or self._has_changed("result", result)
+                or is_new
+                or call.sites
+            ):
+                sites = [*_settled(call.sites), *self._result_sites(result)]
+                self._journal.add_tensors(call.step, sites)
+        except TensorConflictError as error:
+            error.result = result  # type: ignore[attr-defined]  # The arguments may be donated.
+            raise
 
     def _read_cache_size(self) -> int | None:
         if self._measured:
@@ -163,8 +173,6 @@ class Watcher:
 
     def _has_changed(self, name: str, tree: Any) -> bool:
         """For a plain function, which need not compile anything when its arrays change."""
-        if self._convention.is_compiled:
-            return False
         leaves, structure = jax.tree.flatten(tree)
         previous = self._outlines.get(name)
         self._outlines[name] = (structure, *map(_outline, leaves))
