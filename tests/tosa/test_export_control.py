@@ -37,6 +37,14 @@ def test_a_constant_condition_leaves_no_control_flow():
     assert tosa.validate(tosa.export(fn, X), "PRO-FP").ok
 
 
+def test_while_under_vmap_stops_each_row_in_its_own_time():
+    def doublings(x):
+        return lax.while_loop(lambda s: abs(s[1]).sum() < 3, lambda s: (s[0] + 1, s[1] * 2), (0, x))
+
+    assert_matches_jax(jax.vmap(doublings), X)
+    assert_matches_jax(jax.vmap(jax.vmap(doublings)), X)
+
+
 @pytest.mark.parametrize("limit", [0.0, 50.0])
 def test_while(limit):
     def fn(x, limit):

@@ -61,10 +61,6 @@ def test_every_obstacle_comes_once_at_its_line():
         (lambda x, i: x[:0], "f32[0,3] in result"),
         (lambda x, i: np.uint8([1]), "uint8 in result"),
         (lambda x, i: lax.scan(lambda c, _: (c + 1, c), np.uint8(0), x), "uint8"),
-        (
-            lambda x, i: jax.vmap(lambda n: lax.while_loop(lambda n: n < 9, lambda n: n + 1, n))(i),
-            "condition differs across the batch",
-        ),
     ],
 )
 def test_what_has_no_exact_form(fn, message):

@@ -248,11 +248,26 @@ STRUCTURAL = {
             x.at[:, ::2].set(-x[:, ::2]),
             x.at[:, i].set(x[:, :3], unique_indices=True),
             x.at[i].mul(x[1:], unique_indices=True),
+            x.at[i].subtract(x[1:], unique_indices=True),
             x.at[..., 0].max(0.0).at[..., 1].min(0.0),
             jax.vmap(lambda row, j: row.at[j].set(1.0))(x[:3], i),
         ),
         X,
         np.int32([2, 17, 0]),
+    ),
+    "the largest few": (
+        lambda x, i: [
+            lax.top_k(x, 3),
+            lax.top_k(x, 2, axis=0),
+            lax.top_k(i, 4),
+            lax.top_k(i > 0, 2),
+        ],
+        X,
+        np.int8([[-128, 3, -128, 3], [5, 127, 0, 5]]),
+    ),
+    "the largest of edge cases": (
+        lambda x: lax.top_k(x, 8),
+        np.float32([-np.inf, -0.0, 1, np.nan, 0, -np.inf, np.inf, np.nan]),
     ),
     "an uninitialised array": (lambda x: jnp.empty_like(x).at[:].set(x)[1:] + 1, X),
 }

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxguard._core.walker import Body, Cond, Scan, While
 from jaxguard.tosa.lowering.builder import Tensor
@@ -72,16 +72,30 @@ def _lower_cond(lowering: "Lowering", cond: Cond, operands: Sequence[Tensor]) ->
 
 
 def _lower_while(lowering: "Lowering", loop: While, operands: Sequence[Tensor]) -> list[Tensor]:
-    if stand_in(loop.cond.jaxpr.outvars[0].aval).shape:
-        raise NotLowerableError("while loop under vmap whose condition differs across the batch")
+    """Under vmap there is a condition for each row, and a row that is done keeps its values."""
     split, fixed = loop.num_cond_consts, loop.num_cond_consts + loop.num_body_consts
-    return _loop(
-        lowering,
-        operands[:fixed],
-        lowering.in_full(operands[fixed:], loop.body.jaxpr.outvars),
-        lambda consts, carry: lowering.call(loop.cond, consts[:split] + carry),
-        lambda consts, carry: _call_in_full(lowering, loop.body, consts[split:] + carry),
-    )
+    is_batched = bool(stand_in(loop.cond.jaxpr.outvars[0].aval).shape)
+
+    def going(consts: list[Tensor], carry: list[Tensor]) -> list[Tensor]:
+        return _call_in_full(lowering, loop.cond, consts[:split] + carry)
+
+    def cond(consts: list[Tensor], carry: list[Tensor]) -> list[Tensor]:
+        return lowering.apply(lambda rows: rows.any(), going(consts, carry))
+
+    def body(consts: list[Tensor], carry: list[Tensor]) -> list[Tensor]:
+        stepped = _call_in_full(lowering, loop.body, consts[split:] + carry)
+        if not is_batched:
+            return stepped
+        rows, pairs = going(consts, carry), zip(stepped, carry, strict=True)
+        kept = [lowering.apply(_where_rows, [*rows, *pair])[0] for pair in pairs]
+        return lowering.in_full(kept, loop.body.jaxpr.outvars)
+
+    start = lowering.in_full(operands[fixed:], loop.body.jaxpr.outvars)
+    return _loop(lowering, operands[:fixed], start, cond, body)
+
+
+def _where_rows(rows: Array, new: Array, old: Array) -> Array:
+    return lax.select(lax.broadcast_in_dim(rows, new.shape, range(rows.ndim)), new, old)
 
 
 def _lower_scan(lowering: "Lowering", scan: Scan, operands: Sequence[Tensor]) -> list[Tensor]:

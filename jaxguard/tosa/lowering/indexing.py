@@ -179,6 +179,7 @@ REWRITES: dict[str, Rewrite] = {
     "scatter-max": functools.partial(_scatter, combine=lax.max),
     "scatter-min": functools.partial(_scatter, combine=lax.min),
     "scatter-mul": functools.partial(_scatter, combine=lax.mul),
+    "scatter-sub": functools.partial(_scatter, combine=lax.sub),
     "split": _split,
     "stack": lambda *xs, axis: lax.concatenate([lax.expand_dims(x, [axis]) for x in xs], axis),
     "unstack": lambda x, *, axis: [

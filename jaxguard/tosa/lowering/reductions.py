@@ -12,6 +12,7 @@ from jax import Array, lax
 from jaxguard.tosa.lowering.natives import (
     NotLowerableError,
     Rewrite,
+    elementwise,
     in_float32,
     is_float,
     operator,
@@ -62,6 +63,25 @@ def _argmin(x: Array, **params: Any) -> Array:
     return _argmax(-x if is_float(x) else ~x, **params)
 
 
+def _top_k(x: Array, *, k: int, axis: int = -1, **_: Any) -> tuple[Array, Array]:
+    """Takes the largest that is left, `k` times. Of equals the first wins, but 0 beats -0."""
+    axis %= x.ndim
+    size, values = x.shape[axis], x.astype(np.float32 if is_float(x) else np.int32)
+    positions = lax.broadcasted_iota(np.int32, x.shape, axis)
+    order, lowest = positions, -np.inf if is_float(x) else np.iinfo(np.int32).min
+    if is_float(x):
+        order += size * ((values == 0) & (elementwise("RECIPROCAL", values) < 0))
+    is_left, chosen = jnp.ones(x.shape, bool), []
+    for _round in range(k):
+        largest = jnp.where(is_left, values, lowest).max(axis, keepdims=True)
+        is_largest = is_left & ((values == largest) | jnp.isnan(values))
+        first = jnp.where(is_largest, order, 2 * size).min(axis, keepdims=True)
+        chosen.append(jnp.where(first < size, first, first - size))
+        is_left &= positions != chosen[-1]
+    indices = jnp.concatenate(chosen, axis)
+    return jnp.take_along_axis(x, indices, axis, mode="clip"), indices
+
+
 @in_float32
 def _cumulative(
     x: Array, *, combine: Callable[[Array, Array], Array], axis: int, reverse: bool
@@ -89,4 +109,5 @@ REWRITES: dict[str, Rewrite] = {
     "reduce_or": _reduction("REDUCE_ANY"),
     "reduce_prod": _product,
     "reduce_sum": _sum,
+    "top_k": _top_k,
 }
