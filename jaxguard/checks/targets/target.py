@@ -2,10 +2,13 @@
 
 import dataclasses
 import difflib
-from collections.abc import Collection
+import gc
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
 
 from jaxguard import tosa as tosa_format
 
@@ -54,11 +57,13 @@ class Target:
     tosa: tosa_format.Target | None = None
 
     def __post_init__(self) -> None:
+        if not isinstance(self.name, str):
+            raise TypeError(f"a target's name comes first, and is a string, not {self.name!r}")
         for field in ("dtypes", "forbidden_dtypes", "primitives", "forbidden_primitives"):
             if (given := getattr(self, field)) is not None:
-                items = given.split() if isinstance(given, str) else given
                 name_of = dtype_name if field.endswith("dtypes") else str
-                object.__setattr__(self, field, frozenset(map(name_of, items)))
+                object.__setattr__(self, field, frozenset(map(name_of, _listed(given))))
+        _refuse_functions(self.forbidden_primitives)
         for field in _LIMITS:
             limit = getattr(self, field)
             if limit is not None and not (isinstance(limit, int) and limit >= 0):
@@ -67,6 +72,26 @@ class Target:
             raise ValueError(f"platform must be one of {_PLATFORMS}, not {self.platform!r}")
         if not isinstance(self.tosa, tosa_format.Target | None):
             raise TypeError(f"tosa must be a jaxguard.tosa.Target, not {self.tosa!r}")
+
+
+def _listed(given: Any) -> Iterable[Any]:
+    """One item, several, or their names in a string."""
+    if isinstance(given, str):
+        return given.replace(",", " ").split()
+    return given if isinstance(given, Iterable) else [given]
+
+
+def _refuse_functions(names: Iterable[str]) -> None:
+    """To forbid `matmul` or `while_loop` would forbid nothing, and so pass every function."""
+    public = vars(jnp) | vars(lax)
+    if suspects := {name for name in names if name in public and f"{name}_p" not in public}:
+        # JAX has no public list of all its primitives.
+        suspects -= {each.name for each in gc.get_objects() if issubclass(type(each), Primitive)}
+    if suspects:
+        raise ValueError(
+            f"{min(suspects)!r} is a function, not a primitive: "
+            "jax.make_jaxpr shows the primitives that it is made of"
+        )
 
 
 def dtype_name(dtype: Any) -> str:

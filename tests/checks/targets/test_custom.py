@@ -76,6 +76,15 @@ def test_inputs_and_constants_are_reported_where_they_are_used():
     ]
 
 
+def test_lists_may_be_strings_or_single_items():
+    primitives = "while, sort,composite pallas_call"
+    target = Target(
+        "npu", dtypes="int8,int32", forbidden_dtypes=jnp.float16, forbidden_primitives=primitives
+    )
+    assert (target.dtypes, target.forbidden_dtypes) == ({"int8", "int32"}, {"float16"})
+    assert target.forbidden_primitives == {"while", "sort", "composite", "pallas_call"}
+
+
 def test_export_for_another_platform():
     target = Target("serving", exportable=True, platform="tpu")
     assert not jg.check(jnp.linalg.eigvals, np.eye(2, dtype="f"), target=target).ok
@@ -90,6 +99,9 @@ def test_export_for_another_platform():
         (lambda: resolve_target("gpu"), ValueError, "Did you mean 'cuda'"),
         (lambda: resolve_target(3), TypeError, "a name or a Target"),
         (lambda: Target("npu", dtypes=["flaot32"]), TypeError, "flaot32"),
+        (lambda: Target(["int8"]), TypeError, "name comes first"),
+        (lambda: Target("npu", forbidden_primitives=["matmul"]), ValueError, "not a primitive"),
+        (lambda: Target("npu", forbidden_primitives="while_loop"), ValueError, "not a primitive"),
         (lambda: Target("npu", max_rank=-1), ValueError, "max_rank"),
         (lambda: Target("npu", platform="metal"), ValueError, "platform must be one of"),
         (lambda: Target("npu", tosa="PRO-INT"), TypeError, "jaxguard.tosa.Target"),
