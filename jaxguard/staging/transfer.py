@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import reprlib
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
@@ -54,7 +55,8 @@ def resolve_placement(placement: Placement) -> Placement:
     if placement is None or isinstance(placement, Sharding | jax.Device):
         return placement
     raise TypeError(
-        f"sharding must be a Sharding, a PartitionSpec or a device, not {type(placement).__name__}"
+        "the second argument, sharding, must be a Sharding, a PartitionSpec or a device, "
+        f"not {reprlib.repr(placement)}"
     )
 
 

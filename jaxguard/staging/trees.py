@@ -72,6 +72,8 @@ def stage_with(
     max_bytes: int,
 ) -> Any:
     """`stage`, with the way to the device left open. Nothing is allocated until all is sized."""
+    if not isinstance(max_bytes, int | float):
+        raise TypeError(f"max_bytes must be a number, not {max_bytes!r}")
     leaves, structure = _flatten(tree)
     placements = _per_leaf(sharding, "sharding", tree, len(leaves), transfer.resolve_placement)
     dtypes = _per_leaf(dtype, "dtype", tree, len(leaves), jnp.dtype)

@@ -284,7 +284,9 @@ def test_a_producer_that_will_not_export():
 
 def test_misuse_is_named():
     batch = {"x": np.ones(4)}
-    with pytest.raises(TypeError, match="sharding must be a Sharding"):
+    with pytest.raises(TypeError, match="max_bytes must be a number"):
+        jg.stage(batch, max_bytes=None)
+    with pytest.raises(TypeError, match=r"sharding, must be a Sharding.*float32"):
         jg.stage(batch, np.float32)
     with pytest.raises(ValueError, match="`dtype` does not have the structure"):
         jg.stage(batch, dtype={"y": "f4"})
