@@ -4,6 +4,7 @@ Arm's tools are commands, so their times include starting a process. `jaxguard v
 as a command too. Without `tosa-tools`, only jaxguard's rows are printed.
 """
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -65,9 +66,11 @@ def compare_validators(title, data, folder):
     arm.describe(data, folder)
     file = folder / "graph.tosa"
     command = [Path(sys.executable).with_name("jaxguard"), "validate", file]
+    # With its bytecode cached, as it is once installed.
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder)}
     rivals = {
         "jaxguard.tosa.validate": lambda: validate(file),
-        "jaxguard validate": lambda: passes(subprocess.run(command, capture_output=True)),
+        "jaxguard validate": lambda: passes(subprocess.run(command, capture_output=True, env=env)),
     }
     if not arm.HOME:
         print_ratios(title, interleaved(rivals), "jaxguard validate")

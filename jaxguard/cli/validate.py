@@ -1,10 +1,10 @@
 """`jaxguard validate FILE`."""
 
 import argparse
+import os
 from pathlib import Path
 
 from jaxguard.cli.output import complain, print_report
-from jaxguard.tosa import Target, validate
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +27,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    # Most of this command's time is NumPy's start, and it needs no threads for linear algebra.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    from jaxguard.tosa import Target, validate
+
     profiles, extensions = (
         names and ",".join(names) for names in (arguments.profile, arguments.extension)
     )
