@@ -1,6 +1,7 @@
 """`jaxguard diff`: a recorded run beside a baseline."""
 
 import argparse
+import contextlib
 
 from jaxguard.cli.output import print_report
 from jaxguard.recording import compare_runs, read_run
@@ -13,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the differences as JSON")
     parser.add_argument(
         "--norm-factor",
-        type=float,
+        type=_factor,
         default=NORM_FACTOR,
         metavar="N",
         help="report typical norms that grew or shrank N times (default: %(default)g)",
@@ -25,3 +26,10 @@ def run(arguments: argparse.Namespace) -> int:
     report = compare_runs(*runs, norm_factor=arguments.norm_factor)
     print_report(report, as_json=arguments.json)
     return int(bool(report.errors or report.warnings))
+
+
+def _factor(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if float(text) > 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"it must be a number above 1, but is {text!r}")

@@ -27,6 +27,8 @@ def run(arguments: argparse.Namespace) -> int:
     recorded, first = read_run(*arguments.traces), arguments.traces[0]
     if arguments.html:
         page = first.with_name(f"{first.stem}.html") if arguments.html is True else arguments.html
+        if page.exists() and any(map(page.samefile, arguments.traces)):
+            raise FileExistsError(f"the page would replace the trace {page}: name another")
         page.write_text(render_page(recorded, first.name), "utf-8")
     report = recorded.report()
     print_report(report, as_json=arguments.json)

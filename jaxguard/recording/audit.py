@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator, Mapping
 from enum import StrEnum, auto
+from typing import Any
 
 from jaxguard._core.findings import Finding, Severity
 from jaxguard.recording.kinds import RunKind
@@ -85,47 +86,41 @@ def _state(summary: ValueSummary) -> GradientState:
     )
 
 
-def _onset(steps: Mapping[Column, int | None]) -> tuple[int, tuple[str, ...], str] | None:
-    """The earliest of the steps, its tensors, and those in words."""
+def _onset(steps: Mapping[Column, int | None], event: str, **details: Any) -> Onset | None:
+    """The earliest of the steps, and the tensors to which `event` happened at it."""
     step = min((step for step in steps.values() if step is not None), default=None)
     if step is None:
         return None
     first = [column for column in steps if steps[column] == step]
     names = [f"the gradient of {c.id}" if c.role == Role.GRADIENT else c.id for c in first]
-    return step, tuple(column.id for column in first), listed(names)
+    message, paths = f"{event} at step {step}, in {listed(names)}", tuple(c.id for c in first)
+    return Onset(message=message, path=paths[0], step=step, paths=paths, **details)
 
 
 def _nonfinite(tensors: Mapping[Column, ValueSummary], scaled: bool) -> Iterator[Finding]:
     """A NaN, or a gradient that is not finite, is wrong. An infinite value may be a mask."""
     gradients = {c: s.first_nonfinite_step for c, s in tensors.items() if c.role == Role.GRADIENT}
     nans = {c: s.first_nan_step for c, s in tensors.items() if c.role == Role.VALUE}
-    wrong = _onset(nans | gradients)
-    infinite = _onset({c: tensors[c].first_nonfinite_step for c in nans})
-    if infinite and (wrong is None or infinite[0] < wrong[0]):
-        step, paths, names = infinite
-        yield Onset(
-            kind=RunKind.NONFINITE,
-            severity=Severity.WARNING,
-            message=f"infinite values first appear at step {step}, in {names}",
-            path=paths[0],
-            help="unless they are a mask, replay that step with jg.find_nonfinite",
-            step=step,
-            paths=paths,
-        )
+    overflow = scaled and all(step is None for step in nans.values())
+    wrong = _onset(
+        nans | gradients,
+        "non-finite values first appear",
+        kind=RunKind.NONFINITE,
+        severity=Severity.WARNING if overflow else Severity.ERROR,
+        notes=("a scaled loss overflows now and then, and guard skips those updates",) * overflow,
+        help="replay that step with jg.find_nonfinite to see the operation that made them",
+    )
+    infinite = _onset(
+        {column: tensors[column].first_nonfinite_step for column in nans},
+        "infinite values first appear",
+        kind=RunKind.NONFINITE,
+        severity=Severity.WARNING,
+        help="unless they are a mask, replay that step with jg.find_nonfinite",
+    )
+    if infinite and (wrong is None or infinite.step < wrong.step):
+        yield infinite
     if wrong:
-        step, paths, names = wrong
-        overflow = scaled and _onset(nans) is None
-        yield Onset(
-            kind=RunKind.NONFINITE,
-            severity=Severity.WARNING if overflow else Severity.ERROR,
-            message=f"non-finite values first appear at step {step}, in {names}",
-            path=paths[0],
-            notes=("a scaled loss overflows now and then, and guard skips those updates",)
-            * overflow,
-            help="replay that step with jg.find_nonfinite to see the operation that made them",
-            step=step,
-            paths=paths,
-        )
+        yield wrong
 
 
 def _dead(result: Audit) -> Iterator[Finding]:
@@ -153,16 +148,10 @@ def _dead(result: Audit) -> Iterator[Finding]:
 
 
 def _saturated(tensors: Mapping[Column, ValueSummary]) -> Iterator[Finding]:
-    if onset := _onset({column: s.first_saturated_step for column, s in tensors.items()}):
-        step, paths, names = onset
-        yield Onset(
-            kind=RunKind.SATURATED,
-            severity=Severity.NOTE,
-            message=f"values reach the limit of their dtype at step {step}, in {names}",
-            path=paths[0],
-            step=step,
-            paths=paths,
-        )
+    steps = {column: summary.first_saturated_step for column, summary in tensors.items()}
+    event = "values reach the limit of their dtype"
+    if onset := _onset(steps, event, kind=RunKind.SATURATED, severity=Severity.NOTE):
+        yield onset
 
 
 def _notes(result: Audit) -> Iterator[Finding]:

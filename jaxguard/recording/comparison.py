@@ -13,6 +13,8 @@ from jaxguard.recording.run_report import RunReport
 from jaxguard.recording.wording import listed
 
 NORM_FACTOR = 10.0
+# The sizes of these parts of guard's state follow the parameters, whose own changes are reported.
+_BOOKKEEPING = (".leaf_names", ".leaf_faults")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,6 +32,8 @@ def compare_runs(baseline: Run, run: Run, *, norm_factor: float = NORM_FACTOR) -
     Tensors are matched by id, so the code and the number of steps may differ. A typical norm
     counts as changed if it is `norm_factor` times as large or as small.
     """
+    if not norm_factor > 1:
+        raise ValueError(f"norm_factor must be above 1, but is {norm_factor}")
     old, new = baseline.report(), run.report()
     return Report(
         [
@@ -62,6 +66,8 @@ def _faults(old: RunReport, new: RunReport) -> Iterator[Finding]:
 
 def _metadata(baseline: Run, run: Run) -> Iterator[Change]:
     for id_, attributes in run.ledger.sightings.items():
+        if id_.endswith(_BOOKKEEPING):
+            continue
         for kind, known in baseline.ledger.sightings.get(id_, {}).items():
             news = (
                 new

@@ -1,8 +1,10 @@
 """A run, built from its records one at a time, whether they are live or from files."""
 
+import collections
 import dataclasses
 import struct
 from collections.abc import Iterable
+from typing import Any
 
 from jaxguard._core.findings import Finding, Severity
 from jaxguard._core.kinds import TensorConflictKind
@@ -33,6 +35,7 @@ class _Stream:
     """The records that follow one header. `series` also has the places of their skips."""
 
     process: int = 0
+    first_step: int = LARGEST_STEP
     steps: int = 0
     recompiles: int = 0
     recompile_seconds: float = 0.0
@@ -48,21 +51,23 @@ class Run:
         self.values = ValueLog()
         self.recompiles: list[Recompile] = []
         self.notes: list[Finding] = []
-        self._first_step, self._last_step = LARGEST_STEP, 0
+        self._last_step = 0
         self.headers: list[Header] = []
-        self._streams = [_Stream()]
+        self._streams: list[_Stream] = []
 
     @property
     def step_range(self) -> tuple[int, int]:
         """The first step and the last."""
-        return min(self._first_step, self._last_step), self._last_step
+        return min(self._last_step, *(s.first_step for s in self._streams)), self._last_step
 
     def add(self, record: Record) -> None:
+        if isinstance(record, Header):
+            self._begin(record)
         stream = self._streams[-1]
         match record:
             case Step():
                 stream.steps += 1
-                self._first_step = min(self._first_step, record.step)
+                stream.first_step = min(stream.first_step, record.step)
                 self._last_step = max(self._last_step, record.step)
             case Values():
                 self._add_values(record, stream)
@@ -78,34 +83,44 @@ class Run:
                     i for i, column in enumerate(record.columns) if column.role == Role.SKIPPED
                 ]
                 stream.series[record.number] = self.values.series(record.columns), places
-            case Header():
-                self._begin(record)
 
     def observe(self, observation: Observation) -> list[TensorConflictKind]:
         """Add an observation, and return the attributes of which it told something new."""
         return self.ledger.add(observation, self._streams[-1].process)
 
     def conflicts(self, ids: Iterable[str] | None = None) -> list[Conflict]:
-        return self.ledger.conflicts(ids, processes=len(self.headers) > 1)
+        return self.ledger.conflicts(ids, processes=len(self._processes()) > 1)
 
     def report(self) -> RunReport:
-        streams = self._streams
+        def busiest(count: str) -> Any:
+            return max(sum(getattr(stream, count) for stream in each) for each in processes)
+
+        processes = self._processes()
         totals = Totals(
-            len(self.headers),
-            max(stream.steps for stream in streams),
+            len(processes),
+            busiest("steps"),
             len(self.ledger.sightings),
-            max(stream.recompiles for stream in streams),
-            max(stream.recompile_seconds for stream in streams),
+            busiest("recompiles"),
+            busiest("recompile_seconds"),
         )
         result: Audit | None = None
         found: list[Finding] = []
         if any(header.values for header in self.headers):
-            result, found = audit(self.values.summaries(), max(s.skipped for s in streams))
+            result, found = audit(self.values.summaries(), busiest("skipped"))
         # Processes run one program, and so recompile together.
         recompiles = {(r.step, r.function, r.causes): r for r in self.recompiles}.values()
         findings = [*found, *self.conflicts(), *map(recompiled, recompiles), *self.notes]
         findings.sort(key=lambda finding: list(Severity).index(finding.severity))
         return RunReport(findings, totals, result)
+
+    def _processes(self) -> list[list[_Stream]]:
+        """The streams of each process. One that starts at another step resumes the same run."""
+        starts: collections.Counter[tuple[int, int]] = collections.Counter()
+        found = collections.defaultdict(list)
+        for header, stream in zip(self.headers, self._streams, strict=True):
+            starts[header.process, stream.first_step] += 1
+            found[header.process, starts[header.process, stream.first_step]].append(stream)
+        return list(found.values())
 
     def _begin(self, header: Header) -> None:
         # Recorders that did not know of each other are all process 0: number them as they come.

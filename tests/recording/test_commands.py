@@ -9,10 +9,12 @@ from xml.etree import ElementTree
 
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 
 import jaxguard as jg
 from jaxguard.cli.main import main
+from jaxguard.recording import compare_runs, read_run
 from tests.recording.helpers import FIXTURE
 
 HOSTILE = "<script>document.title='run'</script>[red]$\\frac{$\x1b[2J\n名"
@@ -80,6 +82,29 @@ def test_diff_reports_what_is_new_and_notes_what_is_mended(record, capsys):
     assert (code, found[0]) == (1, ("metadata_changed", "x"))
     assert found[2:] == [("tensors_changed", "g"), ("tensors_changed", "h")]
     assert ("more_recompiles", None) in diff(baseline, record("restless", x, jnp.ones(3)))[1]
+
+
+def test_a_new_parameter_is_only_a_note_in_a_diff(tmp_path, capsys):
+    for names in ("a", "ab"):
+        with jg.Recorder(tmp_path / names) as recorder:
+            state = jg.guard(optax.sgd(0.1)).init(dict.fromkeys(names, jnp.ones(2)))
+            recorder.watch(lambda state: None)(state)
+    assert run(capsys, "diff", tmp_path / "a", tmp_path / "ab")[0] == 0
+
+
+@pytest.mark.parametrize("factor", ["0.5", "nan", "ten"])
+def test_a_norm_factor_is_above_one(factor, capsys):
+    with pytest.raises(SystemExit):
+        run(capsys, "diff", FIXTURE, FIXTURE, "--norm-factor", factor)
+    assert "must be a number above 1" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="above 1"):
+        compare_runs(read_run(FIXTURE), read_run(FIXTURE), norm_factor=1)
+
+
+def test_the_page_never_replaces_a_trace(tmp_path, capsys):
+    (trace := tmp_path / "run.html").write_bytes(FIXTURE.read_bytes())
+    assert run(capsys, "report", trace, "--html")[0] == 2
+    assert trace.read_bytes() == FIXTURE.read_bytes()
 
 
 def test_names_stay_text_in_the_terminal_and_the_page(record, capsys, tmp_path):

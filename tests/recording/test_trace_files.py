@@ -152,6 +152,16 @@ def test_separate_recorders_merge_and_their_conflicts_show(tmp_path):
     ]
 
 
+@pytest.mark.parametrize(("second_start", "totals"), [(0, (2, 3)), (2, (1, 6))])
+def test_the_steps_of_a_resumed_run_add_up(second_start, totals, tmp_path):
+    for name, first in [("a", 0), ("b", second_start)]:
+        with jg.Recorder(tmp_path / name, first_step=first) as recorder:
+            for _ in range(3):
+                recorder.watch(STEP)(jnp.ones(2))
+    found = read_run(tmp_path / "a", tmp_path / "b").report().totals
+    assert (found.processes, found.steps) == totals
+
+
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
 def test_a_full_disk_warns_once_and_training_goes_on():
     with pytest.warns(jg.GuardWarning, match="No space left") as caught:
