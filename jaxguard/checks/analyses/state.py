@@ -27,7 +27,7 @@ _MOST_SEARCHED = 64
 _STATE_NAME = re.compile(r"state|carry|cache|stats|^h$|^hidden$", re.IGNORECASE)
 _MODEL_NAME = re.compile(r"param|weight|model|ema", re.IGNORECASE)
 _TOTAL_NAME = re.compile(
-    r"total|sum|count|step|seen|best|running|acc|tokens|time|^[tni]$|^n(um)?_", re.IGNORECASE
+    r"(^|_)(total|sum|count|counter|seen|best|running|acc|accum|num|n)(_|$)|(step|token)s?$|^t$"
 )
 _BATCH_NAME = re.compile(r"(\w*batch\w*|xs?|ys?|data|inputs?|images?|labels?)\b", re.IGNORECASE)
 
@@ -171,7 +171,7 @@ def _by_company(subtrees: Sequence[Subtree], trace: Trace) -> Iterator[Subtree]:
 def _is_offset(lineage: Lineage, name: str) -> bool:
     """Whether a scalar only meets data, and is no total, counter, decay or parameter."""
     steps, old = lineage.steps, lineage.steps[-1]
-    if any(each.search(name) for each in (_TOTAL_NAME, _STATE_NAME, _MODEL_NAME)):
+    if _TOTAL_NAME.search(name) or _STATE_NAME.search(name):
         return False
     is_trained = any(user.is_forward and user not in steps for user, _ in ops.uses(old))
     operands = (x for step in steps for x in step.inputs if x not in steps)

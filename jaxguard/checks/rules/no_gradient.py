@@ -122,7 +122,7 @@ def _zero_gradients(program: Program, outputs: Container[Value]) -> Iterator[Val
     if not program.differentiates:
         return
     for value in program.graph.values("constant"):  # A scalar's is a bare literal.
-        if value.shape or not ops.is_float(value.dtype) or value.data != 0:
+        if value.shape or not ops.is_float(value.dtype) or float(value.data):
             continue
         is_used = value in outputs or (value.users and _is_scalar_optimizer(value.users[0]))
         if is_used or _is_rescaled(value):

@@ -205,8 +205,8 @@ def test_a_setting_that_only_joins_a_returned_scalar(combine):
     def step(w, x, offset):
         return w - _grad(w, x), combine(offset, x.mean())
 
-    def with_metrics(w, offset, x):
-        return w - _grad(w, x), {"loss": combine(offset, x.mean())}
+    def with_metrics(w, discount, x):
+        return w - _grad(w, x), {"loss": combine(discount, x.mean())}
 
     assert_clean(lambda x, offset: combine(offset, x.mean()), f32(4), 1.0)
     assert_clean(step, f32(4), f32(2, 4), 1.0)
