@@ -16,7 +16,6 @@ import optax
 from jax.experimental import checkify
 
 import jaxguard as jg
-from benchmarks.timing import interleaved
 from examples import transformer
 from jaxguard.cli.main import main as command
 from jaxguard.recording.statistics import measure
@@ -93,11 +92,23 @@ def runner(step, params, state, batch):
     return window
 
 
-def overheads(title, folder, step, *arguments, rivals=True):
+def shuffled_rounds(runs, rounds):
+    """Each round's seconds. A few percent show only within a round, and in no fixed order."""
+    seconds, rng = {name: np.empty(rounds) for name in runs}, np.random.default_rng(0)
+    for number in range(rounds):
+        for name in rng.permutation(list(runs)):
+            runs[name]()  # In a real run, no other program has just filled the caches.
+            start = time.perf_counter()
+            runs[name]()
+            seconds[name][number] = time.perf_counter() - start
+    return seconds
+
+
+def overheads(title, folder, step, *arguments, rounds, rivals=False):
     def jitted(look=lambda grads: None):
         return jax.jit(functools.partial(step, look), donate_argnums=(0, 1))
 
-    def watched(values, path=None):
+    def watched(values, path):
         return jg.Recorder(path, values=values, overwrite=True).watch(jitted())
 
     steps = {"plain": jitted()}
@@ -105,7 +116,6 @@ def overheads(title, folder, step, *arguments, rivals=True):
     steps["values, to a file"] = watched(True, folder / "values.jsonl")
     steps["plain again"] = steps["plain"]  # On buffers of its own: this row shows the noise.
     if rivals:
-        steps |= {"metadata, in memory": watched(False), "values, in memory": watched(True)}
         checked = checkify.checkify(jitted(), checkify.nan_checks)
         checked = jax.jit(checked, donate_argnums=(0, 1))
         steps["jax.debug.callback"] = jitted(through_callback)
@@ -117,10 +127,10 @@ def overheads(title, folder, step, *arguments, rivals=True):
         losses.append(run())
         first_call[name] = time.perf_counter() - start
     np.testing.assert_allclose(losses, losses[0], rtol=1e-3)
-    seconds = interleaved(runs, rounds=61 if rivals else 21)
+    seconds = shuffled_rounds(runs, rounds)
     print(f"\n{title}")
-    for name, median in seconds.items():
-        added, each = median / seconds["plain"] - 1, median / EVERY * 1e3
+    for name, times in seconds.items():
+        added, each = np.median(times / seconds["plain"]) - 1, np.median(times) / EVERY * 1e3
         print(f"  {name:22} {each:8.2f} ms {added:+7.1%}   first call {first_call[name]:5.1f} s")
 
 
@@ -147,6 +157,6 @@ def long_trace(folder, steps=500_000):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
         long_trace(Path(name))
-        overheads("the demo's step", Path(name), *demo())
-        overheads("1,000 leaves, 256 rows", Path(name), *many_leaves(256), rivals=False)
-        overheads("1,000 leaves, only Adam", Path(name), *bare_update(), rivals=False)
+        overheads("the demo's step", Path(name), *demo(), rounds=61, rivals=True)
+        overheads("1,000 leaves, 256 rows", Path(name), *many_leaves(256), rounds=13)
+        overheads("1,000 leaves, only Adam", Path(name), *bare_update(), rounds=25)

@@ -1,6 +1,7 @@
 import json
 import tracemalloc
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -67,6 +68,21 @@ def test_gradients_are_found_at_the_transforms_and_sorted(tx):
         ("missing_gradient", "params['gated']"),
         ("zero_gradient", "params['unused']"),
     ]
+
+
+def test_the_functions_of_an_equinox_model_are_no_missing_gradients():
+    model, tx = eqx.nn.MLP(4, "scalar", 2, 0, key=jax.random.key(0)), jg.guard(optax.sgd(0.1))
+    params, recorder = eqx.filter(model, eqx.is_array), jg.Recorder(values=True)
+
+    @recorder.watch
+    @eqx.filter_jit
+    def step(model, state):
+        return tx.update(eqx.filter_grad(lambda model: model(X))(model), state, params)
+
+    step(model, tx.init(params))
+    assert states(recorder.report().audit) == {
+        "present": ("params.layers[0].bias", "params.layers[0].weight")
+    }
 
 
 def test_gradients_are_found_through_observe():
