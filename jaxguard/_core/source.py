@@ -96,7 +96,9 @@ def is_jax_function(eqn: "JaxprEqn") -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _is_jax_definition(name_at_file: str) -> bool:
-    return is_jax_file(name_at_file.rpartition(" at ")[2])
+    place = name_at_file.rpartition(" at ")[2]
+    # `pmap` jits a function of JAX's around the user's.
+    return is_jax_file(place) and not Path(place).name.startswith("pmap.py")
 
 
 def _line_at(code: CodeType, offset: int) -> int:

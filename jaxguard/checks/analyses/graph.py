@@ -67,14 +67,13 @@ class Scope:
 
     @functools.cached_property
     def enclosing(self) -> Enclosing:
-        """The equations of `chain`, without the wrapper of a `pmap`."""
-        return tuple(s.eqn for s in self.chain if s.eqn and s.library in (None, self.library))
+        return tuple(scope.eqn for scope in self.chain if scope.eqn)
 
     @functools.cached_property
     def library(self) -> "Scope | None":
         """The outermost call of one of JAX's own functions that this scope lies in."""
-        if self.parent is None or self.eqn is None or self.eqn.primitive.name == "shard_map":
-            return None  # `pmap` jits a function of JAX's around a shard_map of the user's.
+        if self.parent is None or self.eqn is None:
+            return None
         return self.parent.library or (self if is_jax_function(self.eqn) else None)
 
     @functools.cached_property

@@ -4,8 +4,10 @@ A Python number takes the dtype of the array that it meets. In float16 `1e-8` is
 `-inf`; in bfloat16 `0.999` is 1.
 
 Left alone: zeros, ones and infinities that were written as such, and limits in a comparison or an
-infinite one in `minimum` and `maximum`, where the rounded number does the same job. A decay of the
-state is reported as `lost_update`, since only a wider dtype for the state mends it.
+infinite one in `minimum` and `maximum`, where the rounded number does the same job.
+
+A stored average can also get `lost_update`: computing it in a wider dtype mends the constant, but
+only storing it in one lets it move.
 
 Bad:
 
@@ -58,8 +60,6 @@ def find(program: Program) -> Iterator[Suspicion]:
     for search in (_literals, _casts, _decays):
         for number, holder, operation in search(program):
             stored = rounding.rounded(number, holder.dtype)
-            if stored == 1 and _decays_state(holder, program):
-                continue
             if any(_matters(user, stored) for user, _ in ops.uses(holder)) or not holder.users:
                 yield ConstantOutOfRange(
                     kind=RuleKind.CONSTANT_OUT_OF_RANGE,
@@ -75,15 +75,6 @@ def find(program: Program) -> Iterator[Suspicion]:
 def _matters(user: Value, stored: float) -> bool:
     is_idle_limit = user.op in ("min", "max", "clamp") and math.isinf(stored)
     return user.op not in ops.COMPARISONS and not is_idle_limit
-
-
-def _decays_state(factor: Value, program: Program) -> bool:
-    products = {user for user, _ in ops.uses(factor) if user.op == "mul"}
-    return any(
-        slot.is_lasting and program.path(slot.old)
-        for slot in [*program.state, *program.carries]
-        if slot.lineage and not products.isdisjoint(slot.lineage.steps)
-    )
 
 
 def _literals(program: Program) -> _Collapses:
@@ -131,7 +122,7 @@ def _fills(value: Value, program: Program) -> Iterator[float]:
 
 def _decays(program: Program) -> _Collapses:
     """A library's `decay * old + (1 - decay) * new`, where only the second factor survived."""
-    for slot in program.carries:
+    for slot in [*program.state, *program.carries]:
         if not (slot.lineage and ops.is_half(slot.new.dtype)):
             continue
         for total, term in slot.lineage.additions():

@@ -69,7 +69,7 @@ def test_clip_below_one(bug):
     return log_loss, bf16(4)
 
 
-@pair(KIND, written=DISCOUNT)
+@pair(KIND, also=("lost_update", "low_precision_accumulation"), written=DISCOUNT)
 def test_discount_in_a_scan(bug):
     def returns(rewards):
         def body(later, reward):
@@ -77,17 +77,13 @@ def test_discount_in_a_scan(bug):
 
         return lax.scan(body, jnp.zeros((), rewards.dtype), rewards, reverse=True)[1]
 
-    return returns, bf16(1024) if bug else f32(1024)
+    return returns, bf16(16) if bug else f32(16)
 
 
-@pair(KIND, written=0.9995)
+@pair(KIND, also=("lost_update",), written=0.9995)
 def test_decay_of_a_library(bug):
     tx = optax.ema(0.9995 if bug else 0.9, debias=False)
-
-    def smooth(xs):
-        return lax.scan(lambda state, x: tx.update(x, state)[::-1], tx.init(xs[0]), xs)[1]  # here
-
-    return smooth, bf16(16, 4)
+    return tx.update, bf16(4), jax.eval_shape(tx.init, bf16(4))
 
 
 @pair(KIND)
@@ -127,12 +123,12 @@ def test_data_that_is_cast_down():
     ), f16(40)
 
 
-@pair(KIND, written=0.9995)
+@pair(KIND, also=("lost_update",), written=0.9995)
 def test_decay_passed_through_a_config_and_a_factory(bug):
     config = {"forgetting": 0.9995 if bug else 0.9}
 
     def fading(rate):
-        return lambda trace: jnp.tanh(trace * rate)  # here
+        return lambda trace: trace * rate  # here
 
     return fading(config["forgetting"]), bf16(4)
 

@@ -8,6 +8,7 @@ import jaxguard as jg
 from tests.checks.helpers import bf16, clean, f16, f32, i32, on_shards, pair, training
 
 KIND = "lost_update"
+ROUNDED = ("constant_out_of_range",)
 
 
 def _loss(w, x):
@@ -36,7 +37,7 @@ def test_step_computed_wide_and_stored_narrow(bug):
     return step, f16(8, 8) if bug else f32(8, 8), f16(4, 8)
 
 
-@pair(KIND, path="ema['w']")
+@pair(KIND, also=ROUNDED, path="ema['w']")
 def test_moving_average_beside_its_parameters(bug):
     def step(params, ema, x):
         params = {"w": params["w"] - 0.1 * jax.grad(_loss)(params["w"], x)}
@@ -46,12 +47,12 @@ def test_moving_average_beside_its_parameters(bug):
     return step, {"w": f32(8, 8)}, {"w": bf16(8, 8) if bug else f32(8, 8)}, f32(4, 8)
 
 
-@pair(KIND)
+@pair(KIND, also=ROUNDED)
 def test_second_moment_of_adam(bug):
     return training(_loss, optax.adam(0.05, b2=0.999 if bug else 0.95), bf16(8, 8), bf16(4, 8))
 
 
-@pair(KIND)
+@pair(KIND, also=ROUNDED)
 def test_decay_by_a_factor(bug):
     rate, decay = 1e-4, 1e-4 if bug else 0.1
 
@@ -142,8 +143,8 @@ def test_a_part_frozen_by_keeping_the_old_one():
     return step, {"a": f32(8, 8), "b": f32(8, 8)}, f32(4, 8)
 
 
-@pair(KIND, path="ema")
-def test_decay_that_rounds_to_one_is_one_finding(bug):
+@pair(KIND, also=ROUNDED, path="ema")
+def test_moving_average_by_hand(bug):
     def average(ema, params):
         return 0.9999 * ema + 0.0001 * params.astype(ema.dtype)  # here
 
