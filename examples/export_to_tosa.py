@@ -30,10 +30,10 @@ def main():
     def probabilities(images):
         return nn.softmax(model.apply(variables, images))
 
-    def best_three(images):
-        return jax.lax.top_k(probabilities(images), 3)
+    def ranking(images):
+        return probabilities(images).argsort(descending=True)
 
-    print(jg.check(best_three, images, target="tosa"), end="\n\n")
+    print(jg.check(ranking, images, target="tosa"), end="\n\n")
 
     # So the ranking is left to the application. This device has only the floating-point profile.
     file = Path("classifier.tosa")

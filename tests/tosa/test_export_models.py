@@ -182,5 +182,5 @@ def test_example(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     example = Path(__file__).parents[2] / "examples" / "export_to_tosa.py"
     runpy.run_path(str(example), run_name="__main__")
-    assert "TOSA has no operator for top_k" in capsys.readouterr().out
+    assert "TOSA has no operator for sort" in capsys.readouterr().out
     assert tosa.validate("classifier.tosa", "PRO-FP").findings == ()
