@@ -59,6 +59,8 @@ class Buffer:
         distinct, which = np.unique(positions, return_inverse=True)
         starts, lengths = self.spans(distinct, 1)
         check_limit("bytes in a name", int(lengths.max(initial=0)), limit)
+        if self.read((starts + lengths)[distinct > 0], "u1").any():
+            raise EnvelopeError("the file is damaged: a name does not end in a zero byte")
         data, bounds = self.data, zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
         try:
             texts = [data[start:end].decode() for start, end in bounds]

@@ -52,6 +52,11 @@ def test_bytes_and_paths(tmp_path):
         tosa.validate(3)
 
 
+def test_a_name_without_its_zero_byte():
+    """Arm's tools abort on it, although the names still match one another."""
+    assert "zero byte" in refusal(VALID.replace(b"main\0", b"main!")).message
+
+
 def test_another_format_is_named_by_its_start():
     assert "it starts with b'module {'" in refusal(b"module {\n}").message
 
