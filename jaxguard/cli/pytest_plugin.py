@@ -12,7 +12,9 @@ from jaxguard.cli.interception import Interception, kinds
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("jaxguard")
     group.addoption("--jaxguard", action="store_true", help="check every function that is jitted")
-    group.addoption("--jaxguard-target", metavar="TARGET", help="also check for this target")
+    group.addoption(
+        "--jaxguard-target", metavar="TARGET", help="as --jaxguard, and for this target too"
+    )
     group.addoption(
         "--jaxguard-ignore",
         type=kinds,
@@ -34,7 +36,8 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def _start(config: pytest.Config, options: Any) -> None:
-    if options.jaxguard and not config.pluginmanager.has_plugin(_Session.NAME):
+    is_wanted = options.jaxguard or options.jaxguard_target
+    if is_wanted and not config.pluginmanager.has_plugin(_Session.NAME):
         interception = Interception(
             config.rootpath, options.jaxguard_target, options.jaxguard_ignore
         )

@@ -34,7 +34,7 @@ def execute(name: str, arguments: Sequence[str], *, is_module: bool) -> BaseExce
         main = _module_main(name) if is_module else _script_main(Path(name))
         loader: Any = main.__loader__
         code = (
-            loader.get_code(None)
+            loader.get_code(main.__name__)
             if source is None
             else loader.source_to_code(source, main.__file__)
         )

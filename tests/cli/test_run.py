@@ -182,7 +182,7 @@ def test_the_script_sets_jax_up_and_json_stays_alone_on_stdout(tmp_path):
         ("", 0, "2 passed"),
         ("--jaxguard", 1, "warning[outer_broadcast]"),
         ("--jaxguard -n 1", 1, "warning[outer_broadcast]"),
-        ("--jaxguard -k right", 0, "no findings"),
+        ("--jaxguard-target cuda -k right", 0, "no findings"),
         ("--jaxguard --jaxguard-ignore outer", 4, "no finding has the kind"),
     ],
 )
