@@ -1,10 +1,15 @@
 """Every `python` block of the README and the manual runs, each page as one script."""
 
+import importlib
+import pkgutil
 import re
 import runpy
+from enum import StrEnum
 from pathlib import Path
 
 import pytest
+
+import jaxguard
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -24,5 +29,22 @@ def test_code_blocks_run(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", prose):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_every_kind_is_listed_and_explained_where_its_link_leads():
+    for module in pkgutil.walk_packages(jaxguard.__path__, "jaxguard."):
+        importlib.import_module(module.name)
+    ours = [c for c in StrEnum.__subclasses__() if c.__module__.startswith("jaxguard.")]
+    rows = re.findall(
+        r"\]\((\w+\.md).*\| (`.*`) \|", (ROOT / "docs/findings.md").read_text("utf-8")
+    )
+    pages = {kinds: (ROOT / "docs" / page).read_text("utf-8") for page, kinds in rows}
+    for kinds in (c for c in ours if c.__name__.endswith("Kind")):
+        names = [f"`{kind}`" for kind in kinds]
+        assert [name for name in names if name not in pages[", ".join(names)]] == []

@@ -91,10 +91,12 @@ def trace(
     """
     if not callable(fn):
         raise TypeError(f"the first argument must be the function, not a {type(fn).__name__}")
+    if not isinstance(kwargs, Mapping | None):
+        raise TypeError(f"kwargs is a dict of keyword arguments, not a {type(kwargs).__name__}")
     kwargs = kwargs or {}
     arguments = named_arguments(fn, args, kwargs)
     numbers, names = static_arguments(fn)
-    numbers += (static_argnums,) if isinstance(static_argnums, int) else tuple(static_argnums)
+    numbers += _positions(static_argnums, len(args))
     places = dynamic_places(len(args), kwargs, numbers, names)
     declared = [arguments[place][1] for place in places]
     resolved, traceable = resolve_specs(declared), _ARRAYS + _NUMBERS * (not is_filter_jit(fn))
@@ -130,6 +132,16 @@ def dynamic_places(
     static = {number + count * (number < 0) for number in static_numbers}
     keywords = [i for i, name in enumerate(sorted(kwargs), count) if name not in static_names]
     return [i for i in range(count) if i not in static] + keywords
+
+
+def _positions(static_argnums: Any, count: int) -> tuple[int, ...]:
+    numbers = tuple(static_argnums) if isinstance(static_argnums, Iterable) else (static_argnums,)
+    if any(number not in range(-count, count) for number in numbers):
+        raise ValueError(
+            f"static_argnums is {static_argnums!r}, but takes positions among the {count} "
+            "positional argument(s)"
+        )
+    return numbers
 
 
 def _mutated(arguments: Iterable[tuple[str, Any]], before: Any, result: Any) -> dict[str, Any]:

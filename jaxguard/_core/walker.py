@@ -65,6 +65,7 @@ _CALLS = {
     "jit": "jaxpr",
     "remat2": "jaxpr",
     "shard_map": "jaxpr",
+    "composite": "jaxpr",
     "closed_call": "call_jaxpr",
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",

@@ -75,7 +75,6 @@ def checked(
     `settings` is asked at each trace, when the user's own rules have had time to register.
     """
     shared = {name: options[name] for name in options if name.startswith(("static_", "donate_"))}
-    inner = jax.jit(fn, inline=True, **shared)
     source = function_source(fn) or caller_source()
     found: dict[tuple[Any, ...], Finding] = {}
 
@@ -84,6 +83,8 @@ def checked(
         __tracebackhide__ = True
         if is_observed() or versions.is_jit_disabled():  # The outer check sees this too.
             return fn(*args, **kwargs)
+        # Made here, since a jit comes back from cloudpickle without its `trace`.
+        inner = jax.jit(fn, inline=True, **shared)
         with observing() as (contracts, signals):
             program = _program(fn, inner, args, kwargs, source)
             result = None if contracts.marked else inner(*args, **kwargs)

@@ -24,7 +24,9 @@ class SettingsError(ValueError):
 def known_kinds(kinds: str | Iterable[str], place: str = "ignore") -> frozenset[str]:
     """The given kinds, of which each must exist."""
     known = [*RULES, *ShapeGuardKind, *targets.KINDS]
-    given = frozenset([kinds] if isinstance(kinds, str) else kinds)
+    given = frozenset(
+        kinds if isinstance(kinds, Iterable) and not isinstance(kinds, str) else [kinds]
+    )
     for kind in sorted(given.difference(known), key=str):
         close = difflib.get_close_matches(str(kind), known, n=1)
         hint = f"did you mean '{close[0]}'?" if close else f"the kinds are {', '.join(known)}"

@@ -146,6 +146,7 @@ class _Guard:
 
     def init(self, params: PyTree) -> GuardState:
         checked_dtype(self.settings.dtype)
+        requirements.require_params(params)
         state = initial_state(self.settings, trainable(params))
         if jax.tree.leaves(params):
             self._keeps_masters = state.master_params is not None

@@ -2,18 +2,28 @@
 
 from typing import Any
 
+import jax
+
 from jaxguard._core.errors import raise_findings
 from jaxguard._core.findings import Finding
 from jaxguard._core.kinds import AccumulationKind, GradientKind
 from jaxguard._core.paths import leaf_path
 from jaxguard._core.source import caller_source
 from jaxguard.gradients.fit import require_fit
-from jaxguard.gradients.leaves import varying_axes
+from jaxguard.gradients.leaves import dtype_of, varying_axes
 from jaxguard.gradients.placement import tracked_axes
 from jaxguard.gradients.scalars import accumulation_error, require_weight
 from jaxguard.gradients.settings import Settings
 from jaxguard.gradients.state import GuardState
 from jaxguard.gradients.validation import Gradients
+
+
+def require_params(params: Any) -> None:
+    """A pytree of any kind will do, since frameworks probe `init` with leafless ones."""
+    if jax.tree_util.all_leaves([params]) and dtype_of(params) is None:
+        raise TypeError(
+            f"init takes the parameters, a tree of arrays, not a {type(params).__name__}"
+        )
 
 
 def require_state(state: Any) -> None:

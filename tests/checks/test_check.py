@@ -73,6 +73,19 @@ def test_static_and_keyword_arguments():
         assert kinds(report) == ["index_out_of_bounds"]
 
 
+@pytest.mark.parametrize(
+    "option", [{"static_argnums": 4}, {"static_argnums": "x"}, {"kwargs": [1]}, {"ignore": 3}]
+)
+def test_an_option_that_cannot_be_used_is_named(option):
+    with pytest.raises((TypeError, ValueError), match=next(iter(option))):
+        jg.check(jnp.sum, jnp.ones(2), **option)
+
+
+def test_a_composite_is_seen_through():
+    (finding,) = jg.check(jax.lax.composite(lambda x: x[7], "my.pick"), jnp.ones(3)).findings
+    assert finding.kind == "index_out_of_bounds"
+
+
 def test_arguments_in_the_wrong_order():
     with pytest.raises(TypeError, match="first argument must be the function"):
         jg.check(jnp.ones(3), broadcasts)

@@ -1,6 +1,7 @@
 import functools
 import warnings
 
+import cloudpickle
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -151,3 +152,7 @@ def test_as_a_method_and_with_jit_disabled():
 def test_numpys_own_overflow_still_warns_while_tracing():
     with pytest.warns(RuntimeWarning, match="overflow"):
         jg.jit(lambda x: x * np.exp(np.float32(100)))(1.0)
+
+
+def test_it_can_be_sent_to_another_process():
+    assert cloudpickle.loads(cloudpickle.dumps(jg.jit(lambda x: x + 1)))(2.0) == 3

@@ -181,6 +181,8 @@ def test_usual_slips_get_a_message():
         jg.guard(optax.sgd)
     with pytest.raises(jg.WeightedAccumulationError, match="the order is"):
         tx.apply(ONES, PARAMS, tx.init(PARAMS))
+    with pytest.raises(TypeError, match="init takes the parameters"):
+        tx.init(np.sum)
     with pytest.raises(TypeError, match="found no state"):
         jg.status(PARAMS)
 

@@ -111,8 +111,19 @@ class Value:
         returned_by: The call of one of JAX's own functions whose result it is.
     """
 
-    data: Any = None
-    returned_by: Scope | None = None
+    __slots__ = [
+        "aval",
+        "data",
+        "dtype",
+        "eqn",
+        "inputs",
+        "op",
+        "order",
+        "returned_by",
+        "scope",
+        "shape",
+        "users",
+    ]
 
     def __init__(
         self, op: str, inputs: Sequence["Value"], aval: Any, eqn: JaxprEqn | None, scope: Scope
@@ -128,6 +139,8 @@ class Value:
             self.shape, self.dtype = (), None
         self.eqn = eqn
         self.scope = scope
+        self.data: Any = None
+        self.returned_by: Scope | None = None
         self.order = next(_order)
         for operand in inputs:
             operand.users.append(self)
@@ -171,6 +184,7 @@ class Graph:
 
     def __init__(self, body: Body) -> None:
         self._by_op: dict[str, list[Value]] = collections.defaultdict(list)
+        self._selections: dict[tuple[str, ...], list[Value]] = {}
         self._sizes: dict[Jaxpr, int] = {}
         self._count = self._repeated = 0
         self.scopes: list[Scope] = []
@@ -188,8 +202,10 @@ class Graph:
 
     def values(self, *ops: str) -> list[Value]:
         """The values that these operations gave, in program order."""
-        found = itertools.chain.from_iterable(self._by_op.get(op, ()) for op in ops)
-        return sorted(found, key=operator.attrgetter("order"))
+        if ops not in self._selections:  # Many rules ask the same.
+            found = itertools.chain.from_iterable(self._by_op.get(op, ()) for op in ops)
+            self._selections[ops] = sorted(found, key=operator.attrgetter("order"))
+        return self._selections[ops].copy()
 
     def dissolve(self) -> None:
         """Break all cycles, so that the values are freed at once and need no collector."""
