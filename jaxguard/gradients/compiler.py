@@ -19,3 +19,9 @@ def computed_once(x: jax.Array) -> jax.Array:
 def unmerged(product: jax.Array) -> jax.Array:
     """`product`, whose factor XLA cannot merge with the next one: 1e-20 * 1e-20 would be 0."""
     return jnp.where(lax.optimization_barrier(jnp.array(True)), product, 0)
+
+
+def after(scalar: jax.Array, earlier: list[jax.Array]) -> jax.Array:
+    """`scalar`, not known to XLA until the vectors in `earlier` are."""
+    total = lax.stop_gradient(jnp.concatenate(earlier).sum())
+    return computed_once(jnp.where(lax.optimization_barrier(jnp.array(False)), total, scalar))
