@@ -69,8 +69,8 @@ def global_norm(
     Args:
         leaves: In their work dtypes.
         local_axes: Under `shard_map`, sums also run over the leaves' axes that are not among these.
-        stored: Whether the leaves are known to lie in memory already. Small ones then get plain
-            sums, which take a scratch copy but compile faster.
+        stored: Whether the leaves are known to lie in memory already. Plain sums, which compile
+            faster, then need no copy of them.
     """
     dtype = real_dtype(leaves)
     magnified, shrunk = leaf_squares(leaves, dtype, local_axes, stored)

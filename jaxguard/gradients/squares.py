@@ -14,6 +14,7 @@ from jaxguard.gradients.compiler import after, computed_once
 from jaxguard.gradients.leaves import varying_axes
 
 _VECTORIZED_RUN, _FRUGAL_RUN, _LONGEST_RUN = 16, 32, 4096
+_SMALLEST_LIBRARY_SUM = 4096  # Below it, a plain sum stores its squares first.
 _LARGEST_STACKED_LEAF, _LARGEST_STACKED_TREE = 2**13, 2**21
 
 
@@ -64,7 +65,6 @@ def _in_turns(groups: list[list[jax.Array]], dtype: Any, entries: int, stored: b
     scales = lax.optimization_barrier([jnp.asarray(scale, dtype) for scale in scales_of(dtype)])
     is_local = all(jax.typeof(x).sharding.mesh.empty for x, *_ in groups)
     turn = entries / 2 if is_local and not stored and jax.default_backend() == "cpu" else 0
-    small = entries / 32 if stored else 0
     sums: list[Any] = []
     taken = start = 0
     for group in groups:
@@ -74,23 +74,20 @@ def _in_turns(groups: list[list[jax.Array]], dtype: Any, entries: int, stored: b
             taken, start = 0, len(sums)
         taken += size
         run = _VECTORIZED_RUN if size <= turn else _FRUGAL_RUN
-        sums.append(_group_sums(group, scales, small, run))
+        is_plain = stored and _SMALLEST_LIBRARY_SUM <= size <= entries / 32
+        sums.append(_group_sums(group, scales, None if is_plain else run))
     return sums
 
 
-@jax.jit(static_argnums=(2, 3), inline=True)  # Traced once for each shape.
-def _group_sums(
-    group: list[jax.Array], scales: list[jax.Array], small: float, shortest: int
-) -> Any:
+@jax.jit(static_argnums=2, inline=True)  # Traced once for each shape.
+def _group_sums(group: list[jax.Array], scales: list[jax.Array], run: int | None) -> Any:
     if len(group) == 1:
-        return tuple(x[None] for x in _square_sums(group[0], scales, small, shortest))
-    return jax.vmap(lambda x: _square_sums(x, scales, math.inf, shortest))(jnp.stack(group))
+        return tuple(x[None] for x in _square_sums(group[0], scales, run))
+    return jax.vmap(lambda x: _square_sums(x, scales, None))(jnp.stack(group))
 
 
-def _square_sums(
-    x: jax.Array, scales: list[jax.Array], small: float, shortest: int
-) -> tuple[jax.Array, ...]:
-    x, axes = _in_short_runs(x, shortest) if isinstance(x.size, int) and x.size > small else (x, ())
+def _square_sums(x: jax.Array, scales: list[jax.Array], run: int | None) -> tuple[jax.Array, ...]:
+    x, axes = _in_short_runs(x, run) if run and isinstance(x.size, int) else (x, ())
     parts = [x.real, x.imag] if jnp.iscomplexobj(x) else [x]
     squares = []
     dtype = scales[0].dtype
