@@ -33,6 +33,12 @@ def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
     return len(consts), len(carry)
 
 
+def called_jaxpr(eqn: JaxprEqn) -> Any:
+    """The body of a call, whose name differs by primitive, and for a composite by version."""
+    params = eqn.params
+    return params.get("jaxpr") or params.get("call_jaxpr") or params["call"]
+
+
 def split_consts(jaxpr: Any) -> tuple[Any, list[Any]]:
     """The equations of a jaxpr, open or closed, and the values of its `constvars`."""
     # 0.10 has a `ClosedJaxpr` around the `Jaxpr`; later versions have one class for both.

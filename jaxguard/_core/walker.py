@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
-from jaxguard._core.versions import scan_counts, split_consts
+from jaxguard._core.versions import called_jaxpr, scan_counts, split_consts
 
 Enclosing: TypeAlias = tuple[JaxprEqn, ...]
 """The equations around an equation, outermost first."""
@@ -61,16 +61,10 @@ class While:
 
 Control: TypeAlias = Call | Cond | Scan | While
 
-_CALLS = {
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "shard_map": "jaxpr",
-    "composite": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-    "custom_vmap_call": "call",
-}
+_CALLS = frozenset(
+    {"jit", "remat2", "shard_map", "closed_call", "composite"}
+    | {"custom_jvp_call", "custom_vjp_call", "custom_vmap_call"}
+)
 CONTROL_PRIMITIVES = frozenset({*_CALLS, "cond", "scan", "while"})
 
 
@@ -78,7 +72,7 @@ def control_of(eqn: JaxprEqn) -> Control | None:
     """How `eqn` runs its jaxprs. `None` if it has none, or if their wiring is not known."""
     name, params = eqn.primitive.name, eqn.params
     if name in _CALLS:
-        return Call(Body.of(params[_CALLS[name]]))
+        return Call(Body.of(called_jaxpr(eqn)))
     if name == "cond":
         return Cond(tuple(map(Body.of, params["branches"])))
     if name == "scan":
