@@ -10,7 +10,7 @@ import optax
 import jaxguard as jg
 from benchmarks.timing import interleaved, print_ratios
 from examples import transformer
-from jaxguard._core.walker import Body
+from jaxguard._core.tracing import trace
 from jaxguard.shapes import checking
 
 TX = optax.adamw(1e-3)
@@ -90,8 +90,8 @@ def bench_checking(layers):
     print(f"\n{layers} layers: looking for broken contracts and misused padding")
     for title, fn in {"none declared": step, "a contract and a bound": declared}.items():
         with checking() as session:
-            jaxpr, tracing = timed(lambda fn=fn: jax.make_jaxpr(fn)(*args))
-        findings, seconds = timed(lambda s=session, j=jaxpr: s.findings(Body.of(j)))
+            traced, tracing = timed(lambda fn=fn: trace(fn, args))
+        findings, seconds = timed(lambda s=session, t=traced: s.findings(t))
         assert findings == []
         print(f"  {title:24}{seconds * 1e3:9.1f} ms, {seconds / tracing:.1%} of the trace")
 

@@ -53,8 +53,7 @@ class Settings:
     def report(self, program: Program, contracts: Any) -> Report:
         """Everything that is wrong with `program`, the gravest first."""
         traced, ignored = program.trace, self.ignored | silencing.configured_kinds(Path.cwd())
-        findings = contracts.findings(traced.body, traced.declared, traced.input_paths)
-        findings += run_rules(program, ignored)
+        findings = [*contracts.findings(traced), *run_rules(program, ignored)]
         findings += target_findings(traced.body, self.target, traced) if self.target else []
         kept = [f for f in findings if f.kind not in ignored and not silencing.is_silenced(f)]
         return Report(sorted(kept, key=lambda finding: list(Severity).index(finding.severity)))

@@ -156,15 +156,16 @@ def _single(
     value: jax.Array | None,
 ) -> Totals:
     """The totals of a window of one microbatch."""
+    if settings.axis_names:
+        divisor = _over_devices(settings, weight)
+        unit = weight_unit(divisor)
+        weight, divisor = weight / unit, divisor / unit
+    else:  # The gradient is its own mean, and the weight only says whether it counts.
+        divisor = jnp.sign(weight)
 
     def total(x: jax.Array) -> jax.Array:
         return _over_devices(settings, weighted(x, weight)) if settings.axis_names else x
 
-    if settings.axis_names:
-        divisor = _over_devices(settings, weight)
-        weight, divisor = weight / weight_unit(divisor), divisor / weight_unit(divisor)
-    else:  # The gradient is its own mean, and the weight only says whether it counts.
-        divisor = jnp.sign(weight)
     pairs = zip(gradients, params, strict=True)
     return Totals(
         sums=[_zeros(settings, parameter) if x is None else total(x) for x, parameter in pairs],

@@ -51,10 +51,7 @@ class Origin:
 
     @property
     def source(self) -> Source | None:
-        if self.eqn is None:
-            return None
-        # `pmap` passes for one of JAX's own functions, though its body is the user's.
-        return equation_source(self.eqn, *self.enclosing) or equation_source(self.eqn)
+        return equation_source(self.eqn, *self.enclosing) if self.eqn else None
 
     @property
     def scopes(self) -> list[str]:

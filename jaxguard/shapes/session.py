@@ -8,12 +8,12 @@ makes later sessions use another cache key. Programs without contracts keep all 
 import contextlib
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, ClassVar, TypeVar
+from typing import ClassVar, TypeVar
 
 from jaxguard._core import markers
 from jaxguard._core.errors import GuardError, raise_findings
 from jaxguard._core.findings import Finding
-from jaxguard._core.walker import Body
+from jaxguard._core.tracing import Trace
 from jaxguard.shapes.names import Names
 from jaxguard.shapes.padding import Bounded, Exact
 from jaxguard.shapes.padding_flow import PaddingFlow, has_padding
@@ -40,13 +40,11 @@ class Session:
         self._epoch = Session._unspoilt_epoch
         self._violations: list[Finding] = []
 
-    def findings(
-        self, body: Body, arguments: Sequence[Any] = (), paths: Sequence[str] = ()
-    ) -> list[Finding]:
-        """Broken contracts and misused padding. `arguments` are the inputs, specs unresolved."""
+    def findings(self, trace: Trace) -> list[Finding]:
+        """Broken contracts and misused padding."""
         findings = list(dict.fromkeys(self._violations))
-        if self.marked or has_padding(body, arguments):
-            findings += PaddingFlow.over(body, arguments, paths).findings()
+        if self.marked or has_padding(trace.body, trace.declared):
+            findings += PaddingFlow.over(trace.body, trace.declared, trace.input_paths).findings()
         return findings
 
     def hear_contract(self, violations: Sequence[Finding]) -> None:
@@ -81,9 +79,7 @@ class Session:
 class _Nested(Session):
     """A trace within a trace, whose findings are the outer session's."""
 
-    def findings(
-        self, body: Body, arguments: Sequence[Any] = (), paths: Sequence[str] = ()
-    ) -> list[Finding]:
+    def findings(self, trace: Trace) -> list[Finding]:
         return []
 
 
