@@ -16,6 +16,7 @@ import optax
 from jax.experimental import checkify
 
 import jaxguard as jg
+from benchmarks.timing import shuffled_rounds
 from examples import transformer
 from jaxguard.cli.main import main as command
 from jaxguard.recording.statistics import measure
@@ -92,18 +93,6 @@ def runner(step, params, state, batch):
     return window
 
 
-def shuffled_rounds(runs, rounds):
-    """Each round's seconds. A few percent show only within a round, and in no fixed order."""
-    seconds, rng = {name: np.empty(rounds) for name in runs}, np.random.default_rng(0)
-    for number in range(rounds):
-        for name in rng.permutation(list(runs)):
-            runs[name]()  # In a real run, no other program has just filled the caches.
-            start = time.perf_counter()
-            runs[name]()
-            seconds[name][number] = time.perf_counter() - start
-    return seconds
-
-
 def overheads(title, folder, step, *arguments, rounds, rivals=False):
     def jitted(look=lambda grads: None):
         return jax.jit(functools.partial(step, look), donate_argnums=(0, 1))
@@ -127,10 +116,12 @@ def overheads(title, folder, step, *arguments, rounds, rivals=False):
         losses.append(run())
         first_call[name] = time.perf_counter() - start
     np.testing.assert_allclose(losses, losses[0], rtol=1e-3)
-    seconds = shuffled_rounds(runs, rounds)
+    # In a real run, no other program has just filled the caches.
+    seconds = shuffled_rounds(runs, rounds, before=lambda run: run())
     print(f"\n{title}")
     for name, times in seconds.items():
-        added, each = np.median(times / seconds["plain"]) - 1, np.median(times) / EVERY * 1e3
+        added = np.median(np.divide(times, seconds["plain"])) - 1  # It shows only within a round.
+        each = np.median(times) / EVERY * 1e3
         print(f"  {name:22} {each:8.2f} ms {added:+7.1%}   first call {first_call[name]:5.1f} s")
 
 
