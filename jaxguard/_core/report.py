@@ -35,16 +35,20 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        """Whether no finding is an error."""
-        return not self.errors
+        """Whether there is neither an error nor a warning: the command would exit with 0."""
+        return not self.errors and not self.warnings
 
     def raise_errors(self) -> None:
         """Raise one `GuardError` with all the errors, if there are any."""
         raise_findings(self.errors)
 
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data: `ok`, and `findings` with each one's fields and typed details."""
+        return {"ok": self.ok, **jsonable(self)}
+
     def to_json(self) -> str:
-        """Strict JSON: `ok`, and `findings` with each one's fields and typed details."""
-        return json.dumps({"ok": self.ok, "findings": jsonable(self.findings)}, indent=2)
+        """The same as strict JSON."""
+        return json.dumps(self.to_dict(), indent=2)
 
     def summary(self) -> str:
         counts = collections.Counter(finding.severity for finding in self.findings)

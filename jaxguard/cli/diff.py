@@ -3,7 +3,7 @@
 import argparse
 import contextlib
 
-from jaxguard.cli.output import print_report
+from jaxguard.cli.output import conclude
 from jaxguard.recording import compare_runs, read_run
 from jaxguard.recording.comparison import NORM_FACTOR
 
@@ -24,8 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     runs = read_run(arguments.baseline), read_run(arguments.trace)
     report = compare_runs(*runs, norm_factor=arguments.norm_factor)
-    print_report(report, as_json=arguments.json)
-    return int(bool(report.errors or report.warnings))
+    return conclude(report, as_json=arguments.json)
 
 
 def _factor(text: str) -> float:

@@ -1,5 +1,6 @@
 """How the commands print a report, or the reason why there is none."""
 
+import json
 import os
 import sys
 
@@ -10,9 +11,11 @@ UNUSABLE = 2
 INTERRUPTED = 130
 
 
-def print_report(report: Report, *, as_json: bool) -> None:
+def conclude(report: Report, *, as_json: bool, failure: int = 0) -> int:
+    """Print the report and return the exit code, which is `failure` if that is not 0."""
+    exit_code = failure or int(not report.ok)
     if as_json:
-        print(report.to_json(), flush=True)
+        print(json.dumps(report.to_dict() | {"ok": exit_code == 0}, indent=2), flush=True)
     elif report.findings and _may_show_colour():  # Importing rich can take longer than the check.
         from rich.console import Console
 
@@ -20,6 +23,7 @@ def print_report(report: Report, *, as_json: bool) -> None:
     else:
         encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
         print(repr(report).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    return exit_code
 
 
 def complain(reason: str, exit_code: int = UNUSABLE) -> int:

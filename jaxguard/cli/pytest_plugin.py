@@ -66,7 +66,7 @@ class _Session:
         if hasattr(session.config, "workeroutput"):  # A process of pytest-xdist.
             findings = pickle.dumps(report.findings if traces else ())
             session.config.workeroutput["jaxguard"] = findings, traces
-        elif (report.errors or report.warnings) and session.exitstatus == pytest.ExitCode.OK:
+        elif not report.ok and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     @pytest.hookimpl(optionalhook=True)

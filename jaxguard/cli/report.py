@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from jaxguard.cli.output import print_report
+from jaxguard.cli.output import conclude
 from jaxguard.recording import read_run, render_page
 
 
@@ -31,8 +31,8 @@ def run(arguments: argparse.Namespace) -> int:
             raise FileExistsError(f"the page would replace the trace {page}: name another")
         page.write_text(render_page(recorded, first.name), "utf-8")
     report = recorded.report()
-    print_report(report, as_json=arguments.json)
-    return int(not report.ok or (arguments.strict and bool(report.warnings)))
+    fails_strictly = arguments.strict and bool(report.warnings)
+    return conclude(report, as_json=arguments.json, failure=int(fails_strictly))
 
 
 def _page_path(text: str) -> Path:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from jaxguard.cli import scripts
 from jaxguard.cli.interception import Interception, kinds
-from jaxguard.cli.output import complain, print_report
+from jaxguard.cli.output import complain, conclude
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,8 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
     except (scripts.NoScriptError, ValueError) as error:
         return complain(str(error))
     code, report = scripts.exit_code(failure), interception.report()
-    print_report(report, as_json=arguments.json)
-    return code or int(bool(report.errors or report.warnings))
+    return conclude(report, as_json=arguments.json, failure=code)
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from jaxguard.cli.output import complain, print_report
+from jaxguard.cli.output import complain, conclude
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,5 +39,4 @@ def run(arguments: argparse.Namespace) -> int:
     except ValueError as error:
         return complain(str(error))
     report = validate(arguments.file, target)
-    print_report(report, as_json=arguments.json)
-    return 0 if report.ok else 1
+    return conclude(report, as_json=arguments.json)

@@ -1,13 +1,12 @@
 """The report of a run."""
 
 import dataclasses
-import json
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from jaxguard._core.findings import Finding
 from jaxguard._core.rendering import plain_text, styled_text
-from jaxguard._core.report import Report, jsonable
+from jaxguard._core.report import Report
 from jaxguard.recording.audit import Audit
 from jaxguard.recording.wording import abridged
 
@@ -37,6 +36,14 @@ class RunReport(Report):
         super().__init__(findings)
         object.__setattr__(self, "totals", totals)
         object.__setattr__(self, "audit", audit)
+
+    @property
+    def ok(self) -> bool:
+        """Whether there is no error: `jaxguard report` would exit with 0.
+
+        Healthy runs have warnings too, such as an overflow while the loss scale settles.
+        """
+        return not self.errors
 
     def overview(self) -> dict[str, str]:
         """The run in a few labelled lines."""
@@ -70,7 +77,3 @@ class RunReport(Report):
         lines = [f"... and {hidden}, which the JSON lists\n"] if hidden else []
         lines += [f"{label}: {text}" for label, text in self.overview().items()]
         return shown, "\n".join([*lines, self.summary()])
-
-    def to_json(self) -> str:
-        """Strict JSON: `ok`, `findings`, `totals` and `audit`."""
-        return json.dumps({"ok": self.ok, **jsonable(self)}, indent=2)

@@ -39,7 +39,7 @@ def test_a_finding_reads_like_a_compilers(monkeypatch, tmp_path):
         "  note: each of 8 entries meets all 8, and the result is summed",
         "  help: give both the same shape, with `x[..., 0]` or `y[..., None]`",
     ]
-    assert report.ok and json.loads(report.to_json())["findings"][0]["shape"] == [8, 8]
+    assert not report.ok and json.loads(report.to_json())["findings"][0]["shape"] == [8, 8]
     assert pickle.loads(pickle.dumps(report)) == report
 
 

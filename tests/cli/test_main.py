@@ -9,7 +9,7 @@ import pytest
 
 import jaxguard as jg
 from jaxguard.cli.main import main
-from jaxguard.cli.output import print_report
+from jaxguard.cli.output import conclude
 
 REPORT = jg.Report([jg.Finding(kind=jg.DecodeKind.INVALID_STREAM, message="café")])
 
@@ -43,12 +43,12 @@ def test_a_closed_pipe_ends_it_quietly(options, capsys, monkeypatch):
 def test_a_log_that_is_not_unicode(monkeypatch):
     monkeypatch.delenv("FORCE_COLOR", raising=False)
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(log := io.BytesIO(), "ascii"))
-    print_report(REPORT, as_json=False)
+    conclude(REPORT, as_json=False)
     assert log.getvalue() == b"error[invalid_stream]: caf\\xe9\n\n1 error\n"
 
 
 def test_colour_can_be_forced(monkeypatch, capsys):
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
-    print_report(REPORT, as_json=False)
+    conclude(REPORT, as_json=False)
     assert capsys.readouterr().out.startswith("\x1b[1")

@@ -37,7 +37,7 @@ def test_whole_message():
 
 
 def test_only_errors_raise_and_their_kind_picks_the_class():
-    assert jg.Report([WARNING]).ok
+    assert jg.Report().ok and not jg.Report([WARNING]).ok
     jg.Report([WARNING]).raise_errors()
     with pytest.raises(jg.DecodeError) as caught:
         jg.Report([WARNING, ERROR]).raise_errors()
