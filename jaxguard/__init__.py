@@ -7,4 +7,8 @@ importing it must not import JAX.
 
 import lazy_loader
 
+from jaxguard._core.plugin_noise import hide_missing_cuda_libraries as _hide_missing_cuda_libraries
+
+_hide_missing_cuda_libraries()
+
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,5 +1,6 @@
 from . import (
     checks as checks,
+    costs as costs,
     gradients as gradients,
     recording as recording,
     shapes as shapes,
@@ -30,6 +31,7 @@ from ._core.meta import TensorMeta as TensorMeta, UpperBound as UpperBound
 from ._core.report import Report as Report
 from ._core.spec import spec as spec
 from .checks import RuleKind as RuleKind, Target as Target, check as check, jit as jit
+from .costs import Card as Card
 from .gradients import (
     Accumulator as Accumulator,
     AccumulatorStatus as AccumulatorStatus,
