@@ -16,7 +16,7 @@ import jax
 import numpy as np
 from jax import export
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, find_top_trace
+from jax.extend.core import ClosedJaxpr, DebugInfo, Jaxpr, JaxprEqn, Var, find_top_trace
 
 from jaxguard._core.meta import Size
 from jaxguard._core.paths import named_arguments
@@ -25,18 +25,77 @@ from jaxguard._core.source import equation_frames, is_jax_file, is_user_file
 Named: TypeAlias = list[tuple[str, Any]]
 
 
+# Under JAX's upgrade flags, and for a few of its newest functions, one primitive wraps many.
+_WRAPPER = "call_hi_primitive"
+WRAPPING_PRIMITIVES = frozenset({_WRAPPER})
+_OLDER_NAMES = {
+    "CheckpointName": "name",
+    "CheckpointNameFwd": "name",
+    "CustomJVPTraced": "custom_jvp_call",
+    "CustomVJPTraced": "custom_vjp_call",
+    "PrimalLeftTangentRight": "name",
+    "RematTraced": "remat2",
+    "Scan3": "scan",
+}
+
+
+def primitive_name(eqn: JaxprEqn) -> str:
+    """The name of the primitive. One that replaces an older one goes by that one's name."""
+    name = eqn.primitive.name
+    if name != _WRAPPER:
+        return name
+    name = type(eqn.params["_prim"]).__name__
+    return _OLDER_NAMES.get(name, name)
+
+
+def primitive_params(eqn: JaxprEqn) -> Mapping[str, Any]:
+    params = eqn.params
+    return params["_prim"].params if eqn.primitive.name == _WRAPPER else params  # type: ignore[no-any-return]
+
+
 def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many are carried."""
-    if "num_carry" in eqn.params:  # 0.10
-        return eqn.params["num_consts"], eqn.params["num_carry"]
-    consts, carry, _ = eqn.params["ft_in"].unpack()
+    params = primitive_params(eqn)
+    if "num_carry" in params:  # 0.10
+        return params["num_consts"], params["num_carry"]
+    if "extensives" in params:  # Under `jax_scan3` the carry is in references, among the constants.
+        return list(params["extensives"]).count(False), 0
+    consts, carry, _ = params["ft_in"].unpack()
     return len(consts), len(carry)
 
 
 def called_jaxpr(eqn: JaxprEqn) -> Any:
     """The body of a call, whose name differs by primitive, and for a composite by version."""
-    params = eqn.params
-    return params.get("jaxpr") or params.get("call_jaxpr") or params["call"]
+    params = primitive_params(eqn)
+    if "traced" not in params:
+        return params.get("jaxpr") or params.get("call_jaxpr") or params["call"]
+    closed = params["traced"].jaxpr
+    if len(closed.in_avals) == len(eqn.invars):
+        return closed
+    # Remat gives a `custom_vjp` operands that only its forward rule reads, after its closure.
+    start = len(jax.tree.leaves(eqn.params["_prim"].in_avals[0]))
+    end = start + len(eqn.invars) - len(closed.in_avals)
+    inner, consts = split_consts(closed)
+    unread = [Var(atom.aval) for atom in eqn.invars[start:end]]
+    invars = [*inner.invars[:start], *unread, *inner.invars[start:]]
+    return _closed(inner.constvars, consts, invars, inner.outvars, inner.eqns, inner.effects)
+
+
+def jaxpr_of(eqn: JaxprEqn) -> Any:
+    """A jaxpr of this one equation, with an input for each operand."""
+    invars: list[Any] = [Var(atom.aval) for atom in eqn.invars]
+    closed = _closed([], [], invars, eqn.outvars, [eqn.replace(invars=invars)], eqn.effects)
+    return split_consts(closed)[0]
+
+
+def _closed(constvars: Any, consts: Any, invars: Any, outvars: Any, eqns: Any, effects: Any) -> Any:
+    names = DebugInfo("jaxguard", "<jaxguard>", None, None)
+    return ClosedJaxpr(Jaxpr(constvars, invars, outvars, eqns, effects, names), consts)
+
+
+def held_aval(aval: Any) -> Any:
+    """The type of what a reference holds. Any other type stays as it is."""
+    return aval.inner_aval if isinstance(aval, jax.ref.AbstractRef) else aval
 
 
 def split_consts(jaxpr: Any) -> tuple[Any, list[Any]]:
@@ -63,6 +122,37 @@ def stack_names(eqn: JaxprEqn) -> list[str]:
 
 # What JAX calls its transformations in a name stack.
 FORWARD_PASS, BACKWARD_PASS, RECOMPUTED, MAPPED = "jvp", "transpose", "rematted_computation", "vmap"
+
+
+def transformations(eqn: JaxprEqn, holder: JaxprEqn | None = None) -> list[str]:
+    """Those that made `eqn` inside its own jaxpr, which is one of `holder`'s, outermost first.
+
+    JAX tells them apart from named scopes by their class. Only recomputing is a mere scope, which
+    counts where remat can have put it.
+    """
+    found, stack = [], eqn.source_info.name_stack.stack
+    for place, entry in enumerate(stack):
+        if type(entry).__name__ == "Transform":
+            found.append(entry.name)
+        elif entry.name == RECOMPUTED:
+            is_remat = any(each and primitive_name(each) == "remat2" for each in (eqn, holder))
+            following = stack[place + 1 : place + 2]  # 0.10 inlines it under `jax_remat3`.
+            if is_remat or [each.name for each in following] == [FORWARD_PASS]:
+                found.append(RECOMPUTED)
+    return found
+
+
+def scope_names(eqn: JaxprEqn) -> list[str]:
+    """The named scopes around `eqn`, inside its own jaxpr."""
+    stack = eqn.source_info.name_stack.stack
+    return [entry.name for entry in stack if type(entry).__name__ != "Transform"]
+
+
+def source_context(eqn: JaxprEqn) -> contextlib.AbstractContextManager[Any]:
+    """Equations made in this context get the traceback and the name stack of `eqn`."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    return source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
+
 
 # The same equation can be meant or accidental. These functions of JAX, in its traceback, tell.
 CAST_FRAMES = frozenset({"astype", "asarray", "array", "convert_element_type"})
@@ -180,7 +270,7 @@ def _running_traces() -> list[object]:
 
 def is_backward(eqn: JaxprEqn) -> bool:
     """Whether transposition made `eqn`. The equations nested in it may not say so."""
-    return "transpose(" in str(eqn.source_info.name_stack)
+    return BACKWARD_PASS in transformations(eqn)
 
 
 def padded_result_axis(eqn: JaxprEqn) -> tuple[int, bool] | None:

@@ -25,13 +25,13 @@ import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from jaxguard._core import versions
+from jaxguard._core.body import Body
 from jaxguard._core.findings import Source
 from jaxguard._core.markers import marker_p
 from jaxguard._core.meta import TensorMeta
 from jaxguard._core.source import equation_source, is_jax_function
-from jaxguard._core.walker import (
+from jaxguard._ir.control import (
     CONTROL_PRIMITIVES,
-    Body,
     Call,
     Cond,
     Control,
