@@ -5,19 +5,24 @@ The listeners are part of JAX's cache key, so a marked trace never serves an unm
 
 Parameters of the equation:
     tag: What was marked.
-    phase: `"value"`, or `"tangent"` and `"cotangent"` for tags that follow gradients.
+    phase: `"value"`, or `"tangent"` and `"cotangent"` for tags that follow gradients, or
+        `"aside"` for a marker whose result nothing uses (see `mark_aside`).
     mapped: For each operand, the axes that `vmap` added.
 """
 
 import dataclasses
+import operator
+import threading
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, ClassVar, TypeVar, cast
 
 import jax
-from jax.extend.core import Primitive, no_effects
-from jax.interpreters import ad, batching, mlir
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, Var, no_effects
+from jax.interpreters import ad, batching, mlir, partial_eval
+
+from jaxguard._core import versions
 
 Value = TypeVar("Value")
 
@@ -63,10 +68,14 @@ class Gradient(Tag):
     absent: bool = False
 
 
-_listeners = jax.make_user_context(frozenset())
+# Making a context changes JAX's cache key for good, so it waits until someone listens.
+_listeners: Any = None
+_listeners_lock = threading.Lock()
+_any_aside = False
 on_marker: ContextVar[Callable[[Any, Tag, str], None]] = ContextVar("on_marker")
 """If set, it gets the operand, tag and phase of each marker that runs eagerly, or is compiled."""
 marker_p = Primitive("jaxguard_marker")
+_ASIDE = "aside"
 # JAX allows its debugging effect everywhere: in loops, under remat and in derivative rules.
 _KEEP = frozenset({jax.debug.DebugEffect()})
 
@@ -76,11 +85,15 @@ def listening(*tag_types: type[Tag], key: Hashable = None) -> AbstractContextMan
 
     Traces made under another `key` are not reused, for a listener that must see them being made.
     """
+    global _listeners
+    with _listeners_lock:
+        if _listeners is None:
+            _listeners = jax.make_user_context(frozenset())
     return cast(AbstractContextManager[None], _listeners(_listeners.value | {*tag_types, key}))
 
 
 def is_listening(tag_type: type[Tag]) -> bool:
-    return tag_type in _listeners.value
+    return _listeners is not None and tag_type in _listeners.value
 
 
 def mark(x: Value, tag: Tag, *companions: Any) -> Value:
@@ -89,6 +102,73 @@ def mark(x: Value, tag: Tag, *companions: Any) -> Value:
         return x
     mapped = ((),) * (1 + len(companions))
     return cast(Value, marker_p.bind(x, *companions, tag=tag, phase="value", mapped=mapped))
+
+
+def mark_aside(x: Any, tag: Tag) -> None:
+    """Mark `x` with no listener, in a way that leaves the compiled program as it is.
+
+    The marker reads `x` and nothing reads the marker, so autodiff saves what it would have saved.
+    """
+    global _any_aside
+    _any_aside = True
+    marker_p.bind(x, tag=tag, phase=_ASIDE, mapped=((),))
+
+
+def in_line(jaxpr: Any) -> Any:
+    """`jaxpr` with each later use of a value that is marked aside going through the marker.
+
+    It is the same object if it has no such marker.
+    """
+    rewritten: dict[int, Any] = {}
+
+    def rewrite_param(param: Any) -> Any:
+        if type(param) is tuple:  # The branches of a cond.
+            parts = tuple(map(rewrite_param, param))
+            return param if all(map(operator.is_, parts, param)) else parts
+        if not isinstance(param, Jaxpr | ClosedJaxpr):
+            return param
+        if id(param) not in rewritten:
+            rewritten[id(param)] = rewrite(param)
+        return rewritten[id(param)]
+
+    def rewrite(jaxpr: Any) -> Any:
+        marked: dict[Any, Var] = {}
+
+        def latest(atoms: Any) -> list[Any]:
+            return [marked.get(x, x) if isinstance(x, Var) else x for x in atoms]
+
+        eqns, has_changed = [], False
+        for eqn in jaxpr.eqns:
+            params = {name: rewrite_param(param) for name, param in eqn.params.items()}
+            has_changed |= any(params[name] is not eqn.params[name] for name in params)
+            new = eqn.replace(invars=latest(eqn.invars), params=params) if has_changed else eqn
+            if _is_aside(eqn) and isinstance(operand := eqn.invars[0], Var):
+                has_changed = True
+                marked[operand] = Var(operand.aval)
+                new = new.replace(outvars=[marked[operand]])
+            eqns.append(new)
+        if not has_changed:
+            return jaxpr
+        return versions.with_equations(jaxpr, eqns, latest(versions.split_consts(jaxpr)[0].outvars))
+
+    return rewrite(jaxpr) if _any_aside else jaxpr
+
+
+def _is_aside(eqn: JaxprEqn) -> bool:
+    return eqn.primitive is marker_p and eqn.params["phase"] == _ASIDE
+
+
+def _keep_if_needed(used_results: list[bool], *others: Any) -> tuple[list[bool], JaxprEqn | None]:
+    eqn = others[-1]  # Later versions of JAX put the live operands before it.
+    is_needed = any(used_results) or bool(eqn.effects) or _is_aside(eqn)
+    return [is_needed] * len(eqn.invars), eqn if is_needed else None
+
+
+def _stage(trace: Any, *operands: Any, **params: Any) -> Any:
+    result = trace.default_process_primitive(marker_p, operands, params)
+    if params["phase"] == _ASIDE:
+        versions.keep_when_split(trace, operands, result)
+    return result
 
 
 def _jvp(primals: Any, tangents: Any, *, tag: Tag, phase: str, mapped: Any) -> tuple[Any, Any]:
@@ -126,6 +206,8 @@ def _abstract_eval(x: Any, *_: Any, tag: Tag, phase: str, mapped: Any) -> tuple[
 marker_p.def_impl(_identity)
 marker_p.def_effectful_abstract_eval(_abstract_eval)
 mlir.register_lowering(marker_p, lambda _context, *xs, **params: [_identity(*xs, **params)])
+partial_eval.custom_partial_eval_rules[marker_p] = _stage
+partial_eval.dce_rules[marker_p] = _keep_if_needed
 ad.primitive_jvps[marker_p] = _jvp
 ad.primitive_transposes[marker_p] = _transpose
 batching.primitive_batchers[marker_p] = _batch

@@ -1,5 +1,6 @@
 """Findings as text, in the style of a compiler's diagnostics."""
 
+import contextlib
 import linecache
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -56,6 +57,8 @@ def _code_at(source: Source) -> str:
 
 
 def _short_location(source: Source) -> str:
-    file, here = Path(source.file), Path.cwd()
-    shown = file.relative_to(here) if file.is_relative_to(here) else file
-    return f"{shown}:{source.line} in {source.function}"
+    file = Path(source.file)
+    # The file may lie elsewhere, and the working directory may have been removed.
+    with contextlib.suppress(ValueError, FileNotFoundError):
+        file = file.relative_to(Path.cwd())
+    return f"{file}:{source.line} in {source.function}"

@@ -25,6 +25,11 @@ class Report:
     def __init__(self, findings: Iterable[Finding] = ()) -> None:
         object.__setattr__(self, "findings", tuple(findings))
 
+    @staticmethod
+    def gravest_first(findings: Iterable[Finding]) -> "Report":
+        """Errors, then warnings, then notes, each in the order given."""
+        return Report(sorted(findings, key=lambda finding: list(Severity).index(finding.severity)))
+
     @property
     def errors(self) -> tuple[Finding, ...]:
         return tuple(f for f in self.findings if f.severity == Severity.ERROR)

@@ -8,21 +8,23 @@ import re
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping
-from types import FrameType
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import FrameType, SimpleNamespace
+from typing import Any, TypeAlias, TypeVar, cast
 
 import jax
 import numpy as np
-from jax import export
-from jax.extend import source_info_util
+from jax import api_util, export
+from jax.extend import linear_util, source_info_util
 from jax.extend.core import ClosedJaxpr, DebugInfo, Jaxpr, JaxprEqn, Var, find_top_trace
+from jax.interpreters import partial_eval
 
 from jaxguard._core.meta import Size
 from jaxguard._core.paths import named_arguments
 from jaxguard._core.source import equation_frames, is_jax_file, is_user_file
 
 Named: TypeAlias = list[tuple[str, Any]]
+Result = TypeVar("Result")
 
 
 # Under JAX's upgrade flags, and for a few of its newest functions, one primitive wraps many.
@@ -176,24 +178,34 @@ PROMOTING_CALLERS = (
 )
 
 
-def unpack_filter_jit(fn: Any, args: Any, result: Any) -> tuple[Any, Named, Named] | None:
-    """The user's function, arguments and result, if `fn` is what `eqx.filter_jit` jits.
+def is_jitted_by_filter_jit(fn: Any) -> bool:
+    """Whether `fn` is the wrapper that `eqx.filter_jit` hands to `jax.jit`."""
+    return getattr(fn, "__module__", None) == "equinox._jit" and inspect.isfunction(fn)
 
-    The arguments and the results come in the order of the jaxpr, with `None` for static leaves.
-    """
-    if getattr(fn, "__module__", None) != "equinox._jit":
-        return None
+
+def filter_jit_traces(leaf: Any) -> bool:
+    return bool(sys.modules["equinox"].is_array(leaf))
+
+
+def filter_jit_arguments(args: Any) -> tuple[Any, Named]:
+    """The user's function, and its arguments in the jaxpr's order, from those of that wrapper."""
     donated, kept, static = args
-    parts, flat = dict(zip(("fun", "first", "rest"), static, strict=True)), donated | kept
-    (constants, structure), (rest, kwargs) = parts["fun"], parts["rest"][1].unflatten(flat["rest"])
-    leaves = zip(flat["fun"], constants, strict=True)
-    function = structure.unflatten([fixed if leaf is None else leaf for leaf, fixed in leaves])
-    positional = [parts["first"][1].unflatten(flat["first"]), *rest][:-1]  # Equinox adds a `None`.
-    named = named_arguments(function, positional, kwargs)
-    groups = {"first": named[: bool(positional)], "rest": named[bool(positional) :]}
-    groups["fun"] = [("self", flat["fun"])]
-    arguments = [each for part in (*sorted(donated), *sorted(kept)) for each in groups[part]]
-    return function, arguments, [("marker", result[0]), ("result", result[1])]
+    arrays, parts = donated | kept, {}
+    for part, (others, structure) in zip(("fun", "first", "rest"), static, strict=True):
+        leaves = zip(arrays[part], others, strict=True)
+        parts[part] = structure.unflatten([other if x is None else x for x, other in leaves])
+    rest, kwargs = parts["rest"]
+    positional = [parts["first"], *rest][:-1]  # Equinox adds a `None`.
+    named = named_arguments(parts["fun"], positional, kwargs)
+    first = len(positional[:1])
+    groups = {"fun": [("self", parts["fun"])], "first": named[:first], "rest": named[first:]}
+    return parts["fun"], [x for part in (*sorted(donated), *sorted(kept)) for x in groups[part]]
+
+
+def filter_jit_results(result: Any) -> Named:
+    """That wrapper's results, with the user's put together again."""
+    marker, arrays, others = result
+    return [("marker", marker), ("result", sys.modules["equinox"].combine(arrays, others.value))]
 
 
 def is_flax_wrapper(fn: Any) -> bool:
@@ -201,8 +213,66 @@ def is_flax_wrapper(fn: Any) -> bool:
     return type(fn).__module__.startswith("flax.")
 
 
-def is_jit_disabled() -> bool:
-    return bool(getattr(jax.config, "jax_disable_jit"))  # noqa: B009  # JAX adds it at run time.
+def slow_path(jitted: Any) -> Callable[..., Any]:
+    """The Python function that a jit calls when it has no program ready for its arguments."""
+    return cast(Callable[..., Any], jitted.__getstate__()["cache_miss"])
+
+
+def with_slow_path(jitted: Any, replacement: Callable[..., Any], *, own_dispatch: bool) -> Any:
+    """A copy of `jitted` without its attributes, made as pickle would, with another slow path."""
+    state = jitted.__getstate__() | {"cache_miss": replacement}
+    if own_dispatch:
+        state["cache"] = type(state["cache"])(capacity=state["cache"].capacity())
+    jit_class: Any = type(jitted)
+    copy = jit_class.__new__(jit_class)
+    copy.__setstate__(state)
+    return copy
+
+
+def donated_inputs(traced: Any) -> tuple[bool, ...]:
+    """For each input of a `Traced`. Its `args_info` would build the pytrees from placeholders."""
+    return tuple(traced._params["donated_invars"])
+
+
+def closed_over_tracers(traced: Any) -> list[Any]:
+    return list(traced._consts)
+
+
+def call_on_tracers(fn: Callable[[list[Any]], Result], avals: Sequence[Any]) -> Result:
+    """`fn(tracers)`, in a trace that is thrown away. Unlike a jit's, it is not cached or logged."""
+    results = []
+
+    def traced(*tracers: Any) -> list[Any]:
+        results.append(fn(list(tracers)))
+        return []
+
+    info = api_util.debug_info("jaxguard", traced, avals, {})
+    partial_eval.trace_to_jaxpr_dynamic(linear_util.wrap_init(traced, debug_info=info), avals)
+    return results[0]
+
+
+def keep_when_split(trace: Any, operands: Sequence[Any], result: Any) -> None:
+    """Have partial evaluation keep the equation of an unused `result`, as if it had an effect."""
+    if isinstance(result, partial_eval.JaxprTracer):  # Otherwise it is in the known part.
+        trace.effect_handles.append(SimpleNamespace(parents=list(operands), recipe=result.recipe))
+
+
+def with_equations(jaxpr: Any, eqns: Sequence[JaxprEqn], outvars: Sequence[Any]) -> Any:
+    """A jaxpr, open or closed, with other equations and results."""
+    if isinstance(jaxpr, Jaxpr):
+        return jaxpr.replace(eqns=eqns, outvars=outvars)
+    return jaxpr.replace(jaxpr=jaxpr.jaxpr.replace(eqns=eqns, outvars=outvars))  # 0.10
+
+
+def traced_function(jaxpr: Any) -> str:
+    """The name and place of the function that `jaxpr` is a trace of, through any transformation."""
+    return str(jaxpr.debug_info.func_src_info)
+
+
+def functions_being_traced() -> list[str]:
+    """The same for each jaxpr that is being made now."""
+    traces: list[Any] = _running_traces()
+    return [traced_function(t.frame) for t in traces if type(t).__name__ == "DynamicJaxprTrace"]
 
 
 def jit_name(fn: Any) -> str:

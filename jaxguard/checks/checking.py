@@ -3,14 +3,13 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, Self
-
-import jax
+from typing import Any, Self, TypeVar
 
 from jaxguard import shapes
 from jaxguard._core.errors import ADRuleError, ShapeGuardError
-from jaxguard._core.findings import Severity
+from jaxguard._core.findings import Finding
 from jaxguard._core.report import Report
 from jaxguard._core.source import function_source
 from jaxguard._core.tracing import trace
@@ -21,42 +20,74 @@ from jaxguard.checks.program import Program
 from jaxguard.checks.registry import run_rules
 from jaxguard.checks.targets import Target, resolve_target, target_findings
 
-# Part of JAX's cache key, so no trace that nobody observed is served to a check.
-_observed = jax.make_user_context(False)
+Listener = TypeVar("Listener")
+
+_observed = ContextVar("observed", default=False)
 
 
 def is_observed() -> bool:
     """Whether the function being traced is a part of one that will be checked."""
-    return bool(_observed.value)
+    return _observed.get()
 
 
 @contextlib.contextmanager
-def observing() -> Iterator[tuple[Any, rounding.Signals]]:
-    """Hear what only the trace itself tells: contracts, and numbers that are rounded away."""
-    with _observed(True), shapes.checking() as contracts, rounding.listening() as signals:
-        yield contracts, signals
+def observing(
+    shape_listener: contextlib.AbstractContextManager[Listener],
+) -> Iterator[tuple[Listener, rounding.Signals]]:
+    """Hear what only the trace itself tells: of shapes, and of numbers that are rounded away."""
+    token = _observed.set(True)
+    try:
+        with shape_listener as heard, rounding.listening() as signals:
+            yield heard, signals
+    finally:
+        _observed.reset(token)
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """What to check for, beyond the rules, and what to leave out."""
+    """What to check for, beyond the rules, and what to leave out.
+
+    Attributes:
+        faults: What could not be used of the settings as they were written.
+    """
 
     target: Target | None = None
     ignored: frozenset[str] = frozenset()
+    faults: tuple[Finding, ...] = ()
 
     @classmethod
     def of(cls, target: str | Target | None, ignore: str | Iterable[str]) -> Self:
-        return cls(
-            None if target is None else resolve_target(target), silencing.known_kinds(ignore)
-        )
+        """From a function's arguments. It raises if they cannot be used."""
+        ignored = silencing.named_kinds(ignore, "ignore")
+        silencing.raise_invalid_setting(ignored.faults)
+        return cls(None if target is None else resolve_target(target), ignored.kinds)
 
-    def report(self, program: Program, contracts: Any) -> Report:
+    def ignoring(self, more: silencing.Ignored) -> Self:
+        faults = (*self.faults, *more.faults)
+        return dataclasses.replace(self, ignored=self.ignored | more.kinds, faults=faults)
+
+    def with_project(self) -> Self:
+        """With what the `pyproject.toml` above the working directory says."""
+        try:
+            folder = Path.cwd()
+        except FileNotFoundError:  # It has been removed.
+            return self
+        return self.ignoring(silencing.configured_kinds(folder))
+
+    def report(self, program: Program, shape_findings: Iterable[Finding]) -> Report:
         """Everything that is wrong with `program`, the gravest first."""
-        traced, ignored = program.trace, self.ignored | silencing.configured_kinds(Path.cwd())
-        findings = [*contracts.findings(traced), *run_rules(program, ignored)]
-        findings += target_findings(traced.body, self.target, traced) if self.target else []
-        kept = [f for f in findings if f.kind not in ignored and not silencing.is_silenced(f)]
-        return Report(sorted(kept, key=lambda finding: list(Severity).index(finding.severity)))
+        findings = [*shape_findings, *run_rules(program, self.ignored)]
+        if self.target:
+            findings += target_findings(program.trace.body, self.target, program.trace)
+        kept, faults = [], list(self.faults)
+        for finding in findings:
+            if finding.kind in self.ignored:
+                continue
+            comment = silencing.commented_kinds(finding)
+            faults += comment.faults
+            if finding.kind not in comment.kinds:
+                kept.append(finding)
+        return Report.gravest_first([*kept, *dict.fromkeys(faults)])
 
 
 def check(
@@ -84,9 +115,11 @@ def check(
     """
     settings = Settings.of(target, ignore)
     try:
-        with observing() as (contracts, signals):
+        with observing(shapes.checking()) as (contracts, signals):
             traced = trace(fn, args, kwargs, static_argnums, with_mutations=True)
     except (ShapeGuardError, ADRuleError) as error:  # A broken contract that stopped the trace.
         return Report(error.findings)
     program = Program(traced, function_source(fn), signals, donates_all=is_filter_jit(fn))
-    return settings.report(program, contracts)
+    report = settings.with_project().report(program, contracts.findings(traced))
+    silencing.raise_invalid_setting(report.findings)
+    return report

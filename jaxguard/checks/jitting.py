@@ -1,34 +1,52 @@
-"""`jit`: a real `jax.jit` around a function that checks its own trace.
+"""`jit`: a real `jax.jit` whose traces are checked.
 
-The wrapper traces `fn` under an inner jit, checks that jaxpr, and then calls the inner jit, which
-JAX answers from its cache and inlines. So `fn` is traced once, and neither the compiled program
-nor the path of a call holds anything of jaxguard's.
+Before JAX handles a call that it has no program for, we ask it for the call's trace and check that.
+JAX then finds the trace in its cache. So the function is traced once, by JAX and for JAX, and the
+fast path of a call holds nothing of jaxguard's.
 """
 
+import abc
+import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeAlias, overload
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol, TypeAlias, overload
 
 import jax
+import numpy as np
 
+from jaxguard import shapes
 from jaxguard._core import versions
-from jaxguard._core.errors import GuardWarning, raise_findings
-from jaxguard._core.findings import Finding, Source
-from jaxguard._core.kinds import ShapeGuardKind
-from jaxguard._core.paths import named_arguments
+from jaxguard._core.errors import GuardWarning
+from jaxguard._core.findings import Finding, Severity, Source
 from jaxguard._core.report import Report
-from jaxguard._core.source import caller_source, function_source
-from jaxguard._core.tracing import Leaves, Trace, dynamic_places
-from jaxguard._core.walker import Body
+from jaxguard._core.source import caller_source
+from jaxguard.checks.analyses import rounding
+from jaxguard.checks.calls import JittedCall, is_cacheable
 from jaxguard.checks.checking import Settings, is_observed, observing
-from jaxguard.checks.program import Program
+from jaxguard.checks.hooking import hooked
+from jaxguard.checks.registry import RULES, RuleKind
 from jaxguard.checks.targets import Target
 
 Function: TypeAlias = Callable[..., Any]
 
-listeners: list[Callable[[Report], None]] = []
-"""Each gets the new findings of every trace."""
+
+class Command(Protocol):
+    """`jaxguard run` or the pytest plugin, while it checks all that is jitted."""
+
+    def settings(self) -> Settings: ...
+
+    def add(self, findings: Iterable[Finding]) -> None: ...
+
+    def hear(self, call: JittedCall, report: Report) -> None:
+        """Called for each new trace, before its call runs."""
+
+
+commands: list[Command] = []
+
+# The reports on each jaxpr that JAX still has, by all else that a report depends on.
+_reports: weakref.WeakKeyDictionary[Any, dict[Any, Report]] = weakref.WeakKeyDictionary()
 
 
 @overload
@@ -57,50 +75,9 @@ def jit(
     settings = Settings.of(target, ignore)
     if fn is None:
         return functools.partial(jit, target=target, ignore=settings.ignored, **options)
-    wrapper = checked(fn, options, lambda: settings)
-    jitted: Any = jax.jit(wrapper, **options)
-    jitted.report = wrapper.report
-    return jitted
-
-
-def checked(
-    fn: Function,
-    options: Mapping[str, Any],
-    settings: Callable[[], Settings],
-    *,
-    enforce: bool = True,
-) -> Any:
-    """What to jit in place of `fn`. Without `enforce`, findings only go to the listeners.
-
-    `settings` is asked at each trace, when the user's own rules have had time to register.
-    """
-    shared = {name: options[name] for name in options if name.startswith(("static_", "donate_"))}
-    source = function_source(fn) or caller_source()
-    found: dict[tuple[Any, ...], Finding] = {}
-
-    @functools.wraps(fn)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        if is_observed() or versions.is_jit_disabled():  # The outer check sees this too.
-            return fn(*args, **kwargs)
-        # Made here, since a jit comes back from cloudpickle without its `trace`.
-        inner = jax.jit(fn, inline=True, **shared)
-        with observing() as (contracts, signals):
-            program = _program(fn, inner, args, kwargs, source)
-            result = None if contracts.marked else inner(*args, **kwargs)
-        program.signals = signals
-        report = settings().report(program, contracts)
-        new = [finding for finding in report.findings if cause(finding) not in found]
-        _announce(Report(new), source, enforce)
-        found.update((cause(finding), finding) for finding in new)
-        # A broken contract raises under a plain jit too.
-        raise_findings([f for f in report.errors if enforce or isinstance(f.kind, ShapeGuardKind)])
-        # Markers can change what autodiff saves, so a trace with them is never compiled.
-        return inner(*args, **kwargs) if contracts.marked else result
-
-    wrapper.__name__ = versions.jit_name(fn)
-    wrapper.report = lambda: Report(found.values())  # type: ignore[attr-defined]
-    return wrapper
+    checker = _Enforcer(settings)
+    plain = jax.jit(fn, **options)
+    return hooked(plain, options, checker, own_dispatch=True, report=checker.report)
 
 
 def cause(finding: Finding) -> tuple[Any, ...]:
@@ -108,35 +85,114 @@ def cause(finding: Finding) -> tuple[Any, ...]:
     return finding.kind, finding.source or finding.message, finding.path
 
 
-def _program(
-    fn: Function, inner: Any, args: tuple[Any, ...], kwargs: dict[str, Any], source: Source | None
-) -> Program:
-    traced = inner.trace(*args, **kwargs)
-    body, named = Body.of(traced.jaxpr), named_arguments(fn, args, kwargs)
-    places = dynamic_places(len(args), kwargs, *versions.static_arguments(inner))
-    result = traced.out_tree.unflatten(body.jaxpr.outvars)
-    arguments, results = [named[place] for place in places], [("result", result)]
-    if unpacked := versions.unpack_filter_jit(fn, args, result):
-        fn, arguments, results = unpacked
-        source = function_source(fn) or source
-    donated = [info.donated for info in jax.tree.leaves(traced.args_info)]
-    # JAX passes the tracers of an outer transformation that `fn` closes over as first arguments.
-    if closure := body.jaxpr.invars[: len(body.jaxpr.invars) - len(donated)]:
-        arguments.insert(0, ("closure", [var.aval for var in closure]))
-    inputs = jax.tree.leaves([value for _, value in arguments])
-    trace = Trace(body, inputs, inputs, Leaves.of(arguments), Leaves.of(results))
-    return Program(
-        trace,
-        source,
-        donated=[False] * len(closure) + donated,
-        is_library_wrapper=versions.is_flax_wrapper(fn),
-        donates_all=unpacked is not None,
-    )
+class Checker(abc.ABC):
+    """The hook of one jitted function. It checks each trace once, and tells the commands."""
+
+    def __init__(self) -> None:
+        self.jitted_at = caller_source()
+        self._checked: weakref.WeakKeyDictionary[Any, Report] = weakref.WeakKeyDictionary()
+
+    @abc.abstractmethod
+    def settings(self) -> Settings: ...
+
+    @abc.abstractmethod
+    def __call__(self, jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None: ...
+
+    def check(self, jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Report:
+        """Only what the user's function raises gets out of here."""
+        __tracebackhide__ = True
+        if is_observed():  # The outer function's check covers this one.
+            return Report()
+        if not is_cacheable(jitted, args, kwargs):  # Our trace would be one more run of the body.
+            reason = "the static part of an argument differs each time that it is flattened"
+            report = self._unchecked(jitted, f"{reason}, so JAX compiles at every call")
+            for command in commands:
+                command.add(report.findings)
+            return report
+        with observing(shapes.noting_bounds()) as (bounds, signals):
+            traced = jitted.trace(*args, **kwargs)
+        if traced.jaxpr not in self._checked:
+            call = JittedCall(jitted, args, kwargs, traced, self.jitted_at)
+            self._checked[traced.jaxpr] = report = self._report(call, bounds, signals)
+            for command in commands:
+                command.hear(call, report)
+            return report
+        return self._checked[traced.jaxpr]
+
+    def _report(
+        self, call: JittedCall, bounds: shapes.NotedBounds, signals: rounding.Signals
+    ) -> Report:
+        try:
+            settings = self.settings().with_project()
+            key = settings, tuple(RULES.values()), versions.donated_inputs(call.traced)
+            known = _reports.setdefault(call.traced.jaxpr, {})
+            if key not in known:
+                known[key] = _fresh_report(call, settings, bounds, signals)
+            return known[key]
+        except Exception as error:  # No fault of ours may end a training run.
+            return self._unchecked(call.jitted, f"{error!r:.300}")
+
+    def _unchecked(self, jitted: Any, reason: str) -> Report:
+        note = Finding(
+            kind=RuleKind.UNCHECKED,
+            severity=Severity.NOTE,
+            message=f"{versions.jit_name(jitted.__wrapped__)} was not checked: {reason}",
+            source=self.jitted_at,
+            help="its faults have gone unreported",
+        )
+        return Report([note])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_checked": None}  # Another process has other jaxprs.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _checked=weakref.WeakKeyDictionary())
 
 
-def _announce(report: Report, source: Source | None, warn: bool) -> None:
-    for listener in listeners:
-        listener(report)
-    for finding in report.warnings if warn else ():
-        place = finding.source or source or Source("<unknown>", 0, "")
-        warnings.warn_explicit(f"\n{finding}", GuardWarning, place.file, place.line)
+def _fresh_report(
+    call: JittedCall, settings: Settings, bounds: shapes.NotedBounds, signals: rounding.Signals
+) -> Report:
+    program = dataclasses.replace(call.program(), signals=signals)
+    padding = bounds.findings(program.trace, lambda: call.jitted.trace(*call.args, **call.kwargs))
+    # The rules compute with constants. That is no part of an outer trace, and is not what the user
+    # meant by forbidding transfers or overflows.
+    with jax.core.eval_context(), jax.transfer_guard("allow"), np.errstate(all="ignore"):
+        return settings.report(program, padding)
+
+
+class CommandChecker(Checker):
+    """The hook of a `jax.jit` that a command has intercepted. It may outlive the command."""
+
+    def settings(self) -> Settings:
+        return commands[-1].settings()
+
+    def __call__(self, jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        __tracebackhide__ = True
+        if commands:
+            self.check(jitted, args, kwargs)
+
+
+class _Enforcer(Checker):
+    """The hook of `jit`, which also warns and raises."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self._settings = settings
+        self._found: dict[tuple[Any, ...], Finding] = {}
+
+    def settings(self) -> Settings:
+        return self._settings
+
+    def report(self) -> Report:
+        return Report(self._found.values())
+
+    def __call__(self, jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        __tracebackhide__ = True
+        report = self.check(jitted, args, kwargs)
+        new = [finding for finding in report.findings if cause(finding) not in self._found]
+        # A warning that the user's filter makes an error is not stored, so it raises at every call.
+        for finding in Report(new).warnings:
+            place = finding.source or self.jitted_at or Source("<unknown>", 0, "")
+            warnings.warn_explicit(f"\n{finding}", GuardWarning, place.file, place.line)
+        self._found.update((cause(finding), finding) for finding in new)
+        report.raise_errors()

@@ -23,8 +23,9 @@ _PIPE_CLOSED = 141  # As a shell reports the end by SIGPIPE.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Without `argv`, the command is all that this process does."""
     try:
-        return _dispatch(sys.argv[1:] if argv is None else argv)
+        return _dispatch(sys.argv[1:] if argv is None else argv, owns_process=argv is None)
     except KeyboardInterrupt:
         return complain("interrupted", INTERRUPTED)
     except BrokenPipeError:  # Whoever read the output, such as `head`, has seen enough.
@@ -40,9 +41,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return complain(str(error))
 
 
-def _dispatch(argv: Sequence[str]) -> int:
+def _dispatch(argv: Sequence[str], *, owns_process: bool) -> int:
     parser = argparse.ArgumentParser(prog="jaxguard", description="Find silent faults in JAX code.")
     parser.add_argument("--version", action=_PrintVersion, nargs=0, help="print the version")
+    parser.set_defaults(owns_process=owns_process)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)

@@ -54,10 +54,9 @@ class _Session:
         self._interception = interception
 
     def pytest_collection_finish(self) -> None:
-        try:
-            self._interception.settings  # noqa: B018  # By now the tests have set JAX up.
-        except ValueError as error:
-            raise pytest.UsageError(f"jaxguard: {error}") from None
+        faults = self._interception.settings().faults  # By now the tests have set JAX up.
+        if faults:
+            raise pytest.UsageError(*(f"jaxguard: {fault.message}" for fault in faults))
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if session.exitstatus == pytest.ExitCode.USAGE_ERROR:

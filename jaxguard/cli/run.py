@@ -6,7 +6,9 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TextIO
 
+from jaxguard._core.errors import GuardError
 from jaxguard.cli import scripts
 from jaxguard.cli.interception import Interception, kinds
 from jaxguard.cli.output import complain, conclude
@@ -30,37 +32,65 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-m", action="store_true", dest="is_module", help="the script is a module, as in python -m"
     )
-    parser.add_argument("script", help="a Python file, which needs no change")
-    rest = parser.add_argument("args", nargs=argparse.REMAINDER, help="passed on to the script")
-    rest.required = False
+    # As one argument, since argparse would drop a `--` that stands between two.
+    parser.add_argument(
+        "script",
+        nargs=argparse.PARSER,
+        help="a Python file, which needs no change, and its own arguments",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
     """0 if the script ends well with no warning or error; its own exit code if it fails; else 1."""
-    script, is_module = arguments.script, arguments.is_module
+    script, *script_arguments = arguments.script[arguments.script[0] == "--" :]
+    is_module = arguments.is_module
     folder = Path.cwd() if is_module else Path(script).absolute().parent
     interception = Interception(folder, arguments.target, arguments.ignore)
-    output = _stdout_to_stderr() if arguments.json else contextlib.nullcontext()
-    try:
-        with interception.active(), output:
-            failure = scripts.execute(script, arguments.args, is_module=is_module)
-        interception.settings  # noqa: B018  # A script that jits nothing has not tested them yet.
-    except (scripts.NoScriptError, ValueError) as error:
-        return complain(str(error))
-    code, report = scripts.exit_code(failure), interception.report()
-    return conclude(report, as_json=arguments.json, failure=code)
+    own_process = os.getpid()
+    with _stream_for_report(divert=arguments.json, for_good=arguments.owns_process) as stream:
+        with interception.active():
+            try:
+                failure = scripts.execute(script, script_arguments, is_module=is_module)
+            except scripts.NoScriptError as error:
+                return complain(str(error))
+            exit_code = scripts.exit_code(failure)
+            if arguments.owns_process:
+                scripts.finish()
+        if os.getpid() != own_process:  # A child that the script forked has no report to give.
+            return exit_code
+        if isinstance(failure, GuardError):
+            interception.add(failure.findings)
+        for fault in interception.settings().faults:
+            exit_code = complain(fault.message)
+        _flush_stdout()
+        report = interception.report()
+        with contextlib.redirect_stdout(stream):
+            return conclude(report, as_json=arguments.json, failure=exit_code)
 
 
 @contextlib.contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """For native code and child processes too, so that stdout holds the JSON alone."""
-    sys.stdout.flush()
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(saved, 1)
-        os.close(saved)
+def _stream_for_report(*, divert: bool, for_good: bool) -> Iterator[TextIO]:
+    """Where stdout leads now, whatever the script makes of it.
+
+    With `divert`, all other output goes to stderr: that of native code and child processes too,
+    and `for_good` that of the destructors that run when Python ends.
+    """
+    _flush_stdout()
+    stdout = sys.stdout
+    with os.fdopen(os.dup(1), "w", encoding=getattr(stdout, "encoding", None)) as copy:
+        if divert:
+            os.dup2(2, 1)
+            sys.stdout = sys.stderr
+        try:
+            yield copy if for_good else stdout
+        finally:
+            if not for_good:
+                os.dup2(copy.fileno(), 1)
+                sys.stdout = stdout
+
+
+def _flush_stdout() -> None:
+    for stream in (sys.stdout, sys.__stdout__):
+        # The script may have closed it, or put an object of its own in its place.
+        with contextlib.suppress(AttributeError, ValueError):
+            stream.flush()  # type: ignore[union-attr]

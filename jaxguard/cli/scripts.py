@@ -4,12 +4,15 @@
 functions go on from there, and one that pickles a checkpoint needs the script's classes.
 """
 
+import atexit
 import builtins
+import contextlib
 import importlib.machinery
 import importlib.util
 import os
 import signal
 import sys
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
@@ -27,7 +30,8 @@ class NoScriptError(Exception):
 def execute(name: str, arguments: Sequence[str], *, is_module: bool) -> BaseException | None:
     """Run it as `__main__`, and return what ended it early."""
     sys.argv = [name, *arguments]
-    sys.path[0] = str(Path.cwd() if is_module else Path(name).resolve().parent)
+    if not sys.flags.safe_path:  # Then the first entry is the one that Python added for us.
+        sys.path[0] = str(Path.cwd() if is_module else Path(name).resolve().parent)
     source = None if is_module else _read_script(Path(name))
     _exit_on_sigterm()
     try:
@@ -46,6 +50,16 @@ def execute(name: str, arguments: Sequence[str], *, is_module: bool) -> BaseExce
     except BaseException as failure:  # The findings up to here are worth having, after Ctrl-C too.
         return failure
     return None
+
+
+def finish() -> None:
+    """Wait for the script's threads and run its `atexit` functions, as Python does when it ends.
+
+    They may still jit and print. `multiprocessing` ends its workers with the same two calls.
+    """
+    with contextlib.suppress(KeyboardInterrupt, SystemExit):  # Either one ends the waiting.
+        threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
 
 
 def exit_code(failure: BaseException | None) -> int:

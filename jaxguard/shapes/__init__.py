@@ -6,6 +6,7 @@ from jaxguard.shapes.contracts import expect, local_names
 from jaxguard.shapes.domain import Domain, Guard
 from jaxguard.shapes.exporting import GuardedExport
 from jaxguard.shapes.inference import infer_shapes
+from jaxguard.shapes.noting import NotedBounds, noting_bounds
 from jaxguard.shapes.session import checking
 from jaxguard.shapes.table import ShapeTable
 
@@ -13,6 +14,7 @@ __all__ = [
     "Domain",
     "Guard",
     "GuardedExport",
+    "NotedBounds",
     "ShapeTable",
     "UpperBound",
     "bounded",
@@ -20,5 +22,6 @@ __all__ = [
     "expect",
     "infer_shapes",
     "local_names",
+    "noting_bounds",
     "require_exact",
 ]

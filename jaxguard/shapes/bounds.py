@@ -17,6 +17,7 @@ from jaxguard._core.paths import leaf_path
 from jaxguard._core.source import caller_source
 from jaxguard._core.versions import running_derivative_rule
 from jaxguard.shapes.findings import KeyFinding, ShapeFinding
+from jaxguard.shapes.noting import note
 from jaxguard.shapes.padding import Bounded, Exact, names_a_mask
 from jaxguard.shapes.session import current_session
 
@@ -101,8 +102,11 @@ def require_exact(x: Tree) -> Tree:
 
 
 def _mark(leaf: Any, tag: markers.Tag) -> Any:
-    if session := current_session.get():
-        session.hear_marker()
+    session = current_session.get()
+    if session is None:
+        note(leaf, tag)
+        return leaf
+    session.hear_marker()
     return markers.mark(leaf, tag)
 
 

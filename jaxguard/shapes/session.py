@@ -1,4 +1,4 @@
-"""What `check` and `jit` enter around their trace, to hear of contracts and bounds.
+"""What `check` enters around its trace, to hear of contracts and bounds.
 
 A contract leaves nothing in the jaxpr: `expect` reports here while Python runs. JAX skips that
 Python when it has the trace of a nested function in its cache, so a session that has heard anything
@@ -28,7 +28,7 @@ class Session:
     """The contracts and bounds of one trace.
 
     Attributes:
-        marked: Whether the trace holds markers, so that it must not be the one that is compiled.
+        marked: Whether the trace holds markers.
         strict: Whether a broken contract raises at once.
     """
 
@@ -42,10 +42,8 @@ class Session:
 
     def findings(self, trace: Trace) -> list[Finding]:
         """Broken contracts and misused padding."""
-        findings = list(dict.fromkeys(self._violations))
-        if self.marked or has_padding(trace.body, trace.declared):
-            findings += PaddingFlow.over(trace.body, trace.declared, trace.input_paths).findings()
-        return findings
+        violations = list(dict.fromkeys(self._violations))
+        return violations + padding_findings(trace, is_marked=self.marked)
 
     def hear_contract(self, violations: Sequence[Finding]) -> None:
         self._spoil_cache()
@@ -81,6 +79,12 @@ class _Nested(Session):
 
     def findings(self, trace: Trace) -> list[Finding]:
         return []
+
+
+def padding_findings(trace: Trace, *, is_marked: bool) -> list[Finding]:
+    if not is_marked and not has_padding(trace.body, trace.declared):
+        return []
+    return PaddingFlow.over(trace.body, trace.declared, trace.input_paths).findings()
 
 
 def checking() -> contextlib.AbstractContextManager[Session]:

@@ -199,3 +199,51 @@ def test_pytest(options, code, summary, tmp_path):
         text=True,
     )
     assert done.returncode == code and summary in done.stdout + done.stderr, done.stdout
+
+
+def test_a_misspelt_setting_never_ends_the_script(run):
+    script = """
+    jax.jit(lambda a, b: (a - b).mean())(jnp.ones((2, 1)), jnp.ones(2))  # jaxguard: ignore[outer]
+    print("saved")
+    """
+    code, out, _ = run(script)
+    assert code == 1 and out.startswith("saved\n") and "warning[invalid_setting]" in out
+    code, out, err = run("train(True); print('saved')", "--ignore", "outer", "--target", "toaster")
+    assert code == 2 and "saved\nwarning[outer_broadcast]" in out and "toaster" in err
+
+
+def test_json_is_not_ok_when_the_script_fails(run):
+    code, out, _ = run("train(False); sys.exit(3)", "--json")
+    assert (code, json.loads(out)) == (3, {"ok": False, "findings": []})
+
+
+def test_a_broken_contract_is_in_the_report(run):
+    code, out, _ = run("import jaxguard as jg; jax.jit(lambda x: jg.expect(x, '3'))(jnp.ones(2))")
+    assert code == 1 and out.startswith("error[constraint_violation]")
+
+
+def test_the_report_follows_all_that_outlives_the_last_line(tmp_path):
+    script = """
+    import atexit, concurrent.futures, os, threading, warnings
+
+    class Logger:
+        def __del__(self, write=os.write):
+            write(1, b"destructor")
+
+    warnings.simplefilter("ignore")
+    if not os.fork():
+        sys.exit()
+    os.wait()
+    logger, pool = Logger(), concurrent.futures.ThreadPoolExecutor()
+    pool.submit(print, "pool")
+    atexit.register(print, "atexit")
+    threading.Thread(target=lambda: [threading.main_thread().join(), train(True)]).start()
+    print(sys.argv[1:])
+    """
+    (tmp_path / "train.py").write_text(STEP + textwrap.dedent(script))
+    command = [sys.executable, "-m", "jaxguard", "run", "--json", tmp_path / "train.py", "--", "x"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert [finding["kind"] for finding in json.loads(done.stdout)["findings"]] == [
+        "outer_broadcast"
+    ]
+    assert done.returncode == 1 and "atexit" in done.stderr and "['--', 'x']" in done.stderr

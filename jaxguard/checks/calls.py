@@ -1,0 +1,97 @@
+"""From a jitted call that JAX has traced to the `Program` that the rules read."""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from jaxguard._core import versions
+from jaxguard._core.findings import Source
+from jaxguard._core.paths import named_arguments
+from jaxguard._core.source import function_source
+from jaxguard._core.tracing import Leaves, Trace, dynamic_places
+from jaxguard._core.walker import Body
+from jaxguard.checks.program import Program
+
+
+def is_cacheable(jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether JAX can find this call's trace again. Some pytrees never equal themselves."""
+    values = [*args, *(kwargs[name] for name in sorted(kwargs))]
+    places = dynamic_places(len(args), kwargs, *versions.static_arguments(jitted))
+    trees = [values[place] for place in places]
+    try:
+        once: Any = jax.tree.structure(trees)
+        return bool(once == jax.tree.structure(trees))
+    except Exception:  # If that matters to JAX, it will say so itself.
+        return False
+
+
+@dataclasses.dataclass(frozen=True)
+class JittedCall:
+    """A call, and its trace. Keep none: the arguments may be large, donated or tracers.
+
+    Attributes:
+        jitted: The function, as plain `jax.jit` gives it.
+        traced: What `jitted.trace(*args, **kwargs)` gave.
+        jitted_at: The user's line that jitted it.
+    """
+
+    jitted: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    traced: jax.stages.Traced
+    jitted_at: Source | None
+
+    def program(self) -> Program:
+        fn, body = self.jitted.__wrapped__, Body.of(self.traced.jaxpr)
+        is_filtered = versions.is_jitted_by_filter_jit(fn)
+
+        # Only an instance of a pytree tells the paths of its leaves. Its class may check what it
+        # is built from, so it gets what jit would give it: tracers.
+        def name_results(leaves: list[Any]) -> Leaves:
+            result = self.traced.out_tree.unflatten(leaves)
+            if is_filtered:
+                return _traced_leaves(versions.filter_jit_results(result))
+            return Leaves.of([("result", result)])
+
+        results = versions.call_on_tracers(name_results, [v.aval for v in body.jaxpr.outvars])
+        if is_filtered:
+            fn, arguments = versions.filter_jit_arguments(self.args)
+        else:
+            named = named_arguments(fn, self.args, self.kwargs)
+            static = versions.static_arguments(self.jitted)
+            arguments = [named[i] for i in dynamic_places(len(self.args), self.kwargs, *static)]
+
+        # JAX passes the tracers of an outer transformation that `fn` closes over as first inputs.
+        if closure := versions.closed_over_tracers(self.traced):
+            arguments.insert(0, ("closure", closure))
+        leaves = _traced_leaves(arguments) if is_filtered else Leaves.of(arguments)
+        given = jax.tree.leaves([value for _, value in arguments])
+        inputs = [
+            _without_value(given[place], var.aval)
+            for place, var in zip(leaves.traced, body.jaxpr.invars, strict=True)
+        ]
+        return Program(
+            Trace(body, inputs, inputs, leaves, results),
+            function_source(fn) or self.jitted_at,
+            donated=versions.donated_inputs(self.traced),
+            is_library_wrapper=versions.is_flax_wrapper(fn),
+            donates_all=is_filtered,
+        )
+
+
+def _traced_leaves(named: list[tuple[str, Any]]) -> Leaves:
+    """The leaves of the trees, of which `equinox.filter_jit` traces only the arrays."""
+    leaves = jax.tree.leaves([tree for _, tree in named])
+    static = {i: leaf for i, leaf in enumerate(leaves) if not versions.filter_jit_traces(leaf)}
+    return Leaves.of(named, static)
+
+
+def _without_value(leaf: Any, aval: Any) -> Any:
+    """The type and the place of an input. Its value must not count, as the next call has others."""
+    if isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct):
+        return leaf
+    if not isinstance(aval, jax.core.ShapedArray):  # A reference, say.
+        return leaf
+    sharding = leaf.sharding if isinstance(leaf, jax.Array) else None
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)

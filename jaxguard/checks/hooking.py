@@ -1,0 +1,93 @@
+"""A real jitted function that tells of each call which may need a trace.
+
+JAX is handed the user's own function and nothing in its place. So its caches of traces and of
+programs have the keys that they would have without us, and its messages name the user's code.
+We step in only where a call leaves jit's fast path, and in the methods that trace.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import jax
+
+from jaxguard._core import versions
+
+Hook: TypeAlias = Callable[[Any, tuple[Any, ...], dict[str, Any]], None]
+"""It gets the plain jitted function, and the arguments that this is about to get."""
+
+_TRACING_METHODS = ("trace", "lower", "eval_shape")
+
+
+def hooked(
+    plain: Any,
+    options: Mapping[str, Any],
+    hook: Hook,
+    *,
+    own_dispatch: bool = False,
+    **attributes: Any,
+) -> Any:
+    """A twin of `plain`, which came from `jax.jit(fn, **options)`, that calls `hook` first.
+
+    All jits of one function share their fast path. With `own_dispatch` the twin does not, so that
+    `hook` also hears of a kind of call that another jit has had.
+    """
+    slow_path = _SlowPath(plain, options, hook)
+    twin = versions.with_slow_path(plain, slow_path, own_dispatch=own_dispatch)
+    methods = {name: _hooked_method(plain, name, hook) for name in _TRACING_METHODS}
+    twin.__dict__ = _Attributes(vars(plain), unlisted=methods | attributes)
+    return twin
+
+
+class _SlowPath:
+    """What jit calls when it has no program ready: at a first call, and under a transformation."""
+
+    def __init__(self, plain: Any, options: Mapping[str, Any], hook: Hook) -> None:
+        self._plain, self._options, self._hook = plain, options, hook
+        self._jaxs_own = versions.slow_path(plain)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        self._hook(self._plain, args, kwargs)
+        return self._jaxs_own(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A jit comes back from a pickle without its `trace`, which the hook needs.
+        return _restored_slow_path, (self._plain.__wrapped__, self._options, self._hook)
+
+
+def _restored_slow_path(fn: Any, options: Mapping[str, Any], hook: Hook) -> _SlowPath:
+    return _SlowPath(jax.jit(fn, **options), options, hook)
+
+
+def _hooked_method(plain: Any, name: str, hook: Hook) -> Callable[..., Any]:
+    method = getattr(plain, name)
+
+    @functools.wraps(method)
+    def hooked_method(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        hook(plain, args, kwargs)
+        return method(*args, **kwargs)
+
+    return hooked_method
+
+
+class _Attributes(dict[str, Any]):
+    """An instance's attributes, of which some are found but not listed.
+
+    `functools.wraps` copies what is listed. If it copied our `lower`, then
+    `jax.jit(jax.grad(step)).lower` would lower `step` and not its gradient.
+    """
+
+    def __init__(self, listed: Mapping[str, Any], unlisted: Mapping[str, Any]) -> None:
+        super().__init__({**listed, **unlisted})
+        self._unlisted = frozenset(unlisted)
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in super().__iter__() if name not in self._unlisted)
+
+    def keys(self) -> Any:
+        return dict.fromkeys(self).keys()
+
+    def items(self) -> Any:
+        return {name: self[name] for name in self}.items()

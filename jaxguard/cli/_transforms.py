@@ -1,0 +1,57 @@
+"""`jax.jit` and `jax.pmap` as an interception hands them out."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxguard.checks.hooking import hooked
+from jaxguard.checks.jitting import Checker, CommandChecker
+
+
+def jit(real: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    plain = real(*args, **options)
+    if not args:  # As in `@jax.jit(static_argnums=0)`.
+        return lambda fn: jit(real, fn, **options)
+    return hooked(plain, options, CommandChecker())
+
+
+def pmap(real: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    real(*args, **options)  # JAX refuses bad arguments in its own words.
+    fn, *others = args or [options.pop("fun")]
+    jit_options = {
+        "static_argnums": options.get("static_broadcasted_argnums", ()),
+        "donate_argnums": options.get("donate_argnums", ()),
+    }
+    return real(_Mapped(fn, jit_options, CommandChecker()), *others, **options)
+
+
+class _Mapped:
+    """What `pmap` gets in place of a function, since it shows its trace to nobody.
+
+    JAX caches by function, so two of these are equal if their functions are.
+    """
+
+    __slots__ = ("__dict__", "__weakref__", "_checker", "_fn", "_options")
+
+    def __init__(self, fn: Callable[..., Any], options: dict[str, Any], checker: Checker) -> None:
+        self._fn, self._options, self._checker = fn, options, checker
+        functools.update_wrapper(self, fn)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+
+        # A new function each time, so that the body runs as often as `pmap` asks for it.
+        @functools.wraps(self._fn)
+        def body(*args: Any, **kwargs: Any) -> Any:
+            return self._fn(*args, **kwargs)
+
+        plain = jax.jit(body, inline=True, **self._options)
+        return hooked(plain, self._options, self._checker)(*args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Mapped) and self._fn == other._fn
+
+    def __hash__(self) -> int:
+        return hash(self._fn)
