@@ -18,6 +18,7 @@ from jax import api_util, export
 from jax.extend import linear_util, source_info_util
 from jax.extend.core import ClosedJaxpr, DebugInfo, Jaxpr, JaxprEqn, Var, find_top_trace
 from jax.interpreters import partial_eval
+from jaxlib import _jax
 
 from jaxguard._core.meta import Size
 from jaxguard._core.paths import named_arguments
@@ -219,14 +220,20 @@ def slow_path(jitted: Any) -> Callable[..., Any]:
 
 
 def with_slow_path(jitted: Any, replacement: Callable[..., Any], *, own_dispatch: bool) -> Any:
-    """A copy of `jitted` without its attributes, made as pickle would, with another slow path."""
-    state = jitted.__getstate__() | {"cache_miss": replacement}
-    if own_dispatch:
-        state["cache"] = type(state["cache"])(capacity=state["cache"].capacity())
-    jit_class: Any = type(jitted)
-    copy = jit_class.__new__(jit_class)
-    copy.__setstate__(state)
-    return copy
+    """A copy of `jitted` without its attributes, and with another slow path."""
+    parts = jitted.__getstate__()
+    cache = parts["cache"]
+    return _jax.pjit(
+        parts["function_name"],
+        parts["fun"],
+        replacement,
+        parts["static_argnums"],
+        parts["static_argnames"],
+        parts["global_cache_key"],
+        parts["pytree_registry"],
+        parts["shard_arg_fallback"],
+        _jax.PjitFunctionCache(capacity=cache.capacity()) if own_dispatch else cache,
+    )
 
 
 def donated_inputs(traced: Any) -> tuple[bool, ...]:

@@ -6,6 +6,7 @@ We step in only where a call leaves jit's fast path, and in the methods that tra
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -32,6 +33,10 @@ def hooked(
     All jits of one function share their fast path. With `own_dispatch` the twin does not, so that
     `hook` also hears of a kind of call that another jit has had.
     """
+    try:
+        weakref.ref(plain.__wrapped__)
+    except TypeError:  # JAX refuses to call such a function, and a second jit of it crashes jaxlib.
+        return plain
     slow_path = _SlowPath(plain, options, hook)
     twin = versions.with_slow_path(plain, slow_path, own_dispatch=own_dispatch)
     methods = {name: _hooked_method(plain, name, hook) for name in _TRACING_METHODS}

@@ -144,6 +144,13 @@ def the_body_raises(jit, body):
 
 
 @scenario
+def a_function_has_no_weak_references(jit, body):
+    fn = jit(type("Slotted", (), {"__slots__": (), "__call__": staticmethod(body)})())
+    with pytest.raises(TypeError, match="weak reference"):
+        fn(X)
+
+
+@scenario
 def it_looks_the_same(jit, body):
     fn = jit(body)
     return type(fn), fn.__name__, fn.__wrapped__ is body, inspect.signature(fn), copy.copy(fn)(X)
