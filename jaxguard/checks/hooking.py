@@ -53,8 +53,12 @@ class _SlowPath:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        self._hook(self._plain, args, kwargs)
-        return self._jaxs_own(*args, **kwargs)
+        try:
+            self._hook(self._plain, args, kwargs)
+            return self._jaxs_own(*args, **kwargs)
+        except Exception as error:
+            _drop_own_frames(error)
+            raise
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A jit comes back from a pickle without its `trace`, which the hook needs.
@@ -71,10 +75,22 @@ def _hooked_method(plain: Any, name: str, hook: Hook) -> Callable[..., Any]:
     @functools.wraps(method)
     def hooked_method(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        hook(plain, args, kwargs)
-        return method(*args, **kwargs)
+        try:
+            hook(plain, args, kwargs)
+            return method(*args, **kwargs)
+        except Exception as error:
+            _drop_own_frames(error)
+            raise
 
     return hooked_method
+
+
+def _drop_own_frames(error: Exception) -> None:
+    """JAX takes its frames out of a traceback, so that only the user's are left. So do we."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__package__") == __package__:
+        frames = frames.tb_next
+    error.__traceback__ = frames
 
 
 class _Attributes(dict[str, Any]):

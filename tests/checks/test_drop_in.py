@@ -140,7 +140,11 @@ def the_body_raises(jit, body):
         jit(lambda x: bool(body(x)[0]))(X)
     with pytest.raises(TypeError) as refused:
         jit(body)("text")
-    return str(caught.value).split("<lambda>")[0], str(refused.value).split(">")[-1]
+    return (
+        [entry.name for entry in caught.traceback],
+        str(caught.value).split("<lambda>")[0],
+        str(refused.value).split(">")[-1],
+    )
 
 
 @scenario
