@@ -12,7 +12,7 @@ import optax
 import jaxguard as jg
 from benchmarks.timing import interleaved, print_ratios
 from jaxguard._core.tracing import trace
-from jaxguard._core.walker import walk
+from jaxguard._ir.control import walk
 from jaxguard.checks.program import Program
 from jaxguard.checks.registry import run_rules
 

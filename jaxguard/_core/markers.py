@@ -11,7 +11,6 @@ Parameters of the equation:
 """
 
 import dataclasses
-import operator
 import threading
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
@@ -19,7 +18,7 @@ from contextvars import ContextVar
 from typing import Any, ClassVar, TypeVar, cast
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, Var, no_effects
+from jax.extend.core import JaxprEqn, Primitive, no_effects
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxguard._core import versions
@@ -71,7 +70,6 @@ class Gradient(Tag):
 # Making a context changes JAX's cache key for good, so it waits until someone listens.
 _listeners: Any = None
 _listeners_lock = threading.Lock()
-_any_aside = False
 on_marker: ContextVar[Callable[[Any, Tag, str], None]] = ContextVar("on_marker")
 """If set, it gets the operand, tag and phase of each marker that runs eagerly, or is compiled."""
 marker_p = Primitive("jaxguard_marker")
@@ -109,58 +107,16 @@ def mark_aside(x: Any, tag: Tag) -> None:
 
     The marker reads `x` and nothing reads the marker, so autodiff saves what it would have saved.
     """
-    global _any_aside
-    _any_aside = True
     marker_p.bind(x, tag=tag, phase=_ASIDE, mapped=((),))
 
 
-def in_line(jaxpr: Any) -> Any:
-    """`jaxpr` with each later use of a value that is marked aside going through the marker.
-
-    It is the same object if it has no such marker.
-    """
-    rewritten: dict[int, Any] = {}
-
-    def rewrite_param(param: Any) -> Any:
-        if type(param) is tuple:  # The branches of a cond.
-            parts = tuple(map(rewrite_param, param))
-            return param if all(map(operator.is_, parts, param)) else parts
-        if not isinstance(param, Jaxpr | ClosedJaxpr):
-            return param
-        if id(param) not in rewritten:
-            rewritten[id(param)] = rewrite(param)
-        return rewritten[id(param)]
-
-    def rewrite(jaxpr: Any) -> Any:
-        marked: dict[Any, Var] = {}
-
-        def latest(atoms: Any) -> list[Any]:
-            return [marked.get(x, x) if isinstance(x, Var) else x for x in atoms]
-
-        eqns, has_changed = [], False
-        for eqn in jaxpr.eqns:
-            params = {name: rewrite_param(param) for name, param in eqn.params.items()}
-            has_changed |= any(params[name] is not eqn.params[name] for name in params)
-            new = eqn.replace(invars=latest(eqn.invars), params=params) if has_changed else eqn
-            if _is_aside(eqn) and isinstance(operand := eqn.invars[0], Var):
-                has_changed = True
-                marked[operand] = Var(operand.aval)
-                new = new.replace(outvars=[marked[operand]])
-            eqns.append(new)
-        if not has_changed:
-            return jaxpr
-        return versions.with_equations(jaxpr, eqns, latest(versions.split_consts(jaxpr)[0].outvars))
-
-    return rewrite(jaxpr) if _any_aside else jaxpr
-
-
-def _is_aside(eqn: JaxprEqn) -> bool:
+def is_aside(eqn: JaxprEqn) -> bool:
     return eqn.primitive is marker_p and eqn.params["phase"] == _ASIDE
 
 
 def _keep_if_needed(used_results: list[bool], *others: Any) -> tuple[list[bool], JaxprEqn | None]:
     eqn = others[-1]  # Later versions of JAX put the live operands before it.
-    is_needed = any(used_results) or bool(eqn.effects) or _is_aside(eqn)
+    is_needed = any(used_results) or bool(eqn.effects) or is_aside(eqn)
     return [is_needed] * len(eqn.invars), eqn if is_needed else None
 
 

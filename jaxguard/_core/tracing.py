@@ -10,10 +10,10 @@ import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
+from jaxguard._core.body import Body
 from jaxguard._core.paths import leaf_path, named_arguments
 from jaxguard._core.spec import resolve_specs
 from jaxguard._core.versions import is_filter_jit, static_arguments
-from jaxguard._core.walker import Body
 
 Keys: TypeAlias = tuple[Any, ...]
 """A key path, as `jax.tree.flatten_with_path` gives it."""

@@ -118,11 +118,6 @@ def is_filter_jit(fn: Any) -> bool:
     return type(fn).__module__ == "equinox._jit"
 
 
-def stack_names(eqn: JaxprEqn) -> list[str]:
-    """The named scopes and the transformations around `eqn`, inside its own jaxpr."""
-    return [entry.name for entry in eqn.source_info.name_stack.stack]
-
-
 # What JAX calls its transformations in a name stack.
 FORWARD_PASS, BACKWARD_PASS, RECOMPUTED, MAPPED = "jvp", "transpose", "rematted_computation", "vmap"
 
@@ -143,6 +138,11 @@ def transformations(eqn: JaxprEqn, holder: JaxprEqn | None = None) -> list[str]:
             if is_remat or [each.name for each in following] == [FORWARD_PASS]:
                 found.append(RECOMPUTED)
     return found
+
+
+def stack_names(eqn: JaxprEqn) -> list[str]:
+    """The named scopes and the transformations around `eqn`, inside its own jaxpr."""
+    return [entry.name for entry in eqn.source_info.name_stack.stack]
 
 
 def scope_names(eqn: JaxprEqn) -> list[str]:
@@ -264,13 +264,6 @@ def keep_when_split(trace: Any, operands: Sequence[Any], result: Any) -> None:
         trace.effect_handles.append(SimpleNamespace(parents=list(operands), recipe=result.recipe))
 
 
-def with_equations(jaxpr: Any, eqns: Sequence[JaxprEqn], outvars: Sequence[Any]) -> Any:
-    """A jaxpr, open or closed, with other equations and results."""
-    if isinstance(jaxpr, Jaxpr):
-        return jaxpr.replace(eqns=eqns, outvars=outvars)
-    return jaxpr.replace(jaxpr=jaxpr.jaxpr.replace(eqns=eqns, outvars=outvars))  # 0.10
-
-
 def traced_function(jaxpr: Any) -> str:
     """The name and place of the function that `jaxpr` is a trace of, through any transformation."""
     return str(jaxpr.debug_info.func_src_info)
@@ -343,11 +336,6 @@ def _running_traces() -> list[object]:
         traces.append(trace)
         trace = getattr(trace, "parent_trace", None)
     return traces
-
-
-def is_backward(eqn: JaxprEqn) -> bool:
-    """Whether transposition made `eqn`. The equations nested in it may not say so."""
-    return BACKWARD_PASS in transformations(eqn)
 
 
 def padded_result_axis(eqn: JaxprEqn) -> tuple[int, bool] | None:

@@ -27,7 +27,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from jaxguard._core import versions
 from jaxguard._core.body import Body
-from jaxguard._core.markers import marker_p
+from jaxguard._core.markers import is_aside, marker_p
 from jaxguard._ir import primitives
 from jaxguard._ir.control import Call, Cond, Control, Scan, ShardMap, While, control_of
 from jaxguard._ir.nodes import Operation, Scope, Subgraph, Value, Wire, next_order
@@ -56,6 +56,7 @@ class Graph:
         outputs: A value for each of its `outvars`.
         written: What each input that is a reference holds at the end.
         scopes: Every call, branch and loop that was entered.
+        variables: In a verbatim graph, each variable of the jaxprs that it enters, with its value.
         marks: The equation of each marker, with the value that it marks.
     """
 
@@ -66,6 +67,7 @@ class Graph:
         self.operations: list[Operation] = []
         self.scopes: list[Scope] = []
         self.marks: list[tuple[JaxprEqn, Value]] = []
+        self.variables: list[tuple[Any, Value]] = []
         self._verbatim = verbatim
         self._subgraphs = {} if _shared is None else _shared
         self._selections: dict[tuple[str, ...], list[Value]] = {}
@@ -174,11 +176,15 @@ class Graph:
                 inputs.append(constant(atom.val, atom.aval, scope) if is_literal else known[atom])
             if name in _SPECIAL or eqn.effects:
                 known.update(zip(eqn.outvars, self._special(eqn, inputs, scope), strict=False))
+                if is_aside(eqn) and type(atoms[0]) is not Literal:
+                    known[atoms[0]] = known[eqn.outvars[0]]  # Later uses go through the marker.
                 continue
             operations.append(operation := Operation(name, inputs, eqn, scope))
             for var in eqn.outvars:
                 known[var] = Value(operation, var.aval)
 
+        if self._verbatim:
+            self.variables += known.items()
         self._sizes.setdefault(jaxpr, len(operations) + self._unfollowed - before)
         return [
             constant(atom.val, atom.aval, scope) if isinstance(atom, Literal) else known[atom]

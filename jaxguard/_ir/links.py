@@ -7,11 +7,17 @@ is kept. An array's axis of size 1 may have no link.
 
 import dataclasses
 from collections.abc import Hashable, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, TypeGuard
+
+import numpy as np
 
 from jaxguard._core.meta import Size
 
 Axis: TypeAlias = Hashable
+
+
+def is_array_axis(axis: Axis) -> TypeGuard[int]:
+    return isinstance(axis, int | np.integer)  # `vmap` leaves NumPy's integers in parameters.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,11 +6,11 @@ from typing import Any
 import jax
 
 from jaxguard._core import versions
+from jaxguard._core.body import Body
 from jaxguard._core.findings import Source
 from jaxguard._core.paths import named_arguments
 from jaxguard._core.source import function_source
 from jaxguard._core.tracing import Leaves, Trace, dynamic_places
-from jaxguard._core.walker import Body
 from jaxguard.checks.program import Program
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from jaxguard._core.walker import Body
+from jaxguard._core.body import Body
 from jaxguard.gradients.leaves import PyTree, varying_axes
 
 

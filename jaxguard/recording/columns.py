@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from jaxguard._core import markers
-from jaxguard._core.walker import walk
+from jaxguard._ir.control import walk
 from jaxguard.recording.observing import Measured
 from jaxguard.recording.records import Column, Role
 from jaxguard.recording.statistics import is_measurable

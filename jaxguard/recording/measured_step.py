@@ -11,9 +11,9 @@ from jax.experimental.layout import Format
 
 from jaxguard import gradients
 from jaxguard._core import markers
+from jaxguard._core.body import Body
 from jaxguard._core.paths import named_arguments, named_leaves
 from jaxguard._core.versions import dispatch_cache_size, is_recomputing
-from jaxguard._core.walker import Body
 from jaxguard.recording.columns import PROBES
 from jaxguard.recording.harvest import harvest, specified
 from jaxguard.recording.observing import ARRAYS, NUMBERS, Measured

@@ -97,7 +97,7 @@ def find_nonfinite(
     def replay(chosen: int) -> tuple[Replay, tuple[str, ...], bool]:
         run = Replay(chosen, compiled)
         with jax.debug_nans(False), jax.debug_infs(False), np.errstate(all="ignore"):
-            results = run.call(traced.body, traced.input_paths, inputs)
+            results = run.results(traced.body, traced.input_paths, inputs)
         reached = (
             path for path, x in zip(traced.result_paths, results, strict=True) if x.is_reached
         )

@@ -7,18 +7,25 @@ all later origins gave finite numbers. If a result's shadow is not finite, one o
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jaxguard._core import versions
+from jaxguard._core.body import Body
 from jaxguard._core.findings import Source
 from jaxguard._core.source import equation_source
-from jaxguard._core.walker import Body, Call, Cond, Enclosing, Scan, While, control_of
-from jaxguard.recording.interpreter import bind, evaluate
+from jaxguard._ir import primitives
+from jaxguard._ir.control import Cond, Enclosing, Scan, ShardMap, While
+from jaxguard._ir.evaluator import Evaluator, bind
+from jaxguard._ir.nodes import Phase, phase_of
+from jaxguard._ir.primitives import Kind
 from jaxguard.recording.shadows import (
+    Cell,
     Value,
     followed,
     nonfinite_on_host,
@@ -29,6 +36,9 @@ from jaxguard.recording.shadows import (
     stacked,
 )
 from jaxguard.recording.shards import Shards
+
+Compute: TypeAlias = Callable[[list[Any]], list[Any]]
+"""All results of an equation, from its operands."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +56,7 @@ class Origin:
     @property
     def operation(self) -> str:
         if self.eqn and self.operands is not None:
-            return self.eqn.primitive.name
+            return versions.primitive_name(self.eqn)
         return "argument" if self.argument else "constant"
 
     @property
@@ -54,13 +64,8 @@ class Origin:
         return equation_source(self.eqn, *self.enclosing) if self.eqn else None
 
     @property
-    def scopes(self) -> list[str]:
-        return _scopes(*self.enclosing, self.eqn) if self.eqn else []
-
-
-def _scopes(*eqns: JaxprEqn) -> list[str]:
-    """The name stacks of nested equations: that of an inner one lacks the outer ones."""
-    return [name for eqn in eqns for name in versions.stack_names(eqn)]
+    def phase(self) -> Phase:
+        return phase_of(*self.enclosing, self.eqn) if self.eqn else Phase.PLAIN
 
 
 def _on_one_device(origin: Origin, shards: Shards, new: Any) -> Origin:
@@ -73,12 +78,7 @@ def _on_one_device(origin: Origin, shards: Shards, new: Any) -> Origin:
     )
 
 
-def _is_backward(scopes: Sequence[str]) -> bool:
-    passes = [n for n in scopes if n in (versions.BACKWARD_PASS, versions.RECOMPUTED)]
-    return passes[-1:] == [versions.BACKWARD_PASS]
-
-
-class Replay:
+class Replay(Evaluator[Any]):
     """One run that follows the origins numbered up to `chosen`. Replays share `compiled`.
 
     Attributes:
@@ -94,12 +94,11 @@ class Replay:
         self.first_nan: Enclosing = ()
         self._feeds_forward = False  # Whether the forward pass ends in what the chosen one made.
         self._earlier: set[tuple[str, Source | None]] = set()  # Origins before it, not recomputed.
-        self._enclosing: Enclosing = ()
         self._turns: tuple[int, ...] = ()
 
-    def call(self, body: Body, paths: Sequence[str], inputs: Sequence[Any]) -> list[Value]:
+    def results(self, body: Body, paths: Sequence[str], inputs: Sequence[Any]) -> list[Value]:
         values = [self._admit(x, argument=path) for path, x in zip(paths, inputs, strict=True)]
-        results = self._run(body, values)
+        results = self.run(body, values)
         self._feeds_forward |= any(result.descends for result in results)
         return results
 
@@ -108,24 +107,21 @@ class Replay:
 
         It computes some parts during the forward pass, such as the `0.5 / y` of a square root.
         """
-        if _is_backward(origin.scopes):
-            return True
-        if versions.RECOMPUTED in origin.scopes:
+        if origin.phase is Phase.RECOMPUTED:
             return (origin.operation, origin.source) not in self._earlier
-        return versions.FORWARD_PASS in origin.scopes and not self._feeds_forward
+        if origin.phase is Phase.FORWARD:
+            return not self._feeds_forward
+        return origin.phase is Phase.BACKWARD
 
-    def _run(self, body: Body, inputs: Sequence[Value]) -> list[Value]:
-        return evaluate(body, inputs, self._equation, self._constant, self._unused)
-
-    def _constant(self, value: Any, reader: JaxprEqn | None) -> Value:
-        value = self._shards.constant(value) if self._shards else value
+    def constant(self, data: Any, aval: Any, reader: JaxprEqn | None) -> Value:
+        data = self._shards.constant(data) if self._shards else data
         # A reduction, such as softmax's, starts its maximum from minus infinity.
         if reader and reader.primitive.name in ("max", "min"):
-            return Value(value)
-        return self._admit(value, eqn=reader)
+            return Value(data)
+        return self._admit(data, eqn=reader)
 
-    def _unused(self, value: Value) -> None:
-        self._feeds_forward |= value.descends
+    def unused(self, value: Value | Cell) -> None:
+        self._feeds_forward |= isinstance(value, Value) and value.descends
 
     def _admit(self, x: Any, **place: Any) -> Value:
         host = nonfinite_on_host(x)
@@ -134,49 +130,60 @@ class Replay:
     def _originate(self, real: Any, shadow: Any, new: Any, **place: Any) -> Value:
         """Count an origin, which made the entries `new`."""
         number, self.count = self.count, self.count + 1
-        origin = Origin(shadow, enclosing=self._enclosing, turns=self._turns, **place)
+        origin = Origin(shadow, enclosing=self.enclosing, turns=self._turns, **place)
         if number > self.chosen:
             shadow = np.where(new, np.ones_like(shadow), shadow)
         elif number == self.chosen:
             self.origin = _on_one_device(origin, self._shards, new) if self._shards else origin
-        elif versions.RECOMPUTED not in origin.scopes:
+        elif origin.phase is not Phase.RECOMPUTED:
             self._earlier.add((origin.operation, origin.source))
         return Value(real, shadow, descends=number == self.chosen)
 
-    def _equation(self, eqn: JaxprEqn, operands: list[Value]) -> Sequence[Value]:
-        control = control_of(eqn)
-        shards = self._shards_to_enter(eqn, operands)
-        if control is None or (eqn.primitive.name == "shard_map" and not shards):
-            return self._primitive(eqn, operands) if eqn.outvars else []
-        outer, self._enclosing = self._enclosing, (*self._enclosing, eqn)
-        match control:
-            case Call() if shards:
-                results = self._shard_map(eqn, control.body, shards, operands)
-            case Call():
-                results = self._run(control.body, operands)
-            case Cond():
-                results = self._cond(control, operands[0].real, operands[1:])
-            case Scan():
-                results = self._scan(eqn, control, operands)
-            case While():
-                results = self._while(control, operands)
-        self._enclosing = outer
+    def primitive(self, eqn: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+        if primitives.entry(eqn.primitive.name).kind is Kind.REFERENCE:
+            return self._reference(eqn, operands)
+        if not eqn.outvars:
+            return []
+        compute = self._shards.bind if self._shards else bind
+        return self._apply(eqn, functools.partial(compute, eqn), operands)
+
+    def _reference(self, eqn: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+        """Reading and writing become functions of what a reference holds."""
+        name = eqn.primitive.name
+        if self._shards:
+            raise TypeError("find_nonfinite cannot replay a jax.Ref inside a shard_map")
+        if name == "new_ref":
+            return [Cell(operands[0])]
+        if name == "empty_ref":
+            aval = versions.held_aval(eqn.outvars[0].aval)
+            return [Cell(Value(jnp.zeros(aval.shape, aval.dtype)))]
+        cell, *others = operands
+        if name == "accum_grad_in_ref":
+            return [cell]
+        if name in ("freeze", "free_ref"):
+            return [cell.held] * len(eqn.outvars)
+
+        def on_a_copy(inputs: list[Any]) -> list[Any]:
+            reference = jax.new_ref(inputs[0])
+            results = bind(eqn, [reference, *inputs[1:]])
+            return [*results, reference[...]]
+
+        *results, cell.held = self._apply(eqn, on_a_copy, [cell.held, *others])
         return results
 
-    def _bind(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
-        return (self._shards.bind if self._shards else bind)(eqn, operands)
-
-    def _primitive(self, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
-        reals = self._bind(eqn, [operand.real for operand in operands])
-        results = [self._result(eqn, operands, index, real) for index, real in enumerate(reals)]
+    def _apply(self, eqn: JaxprEqn, compute: Compute, operands: list[Value]) -> list[Value]:
+        reals = compute([operand.real for operand in operands])
+        results = [self._result(eqn, compute, operands, i, real) for i, real in enumerate(reals)]
         descends = any(operand.descends for operand in operands)
-        if not descends or _is_backward(_scopes(*self._enclosing, eqn)):
+        if not descends or phase_of(*self.enclosing, eqn) is Phase.BACKWARD:
             return results
         return [dataclasses.replace(result, descends=True) for result in results]
 
-    def _result(self, eqn: JaxprEqn, operands: list[Value], index: int, real: Any) -> Value:
+    def _result(
+        self, eqn: JaxprEqn, compute: Compute, operands: list[Value], index: int, real: Any
+    ) -> Value:
         def operation(inputs: list[Any]) -> Any:
-            return self._bind(eqn, inputs)[index]
+            return compute(inputs)[index]
 
         host = nonfinite_on_host(real)
         if host is None:
@@ -195,68 +202,87 @@ class Replay:
         if self.origin and not self.first_nan and np.isnan(shadow).any():
             shadows = [operand.shadow for operand in operands if operand.is_reached]
             if shadows and not any(np.isnan(x).any() for x in shadows):
-                self.first_nan = (*self._enclosing, eqn)
+                self.first_nan = (*self.enclosing, eqn)
 
-    def _shards_to_enter(self, eqn: JaxprEqn, operands: list[Value]) -> Shards | None:
-        """Going inside compiles each operation, which is wasted if all results are finite."""
-        if eqn.primitive.name != "shard_map" or self._shards:
-            return None
-        results = bind(eqn, [operand.real for operand in operands])
-        spoiled = next((x for x in results if nonfinite_on_host(x) is not None), None)
-        return None if spoiled is None else Shards.of(eqn, spoiled, self._compiled)
+    def _as_a_whole(self, operands: list[Value]) -> Sequence[Value]:
+        """The results of the control flow that is running, as if it were a primitive."""
+        chain = self.enclosing
+        self.enclosing = chain[:-1]
+        try:
+            return self.primitive(chain[-1], operands)
+        finally:
+            self.enclosing = chain
 
-    def _shard_map(
-        self, eqn: JaxprEqn, body: Body, shards: Shards, operands: list[Value]
-    ) -> list[Value]:
+    def shard_map(self, call: ShardMap, operands: list[Value]) -> Sequence[Value]:
+        if any(isinstance(operand, Cell) for operand in operands):
+            raise TypeError("find_nonfinite cannot replay a jax.Ref inside a shard_map")
+        shards = self._shards_to_enter(call, operands)
+        if shards is None:
+            return self._as_a_whole(operands)
+
         def across(move: Any, specs: Any, atoms: Any, values: list[Value]) -> list[Value]:
             return [
                 rearranged(functools.partial(move, spec, atom.aval), value)
                 for spec, atom, value in zip(specs, atoms, values, strict=True)
             ]
 
-        inputs = across(shards.split, eqn.params["in_specs"], body.jaxpr.invars, operands)
+        inputs = across(shards.split, call.in_specs, call.body.jaxpr.invars, operands)
         self._shards = shards
-        results = self._run(body, inputs)
+        results = self.run(call.body, inputs)
         self._shards = None
-        return across(shards.joined, eqn.params["out_specs"], body.jaxpr.outvars, results)
+        return across(shards.joined, call.out_specs, call.body.jaxpr.outvars, results)
+
+    def _shards_to_enter(self, call: ShardMap, operands: list[Value]) -> Shards | None:
+        """Going inside compiles each operation, which is wasted if all results are finite."""
+        if self._shards:
+            return None
+        results = bind(self.enclosing[-1], [operand.real for operand in operands])
+        spoiled = next((x for x in results if nonfinite_on_host(x) is not None), None)
+        return None if spoiled is None else Shards.of(call, spoiled, self._compiled)
 
     def _where(self, active: Any, new: list[Value], old: list[Value]) -> list[Value]:
         trailing = len(self._shards.axes) if self._shards else 0
         return list(map(functools.partial(selected, active, trailing), new, old))
 
-    def _cond(self, cond: Cond, index: Any, operands: list[Value]) -> list[Value]:
+    def cond(self, cond: Cond, operands: list[Value]) -> Sequence[Value]:
+        index, operands = operands[0].real, operands[1:]
         first, *others = np.unique(np.asarray(index)).tolist()  # Devices may choose differently.
-        results = self._run(cond.branches[first], operands)
+        results = self.run(cond.branches[first], operands)
         for other in others:
-            results = self._where(
-                index == other, self._run(cond.branches[other], operands), results
-            )
+            results = self._where(index == other, self.run(cond.branches[other], operands), results)
         return results
 
     def _turn(self, number: int, body: Body, inputs: Sequence[Value]) -> list[Value]:
         outer, self._turns = self._turns, (*self._turns, number)
-        results = self._run(body, inputs)
+        results = self.run(body, inputs)
         self._turns = outer
         return results
 
-    def _scan(self, eqn: JaxprEqn, scan: Scan, operands: list[Value]) -> list[Value]:
-        start, end = scan.num_consts, scan.num_consts + scan.num_carry
+    def scan(self, scan: Scan, operands: list[Any]) -> Sequence[Value]:
+        consts, carry, tables = scan.split(operands)
         if scan.length == 0:
-            return self._primitive(eqn, operands)
-        carry, outputs = operands[start:end], {}
+            return self._as_a_whole(operands)
+        slices, outputs = {}, {}
         for turn in range(scan.length)[:: -1 if scan.reverse else 1]:
-            slices = [sliced(x, turn) for x in operands[end:]]
-            results = self._turn(turn, scan.body, [*operands[:start], *carry, *slices])
+            slices[turn] = [_slice_of(table, turn) for table in tables]
+            results = self._turn(turn, scan.body, [*consts, *carry, *slices[turn]])
             carry, outputs[turn] = results[: scan.num_carry], results[scan.num_carry :]
+        for place, table in enumerate(tables):
+            if isinstance(table, Cell):  # The turns may have written to their slices.
+                table.held = stacked([slices[turn][place].held for turn in range(scan.length)])
         by_turn = [outputs[turn] for turn in range(scan.length)]
         return [*carry, *map(stacked, zip(*by_turn, strict=True))]
 
-    def _while(self, loop: While, operands: list[Value]) -> list[Value]:
-        start, end = loop.num_cond_consts, loop.num_cond_consts + loop.num_body_consts
-        carry, turn = operands[end:], 0
-        while np.any(active := self._run(loop.cond, [*operands[:start], *carry])[0].real):
-            results = self._turn(turn, loop.body, [*operands[start:end], *carry])
+    def while_loop(self, loop: While, operands: list[Value]) -> Sequence[Value]:
+        cond_consts, body_consts, carry = loop.split(operands)
+        turn = 0
+        while np.any(active := self.run(loop.cond, [*cond_consts, *carry])[0].real):
+            results = self._turn(turn, loop.body, [*body_consts, *carry])
             if not np.all(active):
                 results = self._where(active, results, carry)
             carry, turn = results, turn + 1
         return carry
+
+
+def _slice_of(table: Any, index: int) -> Any:
+    return Cell(sliced(table.held, index)) if isinstance(table, Cell) else sliced(table, index)

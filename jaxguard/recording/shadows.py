@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxguard.recording.interpreter import where_leading
+from jaxguard._ir.evaluator import where_leading
 
 Operation: TypeAlias = Callable[[list[Any]], Any]
 """One result of an equation, from its operands."""
@@ -33,10 +33,17 @@ class Value:
         return self.shadow is not None and not np.isfinite(self.shadow).all()
 
 
+@dataclasses.dataclass
+class Cell:
+    """A reference in a replay, and what it holds by now."""
+
+    held: Value
+
+
 def nonfinite_on_host(x: Any) -> Any:
     """`x` on the host, if it has a NaN or an infinity."""
-    if isinstance(x, jax.Ref):
-        raise TypeError("find_nonfinite cannot replay a jax.Ref: pass and return arrays instead")
+    if isinstance(x, jax.Ref):  # Each replay would write to it again.
+        raise TypeError("find_nonfinite cannot replay a jax.Ref that the function did not make")
     dtype = getattr(jax.typeof(x), "dtype", None)  # A token has none.
     if dtype is None or not jnp.issubdtype(dtype, jnp.inexact):
         return None

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from jaxguard._core.walker import walk
-from jaxguard.recording.interpreter import bind, manual_axes
+from jaxguard._ir.control import ShardMap, walk
+from jaxguard._ir.evaluator import bind
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,15 +27,15 @@ class Shards:
     compiled: dict[Any, Callable[..., Any]] = dataclasses.field(compare=False)
 
     @classmethod
-    def of(cls, eqn: JaxprEqn, result: jax.Array, compiled: dict[Any, Any]) -> Self | None:
+    def of(cls, call: ShardMap, result: jax.Array, compiled: dict[Any, Any]) -> Self | None:
         """`None` if the body has sums that are left unreduced, which no array here could hold."""
-        avals: list[Any] = [v.aval for inner, _ in walk(eqn.params["jaxpr"]) for v in inner.outvars]
+        avals: list[Any] = [v.aval for inner, _ in walk(call.body.jaxpr) for v in inner.outvars]
         types = (aval.manual_axis_type for aval in avals if hasattr(aval, "manual_axis_type"))
         if any(each.unreduced or each.reduced for each in types):
             return None
-        mesh, placed = eqn.params["mesh"], getattr(result.sharding, "mesh", None)
-        mesh = mesh if isinstance(mesh, jax.sharding.Mesh) else placed
-        return cls(mesh, manual_axes(eqn), eqn.params["check_vma"], compiled)
+        placed = getattr(result.sharding, "mesh", None)
+        mesh = call.mesh if isinstance(call.mesh, jax.sharding.Mesh) else placed
+        return cls(mesh, call.axes, call.is_checked, compiled)
 
     def split(self, spec: Any, aval: Any, x: Any) -> Any:
         """An operand of the `shard_map`, as its body sees it."""

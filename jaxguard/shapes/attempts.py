@@ -22,9 +22,9 @@ from jaxguard._core.versions import (
     needs_a_number,
     transformed_equations,
 )
-from jaxguard._core.walker import walk
+from jaxguard._ir.control import walk
+from jaxguard._ir.primitives import shape_of
 from jaxguard.shapes.assumptions import Assumptions
-from jaxguard.shapes.axis_rules import shape_of
 from jaxguard.shapes.conditions import Condition
 from jaxguard.shapes.questions import Question, Questions, user_line
 from jaxguard.shapes.session import Session

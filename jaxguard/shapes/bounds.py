@@ -102,11 +102,9 @@ def require_exact(x: Tree) -> Tree:
 
 
 def _mark(leaf: Any, tag: markers.Tag) -> Any:
-    session = current_session.get()
-    if session is None:
+    if current_session.get() is None:
         note(leaf, tag)
         return leaf
-    session.hear_marker()
     return markers.mark(leaf, tag)
 
 

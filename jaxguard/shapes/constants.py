@@ -8,9 +8,9 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import export
-from jax.extend.core import JaxprEqn
 
 from jaxguard._core.meta import Size
+from jaxguard._ir.nodes import Operation
 
 _EPSILON = 1e-3
 _KEEP = frozenset({"convert_element_type", "broadcast_in_dim", "reshape", "squeeze"})
@@ -34,8 +34,8 @@ def is_known(constant: Any) -> bool:
     return constant is not None and not (isinstance(constant, Reciprocal) and constant.size is None)
 
 
-def is_reciprocal(eqn: JaxprEqn) -> bool:
-    return eqn.primitive.name == "integer_pow" and eqn.params["y"] == -1
+def is_reciprocal(operation: Operation) -> bool:
+    return operation.name == "integer_pow" and operation.params["y"] == -1
 
 
 def number(value: Any) -> int | float | None:
@@ -44,23 +44,20 @@ def number(value: Any) -> int | float | None:
     return None if math.isnan(value) else int(value) if value.is_integer() else value
 
 
-def constant_after(eqn: JaxprEqn, constants: Sequence[Any]) -> Any:
+def constant_after(operation: Operation, constants: Sequence[Any]) -> Any:
     """What all entries of the result hold, if that is known, from the same of the operands."""
-    name = eqn.primitive.name
+    name = operation.name
     if name == "dim_as_value":
-        return eqn.params["dim"]
+        return operation.params["dim"]
     if name in _KEEP:
         return constants[0]
     if any(isinstance(constant, Reciprocal) for constant in constants):
         return None
-    if name == "div" or is_reciprocal(eqn):
-        aval: Any = eqn.outvars[0].aval
-        return (
-            _quotient(*[1, *constants][-2:]) if jnp.issubdtype(aval.dtype, jnp.floating) else None
-        )
+    if name == "div" or is_reciprocal(operation):
+        is_float = jnp.issubdtype(operation.results[0].dtype, jnp.floating)
+        return _quotient(*[1, *constants][-2:]) if is_float else None
     if name == "reduce_sum":
-        summed: Any = eqn.invars[0].aval
-        count = math.prod(summed.shape[axis] for axis in eqn.params["axes"])
+        count = math.prod(operation.inputs[0].shape[axis] for axis in operation.params["axes"])
         name, constants = "mul", [*constants, count]
     if name not in _ARITHMETIC or any(constant is None for constant in constants):
         return None

@@ -6,8 +6,9 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn
 
+from jaxguard._ir import primitives
+from jaxguard._ir.nodes import Operation
 from jaxguard.shapes.padding import AxisFact, Fill, Pad, either, fill_of_constant
 
 
@@ -27,24 +28,26 @@ class Operand:
         return self.axis == "varying" or self.fill in (Fill.ZERO, Fill.CHOSEN)
 
 
-def fill_after(eqn: JaxprEqn, operands: Sequence[Operand]) -> Fill:
-    """The fill of the result of an elementwise `eqn`. At least one operand is padded."""
+def fill_after(operation: Operation, operands: Sequence[Operand]) -> Fill:
+    """The fill of the result of an elementwise `operation`. At least one operand is padded."""
     worst = max(operand.fill for operand in operands if operand.fill)
     if worst > Fill.RAW:
         return worst
-    return Fill.CHOSEN if _finds_padding(eqn, operands) else _RULES[eqn.primitive.name](operands)
+    if _finds_padding(operation, operands):
+        return Fill.CHOSEN
+    return _RULES.get(operation.name, _unknown)(operands)
 
 
-def gives_mask(eqn: JaxprEqn, operands: Sequence[Operand]) -> bool:
+def gives_mask(operation: Operation, operands: Sequence[Operand]) -> bool:
     """Whether the result is like `tokens != 0`, or made of masks and constants alone."""
     variables = [operand.axis for operand in operands if operand.constant is None]
     if all(isinstance(axis, Pad) and axis.is_mask for axis in variables):
         return True
     # `rank < 5` is a metric, where `tokens > 0` and `index >= 0` look for a filler.
-    is_threshold = eqn.primitive.name in ("lt", "le", "gt", "ge") and not any(
+    is_threshold = operation.name in ("lt", "le", "gt", "ge") and not any(
         operand.constant in (0, -1) for operand in operands
     )
-    return _finds_padding(eqn, operands) and not is_threshold
+    return _finds_padding(operation, operands) and not is_threshold
 
 
 def product(operands: Sequence[Operand]) -> Fill:
@@ -106,18 +109,18 @@ def _unknown(operands: Sequence[Operand]) -> Fill:
     return Fill.RAW if is_judged else Fill.CHOSEN
 
 
-def _finds_padding(eqn: JaxprEqn, operands: Sequence[Operand]) -> bool:
+def _finds_padding(operation: Operation, operands: Sequence[Operand]) -> bool:
     """Whether a comparison could tell the padding by its value, as `tokens != 0` does."""
-    if eqn.primitive.name not in _COMPARISONS and eqn.params.get("new_dtype") != np.dtype(bool):
+    if operation.name not in _COMPARISONS and operation.params.get("new_dtype") != np.dtype(bool):
         return False
-    if len({id(atom) for atom in eqn.invars}) == 1:  # isnan, isfinite and a cast to bool
+    if len(set(operation.inputs)) == 1:  # isnan, isfinite and a cast to bool
         return True
-    aval: Any = eqn.invars[0].aval
-    is_sharp = eqn.primitive.name in ("eq", "ne") or jnp.issubdtype(aval.dtype, jnp.integer)
+    dtype = operation.inputs[0].dtype
+    is_sharp = operation.name in ("eq", "ne") or jnp.issubdtype(dtype, jnp.integer)
     return is_sharp and any(operand.axis == "uniform" for operand in operands)
 
 
-_COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "is_finite"})
+_COMPARISONS = primitives.COMPARISONS | {"is_finite"}
 _RULES: dict[str, Callable[[Sequence[Operand]], Fill]] = {
     name: rule
     for rule, names in {
@@ -130,10 +133,6 @@ _RULES: dict[str, Callable[[Sequence[Operand]], Fill]] = {
         _same: "convert_element_type reduce_precision real conj",
         _zero_preserving: "abs square integer_pow pow sqrt cbrt sign floor ceil round sin tan sinh"
         " tanh asin atan asinh atanh erf erf_inv log1p expm1 imag",
-        _unknown: "max min clamp rem or xor not log log2 rsqrt cos cosh acos acosh atan2 erfc"
-        " lgamma digamma nextafter complex shift_left shift_right_logical shift_right_arithmetic"
-        f" population_count clz {' '.join(_COMPARISONS)}",
     }.items()
     for name in names.split()
 }
-ELEMENTWISE = frozenset(_RULES)

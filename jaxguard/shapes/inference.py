@@ -25,8 +25,8 @@ from jaxguard.shapes.attempts import Call
 from jaxguard.shapes.conditions import Condition
 from jaxguard.shapes.domain import Domain, Guard, describe_static, leaves_by_path
 from jaxguard.shapes.exporting import Exporter
-from jaxguard.shapes.graph import Graph
 from jaxguard.shapes.guard_search import GuardSearch
+from jaxguard.shapes.numbering import Numbering
 from jaxguard.shapes.table import ShapeTable
 
 
@@ -82,7 +82,7 @@ def _table(call: Call, traced: Trace, assumed: Assumptions, guards: Sequence[Gua
     arguments = dict(named_arguments(call.fn, call.args, call.kwargs))
     static = leaves_by_path(arguments)
     inputs = {path: static.pop(path) for path in traced.input_paths}
-    graph = Graph(traced.body, list(inputs.values()), list(inputs), assumed.in_user_names)
+    graph = Numbering(traced.body, list(inputs.values()), list(inputs), assumed.in_user_names)
     Report(graph.findings()).raise_errors()
     specs = {path: leaf for path, leaf in inputs.items() if isinstance(leaf, TensorMeta)}
     domain = Domain(

@@ -5,17 +5,15 @@ markers stand aside, and the analysis reads them as if all later uses went throu
 """
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from jax.extend.core import jaxprs_in_params
-
 from jaxguard._core import markers, versions
+from jaxguard._core.body import Body
 from jaxguard._core.findings import Finding
 from jaxguard._core.tracing import Trace
-from jaxguard._core.walker import Body, walk
+from jaxguard._ir.control import inner_jaxprs, walk
 from jaxguard.shapes.session import checking, padding_findings, using
 
 _noting: ContextVar["NotedBounds | None"] = ContextVar("noting", default=None)
@@ -32,13 +30,11 @@ class NotedBounds:
 
     def findings(self, trace: Trace, trace_again: Callable[[], Any]) -> list[Finding]:
         """Misused padding. `trace_again` gives a new `Traced`, if JAX's own lacks some bounds."""
-        if self._lacks_bounds(trace.body):
+        body = trace.body
+        if self._lacks_bounds(body):
             with checking():
                 body = Body.of(trace_again().jaxpr)
-        else:
-            body = Body(markers.in_line(trace.body.jaxpr), trace.body.consts)
-        is_marked = body.jaxpr is not trace.body.jaxpr
-        return padding_findings(dataclasses.replace(trace, body=body), is_marked=is_marked)
+        return padding_findings(body, trace)
 
     def _lacks_bounds(self, body: Body) -> bool:
         unheard = _traced_unheard - self.heard_in
@@ -46,7 +42,7 @@ class NotedBounds:
             return False
         functions = {versions.traced_function(body.jaxpr)}
         for eqn, _ in walk(body.jaxpr):
-            functions.update(map(versions.traced_function, jaxprs_in_params(eqn.params)))
+            functions.update(map(versions.traced_function, inner_jaxprs(eqn)))
         return not unheard.isdisjoint(functions)
 
 

@@ -1,24 +1,27 @@
-"""Following bounds through a jaxpr."""
+"""Following bounds through a program."""
 
 import dataclasses
 from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
-from jax.extend.core import JaxprEqn
 
-from jaxguard._core.dataflow import Dataflow
+from jaxguard._core.body import Body
 from jaxguard._core.findings import Finding, Source
 from jaxguard._core.kinds import ShapeGuardKind
 from jaxguard._core.markers import marker_p
 from jaxguard._core.meta import TensorMeta, UpperBound
 from jaxguard._core.source import equation_source
-from jaxguard._core.versions import is_backward, padded_result_axis
-from jaxguard._core.walker import Body, Scan, control_of, walk
+from jaxguard._core.versions import padded_result_axis
+from jaxguard._ir.control import Enclosing, Scan, walk
+from jaxguard._ir.graph import Graph
+from jaxguard._ir.nodes import Operation, Phase, Subgraph, Value, Wire, phase_of
+from jaxguard._ir.primitives import Kind
+from jaxguard._ir.solver import Forward
 from jaxguard.shapes import totals
-from jaxguard.shapes.axis_rules import result_axes, shape_of
 from jaxguard.shapes.constants import constant_after, number
 from jaxguard.shapes.findings import KeyFinding
+from jaxguard.shapes.padded_axes import result_axes
 from jaxguard.shapes.padding import (
     AxisFact,
     Bounded,
@@ -34,22 +37,23 @@ from jaxguard.shapes.padding import (
     plain_axes,
 )
 
-_IDENTITIES = frozenset(
-    {"copy", "stop_gradient", "name", "optimization_barrier", "device_put", "pvary"}
-    | {"sharding_constraint", "reshard"}
-)
 _CARRIES_LOG = frozenset({"add", "sub", "convert_element_type", "broadcast_in_dim", "reshape"})
 
 
 def has_padding(body: Body, arguments: Sequence[Any]) -> bool:
-    """Whether anything but a marker bounds an axis."""
+    """Whether a spec, a marker or one of JAX's functions bounds an axis."""
     if any(isinstance(leaf, TensorMeta) and not leaf.is_exact for leaf in arguments):
         return True
-    return any(padded_result_axis(eqn) for eqn, _ in walk(body.jaxpr))
+    for eqn, _ in walk(body.jaxpr):
+        if eqn.primitive is marker_p and isinstance(eqn.params["tag"], Bounded):
+            return True
+        if padded_result_axis(eqn):
+            return True
+    return False
 
 
-class PaddingFlow(Dataflow[Fact]):
-    """The padding of each value, in `facts`, and the faults that it shows."""
+class PaddingFlow(Forward[Fact]):
+    """The padding of each variable of a jaxpr, in `facts`, and the faults that it shows."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -58,15 +62,16 @@ class PaddingFlow(Dataflow[Fact]):
         self._rescaled: set[Source | None] = set()
         self._renormalised: set[Source | None] = set()
         self._inexact: list[Finding] = []
-        self._masks: list[Any] = []
+        self._masks: set[Value] = set()
 
     @classmethod
     def over(cls, body: Body, arguments: Sequence[Any], paths: Sequence[str]) -> Self:
         """Analyse `body`. `arguments` and `paths` each have an entry for each input, or none."""
-        flow, inputs = cls(), body.jaxpr.invars
-        flow._masks = [var for var, path in zip(inputs, paths, strict=False) if names_a_mask(path)]
-        flow.facts.update(zip(inputs, map(flow._input, inputs, arguments or inputs), strict=True))
-        flow.run(body, [flow.facts[var] for var in inputs])
+        flow, graph = cls(), Graph(body, verbatim=True)
+        inputs = graph.inputs
+        flow._masks = {x for x, path in zip(inputs, paths, strict=False) if names_a_mask(path)}
+        flow.run(graph, list(map(flow._input, inputs, arguments or inputs)))
+        graph.dissolve()
         return flow
 
     def findings(self) -> list[Finding]:
@@ -79,63 +84,72 @@ class PaddingFlow(Dataflow[Fact]):
         ]
         return [*dict.fromkeys(self._inexact), *warnings]
 
-    def constant(self, value: Any, aval: Any) -> Fact:
-        is_number = isinstance(value, int | float | np.generic | np.ndarray) and not aval.shape
-        if not is_number or aval.dtype.kind == "c" or aval.dtype.itemsize == 0:
-            return Fact(plain_axes(aval))
-        return Fact((), number(value))
+    def run(self, graph: Graph, inputs: Sequence[Fact]) -> list[Fact]:
+        results = super().run(graph, inputs)
+        for var, value in graph.variables:  # A shared jaxpr's have a value for each call.
+            fact = self[value]
+            self.facts[var] = join(self.facts[var], fact) if var in self.facts else fact
+        return results
 
     def join(self, first: Fact, second: Fact) -> Fact:
         return join(first, second)
 
-    def unstack(self, fact: Fact) -> Fact:
-        return Fact(fact.axes[1:], fact.constant)
+    def decided(self, fact: Fact, predicate: Fact) -> Fact:
+        return fact
 
-    def stack(self, fact: Fact) -> Fact:
-        return Fact(("varying", *fact.axes))
+    def needs(self, operation: Operation) -> Sequence[Value]:
+        if operation.name != "scan_out":
+            return super().needs(operation)
+        loop = operation.params["loop"]
+        return [*operation.inputs, *loop.control.split(loop.operands)[2]]
 
-    def equation(self, eqn: JaxprEqn, operands: Sequence[Fact]) -> Sequence[Fact]:
-        results = super().equation(eqn, operands)
-        if padded := padded_result_axis(eqn):
+    def transfer(self, operation: Operation, operands: Sequence[Fact]) -> Sequence[Fact]:
+        results = super().transfer(operation, operands)
+        if operation.eqn is None or isinstance(operation, Wire):
+            return results
+        if padded := padded_result_axis(operation.eqn):
             axis, is_filled = padded
-            fill, origin = Fill.CHOSEN if is_filled else Fill.RAW, self._source(eqn)
-            results = [
-                _with_axis(Fact(plain_axes(var.aval)), axis, Pad(fill, shape_of(var)[axis], origin))
-                for var in eqn.outvars
+            fill, origin = Fill.CHOSEN if is_filled else Fill.RAW, self._source(operation)
+            return [
+                _with_axis(Fact(plain_axes(x.aval)), axis, Pad(fill, x.shape[axis], origin))
+                for x in operation.results
             ]
-        elif isinstance(scan := control_of(eqn), Scan):
-            results = _with_scanned_padding(scan, operands, results)
-        elif misuse := totals.as_statistic(eqn, operands, results):
-            self._misuses.setdefault(self._source(eqn), misuse)
-        for var, fact in zip(eqn.outvars, results, strict=True):
-            self.facts[var] = join(self.facts[var], fact) if var in self.facts else fact
+        if isinstance(operation, Subgraph):
+            misuse = totals.as_statistic(operation, operands, results)
+            if misuse:
+                self._misuses.setdefault(self._source(operation), misuse)
         return results
 
-    def primitive(self, eqn: JaxprEqn, operands: Sequence[Fact]) -> Sequence[Fact]:
-        if eqn.primitive is marker_p:
-            return [self._marker(eqn, operands[0])]
-        if eqn.primitive.name in _IDENTITIES:
-            return operands
-        results = [Fact(result_axes(eqn, operands, var.aval)) for var in eqn.outvars]
+    def primitive(self, operation: Operation, operands: Sequence[Fact]) -> Sequence[Fact]:
+        if operation.name == "constant":
+            return [_constant(operation.results[0])]
+        if operation.name == marker_p.name:
+            return [self._marker(operation, operands[0])]
+        if operation.kind is Kind.IDENTITY:
+            return operands[: len(operation.results)]
+        if isinstance(operation, Wire):
+            return [_across(operation, operands)]
+        results = [Fact(result_axes(operation, operands, i)) for i in range(len(operation.results))]
         if len(results) != 1:
             return results
         if not any(operand.total or operand.pads or operand.logged_at for operand in operands):
-            return [Fact(results[0].axes, constant_after(eqn, [x.constant for x in operands]))]
-        if any(map(is_backward, (*self.enclosing, eqn))):
+            constant = constant_after(operation, [operand.constant for operand in operands])
+            return [Fact(results[0].axes, constant)]
+        if phase_of(*self._chain(operation)) in (Phase.BACKWARD, Phase.RECOMPUTED):
             return [_refilled(results[0], Fill.GRADIENT)]
-        return [self._judged(eqn, operands, results[0])]
+        return [self._judged(operation, operands, results[0])]
 
-    def _judged(self, eqn: JaxprEqn, operands: Sequence[Fact], result: Fact) -> Fact:
-        self._renormalised.update(totals.renormalised(eqn, operands))
-        if undone := set(totals.rescaled(eqn, operands)):
+    def _judged(self, operation: Operation, operands: Sequence[Fact], result: Fact) -> Fact:
+        self._renormalised.update(totals.renormalised(operation, operands))
+        if undone := set(totals.rescaled(operation, operands)):
             self._rescaled |= undone
             return result
-        total, source = totals.total_after(eqn, operands), self._source(eqn)
-        misuse = totals.misuse(eqn, operands, source)
-        if eqn.primitive.name in ("reduce_sum", "reduce_max") and self._is_in_norm():
-            misuse = totals.as_norm(totals.reduced(eqn, operands[0]))
+        total, source = totals.total_after(operation, operands), self._source(operation)
+        misuse = totals.misuse(operation, operands, source)
+        if operation.name in ("reduce_sum", "reduce_max") and self._is_in_norm(operation):
+            misuse = totals.as_norm(totals.reduced(operation, operands))
         if misuse is None:
-            return _with_logs_of(eqn, operands, Fact(result.axes, total=total))
+            return _with_logs_of(operation, operands, Fact(result.axes, total=total))
         self._misuses.setdefault(source, misuse)
         if misuse.total.is_masked:
             return Fact(result.axes, total=dataclasses.replace(misuse.total, divided_at=(source,)))
@@ -143,44 +157,53 @@ class PaddingFlow(Dataflow[Fact]):
         after = Fact(tuple(map(excused, result.axes)))
         if not misuse.normalises:
             return after
-        if eqn.primitive.name == "log":
+        if operation.name == "log":
             return Fact(after.axes, logged_at=(source,))
         return _normalised(after, operands[-1], (source,))
 
-    def _marker(self, eqn: JaxprEqn, fact: Fact) -> Fact:
-        tag, shape = eqn.params["tag"], shape_of(eqn.invars[0])
-        own_axes = [index for index in range(len(shape)) if index not in eqn.params["mapped"][0]]
+    def _marker(self, operation: Operation, fact: Fact) -> Fact:
+        tag, shape = operation.params["tag"], operation.inputs[0].shape
+        own_axes = [
+            index for index in range(len(shape)) if index not in operation.params["mapped"][0]
+        ]
         if isinstance(tag, Exact) and (pads := [fact.pads[i] for i in own_axes if i in fact.pads]):
             extents = fact.extents(shape)
-            aval: Any = eqn.invars[0].aval
-            meta = TensorMeta(aval.dtype, tuple(extents[index] for index in own_axes))
+            meta = TensorMeta(
+                operation.inputs[0].dtype, tuple(extents[index] for index in own_axes)
+            )
             self._inexact.append(_inexact(tag, meta, pads[0]))
         if not isinstance(tag, Bounded):
             return fact
         index = own_axes[tag.axis]
         if tag.length is not None and tag.length == shape[index]:
             return _with_axis(fact, index, "varying")
-        return _with_axis(fact, index, self._declared(eqn, tag, fact, index))
+        return _with_axis(fact, index, self._declared(operation, tag, fact, index))
 
-    def _declared(self, eqn: JaxprEqn, tag: Bounded, fact: Fact, index: int) -> Pad:
-        atom, origin = eqn.invars[0], self._source(eqn)
-        is_mask = tag.is_mask or atom in self._masks
-        pad = declared_pad(atom.aval, index, origin, is_mask=is_mask, zero_padded=tag.zero_padded)
+    def _declared(self, operation: Operation, tag: Bounded, fact: Fact, index: int) -> Pad:
+        value, origin = operation.inputs[0], self._source(operation)
+        is_mask = tag.is_mask or value in self._masks
+        pad = declared_pad(value.aval, index, origin, is_mask=is_mask, zero_padded=tag.zero_padded)
         fill = min(pad.fill, fact.pads.get(index, pad).fill)
         return dataclasses.replace(pad, fill=fill, length=tag.length)
 
-    def _input(self, var: Any, leaf: Any) -> Fact:
-        axes = list(plain_axes(var.aval))
+    def _input(self, value: Value, leaf: Any) -> Fact:
+        axes = list(plain_axes(value.aval))
         for index, extent in enumerate(leaf.shape if isinstance(leaf, TensorMeta) else ()):
             if isinstance(extent, UpperBound):
-                axes[index] = declared_pad(var.aval, index, None, is_mask=var in self._masks)
+                axes[index] = declared_pad(value.aval, index, None, is_mask=value in self._masks)
         return Fact(tuple(axes))
 
-    def _is_in_norm(self) -> bool:
-        return any(outer.params.get("name") == "norm" for outer in self.enclosing[-1:])
+    def _chain(self, operation: Operation) -> Enclosing:
+        """Its equation, after those around it."""
+        assert operation.eqn is not None
+        return (*self.calls, *operation.scope.enclosing, operation.eqn)
 
-    def _source(self, eqn: JaxprEqn) -> Source | None:
-        return equation_source(eqn, *self.enclosing)
+    def _is_in_norm(self, operation: Operation) -> bool:
+        return any(outer.params.get("name") == "norm" for outer in self._chain(operation)[-2:-1])
+
+    def _source(self, operation: Operation) -> Source | None:
+        *enclosing, eqn = self._chain(operation)
+        return equation_source(eqn, *enclosing)
 
 
 def _with_axis(fact: Fact, index: int, axis: AxisFact) -> Fact:
@@ -198,12 +221,12 @@ def _normalised(result: Fact, normaliser: Fact, at: tuple[Source | None, ...]) -
     return result
 
 
-def _with_logs_of(eqn: JaxprEqn, operands: Sequence[Fact], result: Fact) -> Fact:
+def _with_logs_of(operation: Operation, operands: Sequence[Fact], result: Fact) -> Fact:
     """Carry a log-sum-exp that took padding in to the subtraction that makes a log-softmax."""
     logged = next((operand for operand in operands if operand.logged_at), None)
-    if logged is None or eqn.primitive.name not in _CARRIES_LOG:
+    if logged is None or operation.name not in _CARRIES_LOG:
         return result
-    if eqn.primitive.name == "sub":
+    if operation.name == "sub":
         return _normalised(result, logged, logged.logged_at)
     return dataclasses.replace(result, logged_at=logged.logged_at)
 
@@ -212,18 +235,33 @@ def _refilled(fact: Fact, fill: Fill) -> Fact:
     return Fact(tuple(a.holding(max(a.fill, fill)) if isinstance(a, Pad) else a for a in fact.axes))
 
 
-def _with_scanned_padding(
-    scan: Scan, operands: Sequence[Fact], results: Sequence[Fact]
-) -> Sequence[Fact]:
-    """A scan along a padded axis stacks its outputs along a padded axis."""
-    scanned = [fact.axes[0] for fact in operands[scan.num_consts + scan.num_carry :]]
-    pad = merged(scanned)
+def _constant(value: Value) -> Fact:
+    is_number = isinstance(value.data, int | float | np.generic | np.ndarray) and not value.shape
+    if not is_number or value.dtype.kind == "c" or value.dtype.itemsize == 0:
+        return Fact(plain_axes(value.aval))
+    return Fact((), number(value.data))
+
+
+def _across(wire: Wire, operands: Sequence[Fact]) -> Fact:
+    """A value that enters or leaves a scan or a shard_map."""
+    fact, *scanned = operands
+    axes = result_axes(wire, [fact])
+    if wire.name == "scan_in":
+        return Fact(axes, fact.constant)
+    if wire.name != "scan_out":
+        return dataclasses.replace(fact, axes=axes)
+    # A scan along a padded axis stacks its outputs along a padded axis.
+    leading = [each.axes[0] for each in scanned]
+    pad = merged(leading)
     if not isinstance(pad, Pad):
-        return results
-    may_mask = any(e.primitive.name in ("select_n", "cond", "lt") for e, _ in walk(scan.body.jaxpr))
-    is_raw = not may_mask and all(isinstance(a, Pad) and a.fill is Fill.RAW for a in scanned)
-    stacked = [_with_axis(f, 0, pad if is_raw else excused(pad)) for f in results[scan.num_carry :]]
-    return [*results[: scan.num_carry], *stacked]
+        return Fact(axes)
+    is_raw = all(isinstance(axis, Pad) and axis.fill is Fill.RAW for axis in leading)
+    is_unmasked = is_raw and not _may_mask(wire.params["loop"].control)
+    return _with_axis(Fact(axes), 0, pad if is_unmasked else excused(pad))
+
+
+def _may_mask(scan: Scan) -> bool:
+    return any(eqn.primitive.name in ("select_n", "cond", "lt") for eqn, _ in walk(scan.body.jaxpr))
 
 
 def _inexact(tag: Exact, meta: TensorMeta, pad: Pad) -> Finding:

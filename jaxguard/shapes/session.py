@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from typing import ClassVar, TypeVar
 
 from jaxguard._core import markers
+from jaxguard._core.body import Body
 from jaxguard._core.errors import GuardError, raise_findings
 from jaxguard._core.findings import Finding
 from jaxguard._core.tracing import Trace
@@ -28,14 +29,12 @@ class Session:
     """The contracts and bounds of one trace.
 
     Attributes:
-        marked: Whether the trace holds markers.
         strict: Whether a broken contract raises at once.
     """
 
     _unspoilt_epoch: ClassVar[int] = 0
 
     def __init__(self, *, strict: bool = False) -> None:
-        self.marked = False
         self.strict = strict
         self._epoch = Session._unspoilt_epoch
         self._violations: list[Finding] = []
@@ -43,17 +42,13 @@ class Session:
     def findings(self, trace: Trace) -> list[Finding]:
         """Broken contracts and misused padding."""
         violations = list(dict.fromkeys(self._violations))
-        return violations + padding_findings(trace, is_marked=self.marked)
+        return violations + padding_findings(trace.body, trace)
 
     def hear_contract(self, violations: Sequence[Finding]) -> None:
         self._spoil_cache()
         if self.strict:
             raise_findings(violations)
         self._violations += violations
-
-    def hear_marker(self) -> None:
-        self._spoil_cache()
-        self.marked = True
 
     @contextlib.contextmanager
     def listening(self) -> Iterator["Session"]:
@@ -81,10 +76,11 @@ class _Nested(Session):
         return []
 
 
-def padding_findings(trace: Trace, *, is_marked: bool) -> list[Finding]:
-    if not is_marked and not has_padding(trace.body, trace.declared):
+def padding_findings(body: Body, trace: Trace) -> list[Finding]:
+    """The misused padding of `body`, which has the inputs of `trace`."""
+    if not has_padding(body, trace.declared):  # Naming the inputs takes time.
         return []
-    return PaddingFlow.over(trace.body, trace.declared, trace.input_paths).findings()
+    return PaddingFlow.over(body, trace.declared, trace.input_paths).findings()
 
 
 def checking() -> contextlib.AbstractContextManager[Session]:

@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from jaxguard._core.body import Body
 from jaxguard._core.errors import raise_findings
 from jaxguard._core.findings import Source
 from jaxguard._core.kinds import ShapeGuardKind
@@ -14,11 +15,10 @@ from jaxguard._core.meta import Size, TensorMeta
 from jaxguard._core.rendering import printable
 from jaxguard._core.report import Report
 from jaxguard._core.source import caller_source
-from jaxguard._core.walker import Body
 from jaxguard.shapes.domain import Domain, Guard
 from jaxguard.shapes.exporting import Exporter, GuardedExport
 from jaxguard.shapes.findings import KeyFinding, LocalFinding, ShapeFinding
-from jaxguard.shapes.graph import Graph, Value
+from jaxguard.shapes.numbering import Local, Numbering
 
 _MOST_PRINTED_LOCALS = 40
 
@@ -37,12 +37,12 @@ class ShapeTable:
 
     def __init__(self) -> None:
         self._entries: dict[Hashable, tuple[TensorMeta, Source | None]] = {}
-        self._graph: Graph | None = None
+        self._graph: Numbering | None = None
         self._exporter: Exporter | None = None
 
     @classmethod
     def _inferred(
-        cls, graph: Graph, named: Sequence[tuple[str, Value]], exporter: Exporter
+        cls, graph: Numbering, named: Sequence[tuple[str, Local]], exporter: Exporter
     ) -> "ShapeTable":
         table = cls()
         table._graph, table._exporter = graph, exporter
@@ -67,7 +67,7 @@ class ShapeTable:
             body = Body.of(body.jaxpr)  # The result of `jax.jit(f).trace` holds a closed jaxpr.
         if not hasattr(body.jaxpr, "eqns"):
             raise TypeError(f"a graph is a jaxpr, not a {type(graph).__name__}")
-        self._graph = Graph(body)
+        self._graph = Numbering(body)
 
     def keys(self) -> list[Hashable]:
         """All keys but the local ids."""

@@ -1,5 +1,6 @@
 """Sums over padding, and the uses that make a mean, a softmax or a norm of them."""
 
+import collections
 import dataclasses
 import itertools
 import linecache
@@ -8,14 +9,14 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jax.extend.core import JaxprEqn
-
 from jaxguard._core.findings import Severity, Source
 from jaxguard._core.kinds import ShapeGuardKind
 from jaxguard._core.source import is_jax_function
-from jaxguard.shapes.axis_rules import paired_axes, shape_of
+from jaxguard._ir.links import Reduced, is_array_axis
+from jaxguard._ir.nodes import Operation
 from jaxguard.shapes.constants import Reciprocal, divisor_of, is_known, is_reciprocal
 from jaxguard.shapes.findings import PaddingFinding
+from jaxguard.shapes.padded_axes import multiplied
 from jaxguard.shapes.padding import AxisFact, Fact, Fill, Pad, Total
 
 _CARRIES_TOTAL = frozenset(
@@ -61,15 +62,11 @@ class Misuse:
         )
 
 
-def total_after(eqn: JaxprEqn, operands: Sequence[Fact]) -> Total | None:
-    """The sum over padding that the result of `eqn` is, apart from constants and layout."""
-    name = eqn.primitive.name
-    if name == "reduce_sum":
-        return reduced(eqn, operands[0])
-    if name == "dot_general":
-        contracted, _ = eqn.params["dimension_numbers"]
-        sizes = [shape_of(eqn.invars[0])[index] for index in contracted[0]]
-        return _total(paired_axes(operands, contracted), sizes)
+def total_after(operation: Operation, operands: Sequence[Fact]) -> Total | None:
+    """The sum over padding that the result of `operation` is, apart from constants and layout."""
+    name = operation.name
+    if name in ("reduce_sum", "dot_general"):
+        return reduced(operation, operands)
     cases = operands[1:] if name == "select_n" else operands
     totals = [operand.total for operand in cases if not is_known(operand.constant)]
     if name in _CARRIES_TOTAL and totals and all(totals):
@@ -77,12 +74,18 @@ def total_after(eqn: JaxprEqn, operands: Sequence[Fact]) -> Total | None:
     return None
 
 
-def reduced(eqn: JaxprEqn, operand: Fact) -> Total | None:
-    shape, indices = shape_of(eqn.invars[0]), eqn.params["axes"]
-    sizes = [shape[index] for index in indices]
-    total = _total([operand.axes[index] for index in indices], sizes)
-    if total is None and operand.total:
-        return dataclasses.replace(operand.total, others=(*operand.total.others, *sizes))
+def reduced(operation: Operation, operands: Sequence[Fact]) -> Total | None:
+    """The total that a reduction or a matmul gives."""
+    groups: dict[int, list[AxisFact]] = collections.defaultdict(list)
+    sizes = {}
+    for link in operation.links():
+        if isinstance(link, Reduced) and is_array_axis(link.source):
+            groups[link.group].append(operands[link.operand].axes[link.source])
+            sizes[link.group] = operation.inputs[link.operand].shape[link.source]
+    axes = [group[0] if len(group) == 1 else multiplied(group) for group in groups.values()]
+    total, earlier = _total(axes, list(sizes.values())), operands[0].total
+    if total is None and earlier and len(operands) == 1:
+        return dataclasses.replace(earlier, others=(*earlier.others, *sizes.values()))
     return total
 
 
@@ -94,12 +97,12 @@ def _total(axes: Sequence[AxisFact], sizes: Sequence[Any]) -> Total | None:
     return Total(pads[index], sizes[index], (*sizes[:index], *sizes[index + 1 :]))
 
 
-def misuse(eqn: JaxprEqn, operands: Sequence[Fact], source: Source | None) -> Misuse | None:
-    name = eqn.primitive.name
-    for total, factor, divisor in _scalings(eqn, operands):
+def misuse(operation: Operation, operands: Sequence[Fact], source: Source | None) -> Misuse | None:
+    name = operation.name
+    for total, factor, divisor in _scalings(operation, operands):
         if not total.divided_at and (found := _as_mean(total, name, factor, divisor, source)):
             return found
-    normaliser = _normaliser(eqn, operands)
+    normaliser = _normaliser(operation, operands)
     if normaliser and _is_unmasked(normaliser):
         result = "a log-softmax or log-sum-exp" if name == "log" else "a softmax or normalisation"
         return Misuse(normaliser, result, _MASK_THE_LOGITS, normalises=True)
@@ -110,36 +113,39 @@ def as_norm(total: Total | None) -> Misuse | None:
     return Misuse(total, "a norm", _MASK_THE_NORM) if total and _is_unmasked(total) else None
 
 
-def as_statistic(eqn: JaxprEqn, operands: Sequence[Fact], results: Sequence[Fact]) -> Misuse | None:
+def as_statistic(
+    operation: Operation, operands: Sequence[Fact], results: Sequence[Fact]
+) -> Misuse | None:
     """A call of JAX's that no fill but NaN keeps the padding out of, along a padded axis."""
-    if eqn.params.get("name") not in _STATISTICS or not is_jax_function(eqn):
+    eqn = operation.eqn
+    if operation.params.get("name") not in _STATISTICS or not eqn or not is_jax_function(eqn):
         return None
     pads = [pad for pad in operands[0].pads.values() if pad.fill in (Fill.ZERO, Fill.LOW, Fill.RAW)]
     if len(pads) <= len(results[0].pads) or all(pad.is_mask for pad in pads):
         return None
     pad = pads[0].holding(Fill.RAW)
-    if any(pad.size in shape_of(atom) for atom in eqn.invars[1:]):  # It was given a mask.
+    if any(pad.size in other.shape for other in operation.inputs[1:]):  # It was given a mask.
         return None
-    return Misuse(Total(pad, pad.size, ()), _STATISTICS[eqn.params["name"]], _FILL_WITH_NAN)
+    return Misuse(Total(pad, pad.size, ()), _STATISTICS[operation.params["name"]], _FILL_WITH_NAN)
 
 
-def rescaled(eqn: JaxprEqn, operands: Sequence[Fact]) -> Iterator[Source | None]:
-    """The divisions by a bound that `eqn` may undo, as in `mean(x * mask) / mean(mask)`."""
-    if eqn.primitive.name in ("mul", "div"):
+def rescaled(operation: Operation, operands: Sequence[Fact]) -> Iterator[Source | None]:
+    """The divisions by a bound that `operation` may undo, as in `mean(x * mask) / mean(mask)`."""
+    if operation.name in ("mul", "div"):
         for scaled, factor in (operands, operands[::-1]):
             total = scaled.total
             if total and (not is_known(factor.constant) or factor.constant in _counts(total)):
                 yield from total.divided_at
 
 
-def renormalised(eqn: JaxprEqn, operands: Sequence[Fact]) -> tuple[Source | None, ...]:
-    """The softmaxes over padding that `eqn` makes good, as in `p * mask / (p * mask).sum()`."""
-    normaliser = _normaliser(eqn, operands)
+def renormalised(operation: Operation, operands: Sequence[Fact]) -> tuple[Source | None, ...]:
+    """The softmaxes over padding that it makes good, as in `p * mask / (p * mask).sum()`."""
+    normaliser = _normaliser(operation, operands)
     return normaliser.pad.normalised_at if normaliser and normaliser.is_masked else ()
 
 
-def _normaliser(eqn: JaxprEqn, operands: Sequence[Fact]) -> Total | None:
-    normalises = eqn.primitive.name in ("div", "log") or is_reciprocal(eqn)
+def _normaliser(operation: Operation, operands: Sequence[Fact]) -> Total | None:
+    normalises = operation.name in ("div", "log") or is_reciprocal(operation)
     return operands[-1].total if normalises else None
 
 
@@ -148,13 +154,13 @@ def _is_unmasked(total: Total) -> bool:
     return not (total.is_masked or total.pad.normalised_at)
 
 
-def _scalings(eqn: JaxprEqn, operands: Sequence[Fact]) -> Iterator[tuple[Total, Any, Any]]:
-    """Each total that `eqn` scales, the constant that does it, and the size that it divides by."""
-    name = eqn.primitive.name
-    aval: Any = eqn.outvars[0].aval
+def _scalings(operation: Operation, operands: Sequence[Fact]) -> Iterator[tuple[Total, Any, Any]]:
+    """Each total that it scales, the constant that does it, and the size that it divides by."""
+    name = operation.name
+    dtype = operation.results[0].dtype
     for scaled, factor in {"div": [operands], "mul": [operands, operands[::-1]]}.get(name, []):
         if scaled.total:
-            divisor = divisor_of(factor.constant, aval.dtype, is_factor=name == "mul")
+            divisor = divisor_of(factor.constant, dtype, is_factor=name == "mul")
             yield scaled.total, factor.constant, divisor
 
 

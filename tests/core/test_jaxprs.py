@@ -4,18 +4,19 @@ import numpy as np
 
 import jaxguard as jg
 from jaxguard._core import markers
-from jaxguard._core.dataflow import Dataflow
 from jaxguard._core.source import equation_source
 from jaxguard._core.tracing import trace
-from jaxguard._core.walker import walk
+from jaxguard._ir.control import walk
+from jaxguard._ir.graph import Graph
+from jaxguard._ir.solver import Forward
 
 
-class Dependencies(Dataflow):
-    def constant(self, value, aval):
-        return frozenset()
+class Dependencies(Forward):
+    def primitive(self, operation, operands):
+        return [frozenset().union(*operands)] * len(operation.results)
 
-    def primitive(self, eqn, operands):
-        return [frozenset().union(*operands)] * len(eqn.outvars)
+    def decided(self, fact, predicate):
+        return fact
 
     def join(self, first, second):
         return first | second
@@ -31,7 +32,7 @@ def test_facts_reach_a_fixed_point_through_all_control_flow():
         return first, looped, jax.lax.cond(True, lambda: b, lambda: c + np.ones(9).sum())
 
     traced = trace(fn, (1.0, 1.0, 1.0, jg.spec("time")))
-    facts = Dependencies().run(traced.body, [frozenset([p]) for p in traced.input_paths])
+    facts = Dependencies().run(Graph(traced.body), [frozenset([p]) for p in traced.input_paths])
     assert facts == [{"a", "xs"}, {"b"}, {"b", "c"}]
 
 

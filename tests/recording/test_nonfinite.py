@@ -190,6 +190,22 @@ def test_the_line_inside_a_pmap():
 
 def test_a_replay_needs_values():
     with pytest.raises(TypeError, match=r"cannot replay a jax\.Ref"):
-        jg.find_nonfinite(lambda x: jax.new_ref(x)[...], X)
+        jg.find_nonfinite(lambda x, ref=jax.new_ref(X): x + ref[...], X)  # noqa: B008
     with pytest.raises(TypeError, match="x has none"):
         jg.find_nonfinite(lambda x: x, jax.ShapeDtypeStruct((2,), jnp.float32))
+
+
+def test_a_value_is_followed_through_the_functions_own_references():
+    def fn(x):
+        table = jax.new_ref(jnp.zeros(3))
+        table[0] = jnp.sqrt(-x)  # It is overwritten, and so is no fault.
+        jax.lax.fori_loop(0, 3, lambda i, _: table.__setitem__(i, jnp.log(x - i)), None)
+        return table[:2], table[2]
+
+    (finding,) = jg.find_nonfinite(fn, 1.5).findings
+    assert (finding.operation, finding.turns, finding.results) == ("log", (2,), ("result[1]",))
+
+
+def test_a_scope_named_like_a_transformation_is_no_backward_pass():
+    (finding,) = jg.find_nonfinite(jax.named_scope("transpose")(jnp.log), -1.0).findings
+    assert finding.phase == "forward"

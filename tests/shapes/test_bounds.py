@@ -437,3 +437,18 @@ def test_a_failure_in_a_derivative_rule_is_an_ad_rule_error(square, rule):
 def test_bad_arguments(args, error, message):
     with pytest.raises(error, match=message):
         jg.bounded(*args)
+
+
+@pytest.mark.parametrize(
+    ("fn", "shape"),
+    [
+        (lambda x: jnp.fft.fft(x, axis=1), "c64[<=8,8]"),
+        (lambda x: jnp.fft.fft(x[:, :3], axis=0), "c64[?,3]"),
+        (lambda x: jnp.linalg.cholesky(x.reshape(8, 2, 4)[..., :2]), "f32[<=8,2,2]"),
+        (lambda x: x[:3], "f32[3,8]"),
+        (lambda x: x[::-1][:3], "f32[<=3,8]"),
+    ],
+)
+def test_a_bound_follows_the_table_of_primitives(fn, shape):
+    table = jg.infer_shapes(lambda x: fn(jg.bounded(x, 5)), X)
+    assert str(table.metadata("result")) == shape

@@ -12,7 +12,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxguard._core import markers
-from jaxguard._core.walker import walk
+from jaxguard._ir.control import walk
 from jaxguard.tosa.lowering.interpreter import PRIMITIVES
 from tests.tosa.comparing import assert_matches_jax, integers, normal
 

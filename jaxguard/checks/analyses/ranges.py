@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from jaxguard._core.walker import Scan
+from jaxguard._ir.control import Scan
 from jaxguard.checks.analyses import intervals, ops, transfer
 from jaxguard.checks.analyses.graph import Scope, Value
 from jaxguard.checks.analyses.intervals import Range

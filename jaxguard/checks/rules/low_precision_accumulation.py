@@ -33,7 +33,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxguard._core.walker import walk
+from jaxguard._ir.control import walk
 from jaxguard.checks.analyses import ops
 from jaxguard.checks.analyses.graph import Value, reach
 from jaxguard.checks.analyses.ranges import turns

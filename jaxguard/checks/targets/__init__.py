@@ -1,6 +1,6 @@
 """Will it run there? Every obstacle between a traced function and a target."""
 
-from jaxguard._core.obstacles import Obstacle, ObstacleKind
+from jaxguard._ir.obstacles import Obstacle, ObstacleKind
 from jaxguard.checks.targets.findings import KINDS, target_findings
 from jaxguard.checks.targets.target import TARGETS, Target, resolve_target
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import jax
 
+from jaxguard._core.body import Body
 from jaxguard._core.findings import Finding
 from jaxguard._core.kinds import SemanticKind
 from jaxguard._core.meta import TensorMeta
-from jaxguard._core.obstacles import ObstacleKind, Obstacles, without_dead_code
 from jaxguard._core.tracing import Trace
-from jaxguard._core.walker import Body
+from jaxguard._ir.obstacles import ObstacleKind, Obstacles, without_dead_code
 from jaxguard.checks.targets import limits, probes
 from jaxguard.checks.targets.sites import sites
 from jaxguard.checks.targets.target import Target, resolve_target

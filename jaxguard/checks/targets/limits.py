@@ -8,8 +8,9 @@ from typing import Any
 import jax
 from jax.extend.core import Literal
 
-from jaxguard._core.obstacles import Obstacle, ObstacleKind as Kind, Obstacles, first_use
-from jaxguard._core.walker import Body, Call, Enclosing, control_of
+from jaxguard._core.body import Body
+from jaxguard._ir.control import Call, Enclosing, control_of
+from jaxguard._ir.obstacles import Obstacle, ObstacleKind as Kind, Obstacles, first_use
 from jaxguard.checks.targets.target import Target, dtype_name
 
 

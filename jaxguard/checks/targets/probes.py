@@ -14,8 +14,8 @@ from jax.tree_util import PyTreeDef
 
 from jaxguard._core.findings import Severity
 from jaxguard._core.markers import GUARD_SCOPE
-from jaxguard._core.obstacles import Obstacle, ObstacleKind as Kind, Obstacles
-from jaxguard._core.walker import Enclosing, control_of
+from jaxguard._ir.control import Enclosing, control_of
+from jaxguard._ir.obstacles import Obstacle, ObstacleKind as Kind, Obstacles
 from jaxguard.checks.targets.target import Target
 
 # A host callback is lowered only for a backend that is present, but works on any.

@@ -5,8 +5,9 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
+from jaxguard._core.body import Body
 from jaxguard._core.markers import marker_p
-from jaxguard._core.walker import Body, Enclosing
+from jaxguard._ir.control import Enclosing
 
 
 def sites(jaxpr: Any, platform: str | None, enclosing: Enclosing = ()) -> Iterator[Enclosing]:

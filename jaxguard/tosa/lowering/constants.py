@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
 
+from jaxguard._ir.evaluator import bind
 from jaxguard.tosa.lowering.builder import TYPE_NAMES, Tensor
 from jaxguard.tosa.lowering.layout import BROADCASTING_RULES
 
@@ -59,8 +60,7 @@ def fold(eqn: JaxprEqn, operands: Sequence[Tensor]) -> list[Tensor]:
         for x, shape in zip(operands, shapes, strict=True)
     ]
     with jax.ensure_compile_time_eval(), jax.debug_nans(False), jax.debug_infs(False):
-        results = eqn.primitive.bind(*values, **eqn.params)
-    results = results if eqn.primitive.multiple_results else [results]
+        results = bind(eqn, values)
     return [constant(result, var.aval) for result, var in zip(results, eqn.outvars, strict=True)]
 
 

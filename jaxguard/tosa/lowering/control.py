@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jax import Array, lax
 
-from jaxguard._core.walker import Body, Cond, Scan, While
+from jaxguard._core.body import Body
+from jaxguard._ir.control import Cond, Scan, While
 from jaxguard.tosa.lowering.builder import Tensor
 from jaxguard.tosa.lowering.constants import stand_in
 from jaxguard.tosa.lowering.indexing import put_rows, take_rows
@@ -24,28 +25,12 @@ _Step = Callable[[list[Tensor], list[Tensor]], list[Tensor]]
 """Takes a loop's unchanging operands and its carry."""
 
 
-def lower(
-    lowering: "Lowering", flow: Cond | Scan | While, operands: Sequence[Tensor]
-) -> list[Tensor]:
-    if isinstance(flow, Cond):
-        return _lower_cond(lowering, flow, operands)
-    if isinstance(flow, Scan):
-        return _lower_scan(lowering, flow, operands)
-    return _lower_while(lowering, flow, operands)
-
-
-def bodies(flow: Cond | Scan | While) -> tuple[Body, ...]:
-    if isinstance(flow, Cond):
-        return flow.branches
-    return (flow.body,) if isinstance(flow, Scan) else (flow.cond, flow.body)
-
-
-def _lower_cond(lowering: "Lowering", cond: Cond, operands: Sequence[Tensor]) -> list[Tensor]:
+def lower_cond(lowering: "Lowering", cond: Cond, operands: Sequence[Tensor]) -> list[Tensor]:
     """Halving the branches nests no deeper than it must."""
     (index, *given), branches = operands, cond.branches
     if index.is_constant or len(branches) == 1:
         chosen = int(np.clip(index.value, 0, len(branches) - 1)) if index.is_constant else 0
-        return lowering.call(branches[chosen], given)
+        return lowering.run(branches[chosen], given)
     half = len(branches) // 2
     results = [stand_in(var.aval) for var in branches[0].jaxpr.outvars]
     shared = [index] * (len(branches) > 2) + given
@@ -56,7 +41,7 @@ def _lower_cond(lowering: "Lowering", cond: Cond, operands: Sequence[Tensor]) ->
             if len(own) == 1:
                 return _call_in_full(lowering, own[0], inner[len(shared) - len(given) :])
             shifted = lowering.apply(lambda i: i - first, inner[:1])
-            return _lower_cond(lowering, Cond(own), shifted + inner[1:])
+            return lower_cond(lowering, Cond(own), shifted + inner[1:])
 
         name = lowering.builder.fresh_name(kind)
         lowering.builder.region(name, _variables(shared), body)
@@ -71,7 +56,7 @@ def _lower_cond(lowering: "Lowering", cond: Cond, operands: Sequence[Tensor]) ->
     )
 
 
-def _lower_while(lowering: "Lowering", loop: While, operands: Sequence[Tensor]) -> list[Tensor]:
+def lower_while(lowering: "Lowering", loop: While, operands: Sequence[Tensor]) -> list[Tensor]:
     """Under vmap there is a condition for each row, and a row that is done keeps its values."""
     split, fixed = loop.num_cond_consts, loop.num_cond_consts + loop.num_body_consts
     is_batched = bool(stand_in(loop.cond.jaxpr.outvars[0].aval).shape)
@@ -98,7 +83,7 @@ def _where_rows(rows: Array, new: Array, old: Array) -> Array:
     return lax.select(lax.broadcast_in_dim(rows, new.shape, range(rows.ndim)), new, old)
 
 
-def _lower_scan(lowering: "Lowering", scan: Scan, operands: Sequence[Tensor]) -> list[Tensor]:
+def lower_scan(lowering: "Lowering", scan: Scan, operands: Sequence[Tensor]) -> list[Tensor]:
     """A while loop that also carries a counter, and a table for each stacked output."""
     consts, carried, length = scan.num_consts, scan.num_carry, scan.length
     if not isinstance(length, int):
@@ -165,7 +150,7 @@ def _loop(
 
 
 def _call_in_full(lowering: "Lowering", body: Body, operands: Sequence[Tensor]) -> list[Tensor]:
-    return lowering.in_full(lowering.call(body, operands), body.jaxpr.outvars)
+    return lowering.in_full(lowering.run(body, operands), body.jaxpr.outvars)
 
 
 def _variables(operands: Sequence[Tensor]) -> list[Tensor]:

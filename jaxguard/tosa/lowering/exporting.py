@@ -7,11 +7,11 @@ from typing import Any
 
 import jax
 
+from jaxguard._core.body import Body
 from jaxguard._core.errors import raise_findings
 from jaxguard._core.findings import Finding
-from jaxguard._core.obstacles import first_use, without_dead_code
 from jaxguard._core.tracing import trace
-from jaxguard._core.walker import Body
+from jaxguard._ir.obstacles import first_use, without_dead_code
 from jaxguard.tosa.graph import Graph
 from jaxguard.tosa.lowering.builder import Tensor
 from jaxguard.tosa.lowering.constants import stand_in
@@ -72,7 +72,7 @@ def lower(
     def main(formals: list[Tensor]) -> list[Tensor]:
         remaining = iter(formals)
         operands = [x if bad else next(remaining) for x, bad in zip(inputs, misfits, strict=True)]
-        return list(_outputs(lowering, lowering.call(body, operands), body, result_paths))
+        return list(_outputs(lowering, lowering.run(body, operands), body, result_paths))
 
     fitting = [index for index, obstacle in enumerate(misfits) if not obstacle]
     names = _tensor_names([*(input_paths[index] for index in fitting), *result_paths])

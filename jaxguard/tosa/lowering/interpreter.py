@@ -6,13 +6,16 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn
 
-from jaxguard._core.markers import marker_p
+from jaxguard._core.body import Body
 from jaxguard._core.meta import TensorMeta
-from jaxguard._core.obstacles import Obstacle, ObstacleKind, Obstacles, without_dead_code
 from jaxguard._core.source import equation_source
-from jaxguard._core.walker import Body, Call, Control, control_of
+from jaxguard._core.versions import primitive_name
+from jaxguard._ir.control import Cond, Control, Enclosing, Scan, ShardMap, While
+from jaxguard._ir.evaluator import Evaluator
+from jaxguard._ir.obstacles import Obstacle, ObstacleKind, Obstacles, without_dead_code
+from jaxguard._ir.primitives import IDENTITIES
 from jaxguard.tosa.graph import location_text
 from jaxguard.tosa.lowering import arithmetic, control, indexing, layout, linear, reductions
 from jaxguard.tosa.lowering.builder import TYPE_NAMES, Builder, Tensor
@@ -30,43 +33,50 @@ from jaxguard.tosa.target import Level
 
 _REWRITES = arithmetic.REWRITES | indexing.REWRITES | linear.REWRITES | reductions.REWRITES
 _NATIVES = (elementwise_p.name, operator_p.name)
-_IDENTITIES = frozenset(
-    f"copy device_put layout_constraint name optimization_barrier reshard sharding_constraint"
-    f" stop_gradient {marker_p.name}".split()
-)
-PRIMITIVES = frozenset(
-    {*_REWRITES, *OPERATOR_OF, *layout.RULES, *layout.BROADCASTING_RULES, *_IDENTITIES}
-)
-"""All that have a rule, beside calls and control flow."""
+PRIMITIVES = frozenset({*_REWRITES, *OPERATOR_OF, *layout.RULES, *layout.BROADCASTING_RULES})
+"""All that have a rule, beside identities, calls and control flow."""
 
 
-class Lowering:
+class Lowering(Evaluator[Tensor]):
     """What cannot be lowered goes to `obstacles`, and the rest is lowered around it."""
 
     def __init__(self, level: Level) -> None:
         self.builder = Builder(level)
         self.obstacles = Obstacles()
-        self._chain: tuple[JaxprEqn, ...] = ()
+        # The equation that is being lowered, after those around it. A rule's own do not count.
+        self._blamed: Enclosing = ()
         self._is_rewriting = False
+        self._constants: dict[tuple[int, Any], tuple[Any, Tensor]] = {}
 
-    def call(self, body: Body, operands: Sequence[Tensor]) -> list[Tensor]:
-        jaxpr = body.jaxpr
-        known = dict(zip(jaxpr.invars, operands, strict=True))
-        for var, value in zip(jaxpr.constvars, body.consts, strict=True):
-            known[var] = constant(value, var.aval)
+    def constant(self, data: Any, aval: Any, reader: JaxprEqn | None) -> Tensor:
+        """One tensor for each array, so that the file holds shared weights once."""
+        key = id(data), aval
+        if key not in self._constants:
+            self._constants[key] = data, constant(data, aval)  # Holding `data` keeps its id taken.
+        return self._constants[key][1]
 
-        def read(atom: Any) -> Tensor:
-            return constant(atom.val, atom.aval) if isinstance(atom, Literal) else known[atom]
+    def equation(self, eqn: JaxprEqn, operands: list[Tensor]) -> Sequence[Tensor]:
+        if self._is_rewriting:
+            return super().equation(eqn, operands)
+        outer = self._blamed, self.builder.location
+        self.builder.location = location_text(equation_source(eqn, *self._blamed))
+        self._blamed = (*self._blamed, eqn)
+        try:
+            return super().equation(eqn, operands)
+        finally:
+            self._blamed, self.builder.location = outer
 
-        chain, location = self._chain, self.builder.location
-        for eqn in jaxpr.eqns:
-            if not self._is_rewriting:  # A rule's own equations belong to the one it replaces.
-                self._chain = (*chain, eqn)
-                self.builder.location = location_text(equation_source(eqn, *chain))
-            results = self._equation(eqn, [read(atom) for atom in eqn.invars])
-            known.update(zip(eqn.outvars, results, strict=True))
-        self._chain, self.builder.location = chain, location
-        return [read(atom) for atom in jaxpr.outvars]
+    def cond(self, cond: Cond, operands: list[Tensor]) -> Sequence[Tensor]:
+        return self._control(control.lower_cond, cond, operands)
+
+    def scan(self, scan: Scan, operands: list[Tensor]) -> Sequence[Tensor]:
+        return self._control(control.lower_scan, scan, operands)
+
+    def while_loop(self, loop: While, operands: list[Tensor]) -> Sequence[Tensor]:
+        return self._control(control.lower_while, loop, operands)
+
+    def shard_map(self, call: ShardMap, operands: list[Tensor]) -> Sequence[Tensor]:
+        return self.primitive(self.enclosing[-1], operands)  # TOSA knows one device.
 
     def apply(
         self, fn: Callable[..., Any], operands: Sequence[Tensor], shapes: Any = None
@@ -83,16 +93,14 @@ class Lowering:
     def _inline(self, body: Body, operands: Sequence[Tensor]) -> list[Tensor]:
         was_rewriting, self._is_rewriting = self._is_rewriting, True
         try:
-            return self.call(body, operands)
+            return self.run(body, operands)
         finally:
             self._is_rewriting = was_rewriting
 
-    def _equation(self, eqn: JaxprEqn, operands: list[Tensor]) -> list[Tensor]:
-        name, results = eqn.primitive.name, [stand_in(var.aval) for var in eqn.outvars]
-        if name in _IDENTITIES:
+    def primitive(self, eqn: JaxprEqn, operands: list[Tensor]) -> Sequence[Tensor]:
+        name, results = primitive_name(eqn), [stand_in(var.aval) for var in eqn.outvars]
+        if name in IDENTITIES:
             return operands[: len(results)]
-        if name != "shard_map" and (flow := control_of(eqn)):
-            return self._control(flow, operands, results)
         if results and all(map(is_empty, results)):
             return [Tensor.constant(np.zeros(x.shape, x.dtype)) for x in results]
         foldable = name not in _NATIVES and can_fold(eqn, operands)
@@ -103,37 +111,36 @@ class Lowering:
             obstacle = _no_such(f"operator for {name}")
         elif not (obstacle := _first_misfit([*_needed(name, operands), *results])):
             try:
-                return self._primitive(eqn, operands)
+                return self._by_rule(eqn, operands)
             except NotLowerableError as error:
                 obstacle = _no_such(str(error))
         elif any(map(_is_reported, operands)):
             return results
         if foldable:
             return fold(eqn, operands)
-        self.obstacles.add(obstacle, *self._chain)
+        self.obstacles.add(obstacle, *self._blamed)
         return results
 
     def _control(
-        self, flow: Control, operands: list[Tensor], results: list[Tensor]
+        self, lower: Callable[..., list[Tensor]], flow: Control, operands: list[Tensor]
     ) -> list[Tensor]:
-        if isinstance(flow, Call):
-            return self.call(flow.body, operands)
+        results = [stand_in(var.aval) for var in self.enclosing[-1].outvars]
         obstacle = _first_misfit([*(x for x in operands if not x.is_constant), *results])
         if obstacle is None:
             try:
-                return control.lower(self, flow, operands)
+                return lower(self, flow, operands)
             except NotLowerableError as error:
-                self.obstacles.add(_no_such(str(error)), *self._chain)
+                self.obstacles.add(_no_such(str(error)), *self._blamed)
         # The graph will not be written, but the bodies may hold further obstacles.
         count = len(self.obstacles.findings)
-        for body in control.bodies(flow):
-            self.call(body, [stand_in(var.aval) for var in body.jaxpr.invars])
+        for body in flow.bodies:
+            self.run(body, [stand_in(var.aval) for var in body.jaxpr.invars])
         explained = len(self.obstacles.findings) > count or any(map(_is_reported, operands))
         if obstacle and not explained:
-            self.obstacles.add(obstacle, *self._chain)
+            self.obstacles.add(obstacle, *self._blamed)
         return results
 
-    def _primitive(self, eqn: JaxprEqn, operands: list[Tensor]) -> list[Tensor]:
+    def _by_rule(self, eqn: JaxprEqn, operands: list[Tensor]) -> list[Tensor]:
         name, params, builder = eqn.primitive.name, eqn.params, self.builder
         if name in OPERATOR_OF or eqn.primitive is elementwise_p:
             operator = OPERATOR_OF.get(name) or params["name"]

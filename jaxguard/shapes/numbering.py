@@ -9,16 +9,17 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from jaxguard._core import markers
+from jaxguard._core.body import Body
 from jaxguard._core.findings import Finding, Source
 from jaxguard._core.meta import Extent, Size, TensorMeta, UpperBound
 from jaxguard._core.source import equation_source
 from jaxguard._core.spec import UNKNOWN_PREFIX, size_names, symbolic
-from jaxguard._core.walker import Body, Enclosing, walk
+from jaxguard._ir.control import Enclosing, walk
 from jaxguard.shapes.padding_flow import PaddingFlow, has_padding
 
 
 @dataclasses.dataclass(frozen=True)
-class Value:
+class Local:
     """An input, or a result of `eqn`."""
 
     atom: Any
@@ -30,7 +31,7 @@ class Value:
         return equation_source(self.eqn, *self.enclosing) if self.eqn else None
 
 
-class Graph:
+class Numbering:
     """`values` has the inputs, then the results of each equation, nested ones included.
 
     Args:
@@ -47,25 +48,25 @@ class Graph:
         rename: Callable[[Size], Size] = lambda size: symbolic(str(size)),
     ) -> None:
         self._body, self._rename = body, functools.cache(rename)
-        self.values = [Value(var) for var in body.jaxpr.invars]
-        self.values += [Value(v, e, outer) for e, outer in walk(body.jaxpr) for v in e.outvars]
-        is_padded = next(self._markers(), None) or has_padding(body, arguments)
+        self.values = [Local(var) for var in body.jaxpr.invars]
+        self.values += [Local(v, e, outer) for e, outer in walk(body.jaxpr) for v in e.outvars]
+        is_padded = has_padding(body, arguments)
         self._flow = PaddingFlow.over(body, arguments, paths) if is_padded else PaddingFlow()
 
     def findings(self) -> list[Finding]:
         return self._flow.findings()
 
-    def results(self) -> list[Value]:
+    def results(self) -> list[Local]:
         by_atom = {id(value.atom): value for value in self.values}
-        return [by_atom.get(id(atom), Value(atom)) for atom in self._body.jaxpr.outvars]
+        return [by_atom.get(id(atom), Local(atom)) for atom in self._body.jaxpr.outvars]
 
-    def named(self) -> Iterator[tuple[str, Value]]:
+    def named(self) -> Iterator[tuple[str, Local]]:
         """The values that `observe` named."""
         for tag, value in self._markers():
             if isinstance(tag, markers.Named):
                 yield tag.name, value
 
-    def metadata(self, value: Value) -> TensorMeta | None:
+    def metadata(self, value: Local) -> TensorMeta | None:
         """`None` for a value that is no array, such as a token."""
         aval = value.atom.aval
         if not isinstance(aval, jax.core.ShapedArray):
@@ -74,7 +75,7 @@ class Graph:
         extents = fact.extents(aval.shape) if fact else aval.shape
         return dataclasses.replace(TensorMeta.of(aval), shape=tuple(map(self._extent, extents)))
 
-    def _markers(self) -> Iterator[tuple[markers.Tag, Value]]:
+    def _markers(self) -> Iterator[tuple[markers.Tag, Local]]:
         for value in self.values:
             eqn = value.eqn
             if eqn and eqn.primitive is markers.marker_p and eqn.params["phase"] == "value":

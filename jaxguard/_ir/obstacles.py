@@ -7,9 +7,10 @@ from enum import StrEnum, auto
 from jax.extend.core import JaxprEqn
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from jaxguard._core.body import Body
 from jaxguard._core.findings import Finding
 from jaxguard._core.source import equation_source, is_jax_function
-from jaxguard._core.walker import Body, Call, Enclosing, control_of
+from jaxguard._ir.control import Call, Enclosing, control_of
 
 
 class ObstacleKind(StrEnum):
