@@ -119,4 +119,5 @@ def _replacement(name: str, real: Callable[..., Any]) -> Callable[..., Any]:
         transforms = importlib.import_module("jaxguard.cli._transforms")
         return getattr(transforms, name)(real, *args, **options)
 
+    replacement.__module__ = "jax"  # Where pickle looks it up.
     return replacement

@@ -5,11 +5,13 @@ import copy
 import functools
 import gc
 import inspect
+import pickle
 import subprocess
 import sys
 import warnings
 import weakref
 
+import cloudpickle
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -229,6 +231,13 @@ def test_an_intercepted_pmap_runs_and_compiles_as_often(tmp_path):
     with (interception := Interception(tmp_path)).active():
         assert outcome(run, None) == expected
     assert interception.traces == 2
+
+
+def test_an_intercepted_jit_can_be_pickled(tmp_path):
+    with Interception(tmp_path).active():
+        assert pickle.loads(pickle.dumps(jax.jit)) is jax.jit
+        sent = cloudpickle.dumps(jax.jit(lambda x, n: x * n, static_argnums=1))
+    assert cloudpickle.loads(sent)(2.0, 3) == 6
 
 
 def test_loading_the_checks_leaves_jaxs_caches_valid():
