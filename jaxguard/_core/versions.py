@@ -8,8 +8,9 @@ import re
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import FrameType, SimpleNamespace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from types import CodeType, FrameType, SimpleNamespace
 from typing import Any, TypeAlias, TypeVar, cast
 
 import jax
@@ -20,10 +21,12 @@ from jax.extend.core import ClosedJaxpr, DebugInfo, Jaxpr, JaxprEqn, Var, find_t
 from jax.interpreters import partial_eval
 from jaxlib import _jax
 
+from jaxguard._core.files import is_jax_file, is_user_file
 from jaxguard._core.meta import Size
 from jaxguard._core.paths import named_arguments
-from jaxguard._core.source import equation_frames, is_jax_file, is_user_file
 
+Frame: TypeAlias = tuple[CodeType, int]
+"""A function's code, and the bytecode offset that it had reached."""
 Named: TypeAlias = list[tuple[str, Any]]
 Result = TypeVar("Result")
 
@@ -132,17 +135,18 @@ def transformations(eqn: JaxprEqn, holder: JaxprEqn | None = None) -> list[str]:
     for place, entry in enumerate(stack):
         if type(entry).__name__ == "Transform":
             found.append(entry.name)
-        elif entry.name == RECOMPUTED:
-            is_remat = any(each and primitive_name(each) == "remat2" for each in (eqn, holder))
-            following = stack[place + 1 : place + 2]  # 0.10 inlines it under `jax_remat3`.
-            if is_remat or [each.name for each in following] == [FORWARD_PASS]:
-                found.append(RECOMPUTED)
+        elif entry.name == RECOMPUTED and _can_recompute(eqn, holder, stack[place + 1 :]):
+            found.append(RECOMPUTED)
     return found
 
 
-def stack_names(eqn: JaxprEqn) -> list[str]:
-    """The named scopes and the transformations around `eqn`, inside its own jaxpr."""
-    return [entry.name for entry in eqn.source_info.name_stack.stack]
+def _can_recompute(eqn: JaxprEqn, holder: JaxprEqn | None, following: Sequence[Any]) -> bool:
+    if holder is not None and holder.primitive.name == "remat2":
+        return True
+    # Under `jax_remat3` the scope is around a call, or on 0.10 around the equations of its body.
+    if not following:
+        return eqn.primitive.name == _WRAPPER
+    return [entry.name for entry in following[:2]] == [FORWARD_PASS, FORWARD_PASS]
 
 
 def scope_names(eqn: JaxprEqn) -> list[str]:
@@ -157,8 +161,56 @@ def source_context(eqn: JaxprEqn) -> contextlib.AbstractContextManager[Any]:
     return source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
 
 
+def equation_frames(eqn: JaxprEqn) -> Iterable[Frame]:
+    """The frames that made `eqn`, innermost first. They end at the function that was traced."""
+    recorded = eqn.source_info.traceback
+    return zip(*recorded.raw_frames(), strict=True) if recorded else ()
+
+
+def share_a_traceback(first: JaxprEqn, second: JaxprEqn) -> bool:
+    return first.source_info.traceback is second.source_info.traceback
+
+
+def is_jax_function(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` calls one of JAX's own jitted functions, such as `jnp.where`."""
+    # Other libraries also jit wrappers around the user's function, so only JAX's own count.
+    if eqn.primitive.name != "jit":
+        return False
+    return _is_jax_definition(eqn.params["jaxpr"].jaxpr.debug_info.func_src_info or "")
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_jax_definition(name_at_file: str) -> bool:
+    name, _, place = name_at_file.rpartition(" at ")
+    if name in _AROUND_THE_USERS or Path(place).name.startswith("pmap.py"):
+        return False
+    return is_jax_file(place)
+
+
+# These functions of JAX, and `pmap`, run one of the user's.
+_AROUND_THE_USERS = frozenset({"_odeint_wrapper", "_piecewise", "fori_loop", "map", "scan"})
+
+# What some of JAX's public functions are called in a jaxpr.
+LINSPACE, RANDINT, SHUFFLE = "_linspace", "_randint", "_shuffle"
+INDEXING_FUNCTIONS = frozenset({"_take", "take_along_axis", "put_along_axis"})
+PLAIN_ARITHMETIC = frozenset({"cumsum", "diff", "_einsum"})
+"""They wrap as the same arithmetic would if it were written out."""
+SINGULAR_FUNCTIONS = frozenset({"norm", "vector_norm", "_std", "log2", "log10", "true_divide"})
+"""Their derivative is not finite everywhere, and they do nothing about it."""
+
+_INDEXING_FILES = ("ops/scatter.py", "numpy/lax_numpy.py", "numpy/setops.py", "numpy/sorting.py")
+_INDEXING_FRAMES = frozenset({"_scatter_update", "_scatter_impl"})
+
+
+def indexes_on_its_own(code: CodeType) -> bool:
+    """Whether this function of JAX's, such as `segment_sum`, does more than pass an index on."""
+    is_in_file = Path(code.co_filename).as_posix().endswith(_INDEXING_FILES)
+    return is_in_file and code.co_name not in _INDEXING_FRAMES
+
+
 # The same equation can be meant or accidental. These functions of JAX, in its traceback, tell.
 CAST_FRAMES = frozenset({"astype", "asarray", "array", "convert_element_type"})
+POWER_FRAMES = frozenset({"power"})
 NEW_AXIS_FRAMES = frozenset({"rewriting_take", "expand_dims", "broadcast_to", "outer", "meshgrid"})
 ZERO_GRADIENT_FRAMES = frozenset({"instantiate_zeros", "zeros_like_aval"})
 CUSTOM_RULE_FRAMES = frozenset(
@@ -168,15 +220,15 @@ BACKWARD_RULE_FRAMES = frozenset({"_flatten_bwd"})
 CLIPPING_FRAMES = frozenset({"dynamic_slice", "dynamic_update_slice"})
 BATCHING_FRAMES = frozenset({"vmap_f", "matchaxis", "_pjit_batcher", "bdim_at_front"})
 JACOBIAN_FRAMES = frozenset({"jacfun"})
+INDEX_DRAW_FRAMES = frozenset({"permutation", "choice"})
 
-# Equinox computes this layer's table while it traces.
-TABULATING_CALLERS = ("RotaryPositionalEmbedding.",)
-# Flax casts to the promoted type, so what looks explicit to JAX is a promotion to its user.
-PROMOTING_CALLERS = (
-    "promote_dtype",
-    "promote_dtype.<locals>.<listcomp>",
-    "promote_dtype.<locals>.<genexpr>",
-)
+# Functions of other packages, each by its package and the start of its qualified name.
+TABULATING_CALLERS = [("equinox", "RotaryPositionalEmbedding.")]
+"""Equinox computes this layer's table while it traces."""
+PROMOTING_CALLERS = [("flax", "promote_dtype")]
+"""Flax casts to the promoted type, so what looks explicit to JAX is a promotion to its user."""
+ASSERTING_CALLERS = [("equinox", "_error.")]
+"""`eqx.error_if` calls back only to raise."""
 
 
 def is_jitted_by_filter_jit(fn: Any) -> bool:

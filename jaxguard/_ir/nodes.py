@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn
 from jaxguard._core import versions
 from jaxguard._core.findings import Source
 from jaxguard._core.meta import TensorMeta
-from jaxguard._core.source import equation_source, is_jax_function
+from jaxguard._core.source import equation_source
 from jaxguard._ir import primitives
 from jaxguard._ir.axes import Application
 from jaxguard._ir.control import Control, Enclosing, Scan, ShardMap, While
@@ -93,7 +93,7 @@ class Scope:
         """The outermost call of one of JAX's own functions that this scope lies in."""
         if self.parent is None or self.eqn is None:
             return None
-        return self.parent.library or (self if is_jax_function(self.eqn) else None)
+        return self.parent.library or (self if versions.is_jax_function(self.eqn) else None)
 
     @functools.cached_property
     def phase(self) -> Phase:

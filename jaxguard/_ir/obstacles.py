@@ -9,7 +9,8 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxguard._core.body import Body
 from jaxguard._core.findings import Finding
-from jaxguard._core.source import equation_source, is_jax_function
+from jaxguard._core.source import equation_source
+from jaxguard._core.versions import is_jax_function
 from jaxguard._ir.control import Call, Enclosing, control_of
 
 

@@ -60,6 +60,7 @@ ALIASES = _names(
     f"{marker_p.name} copy name optimization_barrier stage xla_metadata_value create_linear"
     " pvary preduced reduced_vary_cast reduced_vary_cast_p vary_unreduced_cast"
     " vary_unreduced_cast_p"
+    " announce_jaxpr nonbatchable nondifferentiable_backward nontraceable"  # Equinox's.
 )
 """Identities that mean nothing to an analysis, so that the graph sees through them."""
 PLACEMENTS = _names(
@@ -89,6 +90,7 @@ _ROWS: Mapping[Kind, list[tuple[axes.AxisRule, str | frozenset[str]]]] = {
         (axes.elementwise, UNARY | BINARY),
         (axes.elementwise, f"{CAST} select_n clamp fma fmuladd polynomial Ldexp Frexp"),
         (axes.elementwise, "regularized_incomplete_beta"),
+        (axes.elementwise, "select_if_vmap"),  # Equinox's.
         (axes.leading, "bitcast_convert_type to_edtype from_edtype"),
     ],
     Kind.LAYOUT: [
@@ -116,6 +118,7 @@ _ROWS: Mapping[Kind, list[tuple[axes.AxisRule, str | frozenset[str]]]] = {
         (axes.mixing("axis"), "top_k"),
         (axes.mixing("reduction_dimension"), "approx_top_k"),
         (axes.unknown, "Nonzero SearchSorted"),
+        (axes.unknown, "unvmap_all unvmap_any unvmap_max"),  # Equinox's.
     ],
     Kind.CONTRACTION: [
         (axes.dot, "dot_general"),
@@ -133,6 +136,7 @@ _ROWS: Mapping[Kind, list[tuple[axes.AxisRule, str | frozenset[str]]]] = {
         (axes.dynamic_update_slice, "dynamic_update_slice"),
         (axes.gather, "gather"),
         (axes.scatter, SCATTERS),
+        (axes.unknown, "maybe_set"),  # Equinox's.
     ],
     Kind.COLLECTIVE: [
         (axes.reduction, SHARD_SUMS | _names("pmax pmin pxor unreduced_pmax unreduced_pmin")),

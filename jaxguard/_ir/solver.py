@@ -126,7 +126,7 @@ class Forward(abc.ABC, Generic[Fact]):
             operation = pending.pop()
             if operation not in needed:
                 needed[operation] = operands = self.needs(operation)
-                has_loop = has_loop or operation.name == "carry"
+                has_loop = has_loop or (operation.name == "carry" and bool(operands))
                 for operand in operands:
                     if operand not in facts:
                         pending.append(operand.operation)
@@ -152,7 +152,7 @@ class Forward(abc.ABC, Generic[Fact]):
                 for carry in next_turn.pop(min(next_turn)):
                     agenda.add(carry)
             operation = agenda.pop()
-            if operation.name != "carry":
+            if operation.name != "carry" or not needed[operation]:
                 results = self.transfer(operation, [facts[value] for value in needed[operation]])
             else:
                 initial = facts[needed[operation][0]]

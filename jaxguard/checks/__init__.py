@@ -1,6 +1,6 @@
 """Find the silent mistakes of a training step from its jaxpr."""
 
-from jaxguard.checks.analyses.graph import Value
+from jaxguard._ir.nodes import Value
 from jaxguard.checks.checking import check
 from jaxguard.checks.jitting import jit
 from jaxguard.checks.program import Program

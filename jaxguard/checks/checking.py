@@ -11,11 +11,12 @@ from jaxguard import shapes
 from jaxguard._core.errors import ADRuleError, ShapeGuardError
 from jaxguard._core.findings import Finding
 from jaxguard._core.report import Report
-from jaxguard._core.source import function_source
+from jaxguard._core.source import caller_source, function_source
 from jaxguard._core.tracing import trace
 from jaxguard._core.versions import is_filter_jit
 from jaxguard.checks import rules as rules, silencing
 from jaxguard.checks.analyses import rounding
+from jaxguard.checks.analyses.roles import Roles
 from jaxguard.checks.program import Program
 from jaxguard.checks.registry import run_rules
 from jaxguard.checks.targets import Target, resolve_target, target_findings
@@ -48,19 +49,28 @@ class Settings:
     """What to check for, beyond the rules, and what to leave out.
 
     Attributes:
+        roles: The arguments that are declared as state or as data.
         faults: What could not be used of the settings as they were written.
     """
 
     target: Target | None = None
     ignored: frozenset[str] = frozenset()
     faults: tuple[Finding, ...] = ()
+    roles: Roles = dataclasses.field(default_factory=Roles)
 
     @classmethod
-    def of(cls, target: str | Target | None, ignore: str | Iterable[str]) -> Self:
+    def of(
+        cls,
+        target: str | Target | None,
+        ignore: str | Iterable[str],
+        state: str | Iterable[str] = (),
+        data: str | Iterable[str] = (),
+    ) -> Self:
         """From a function's arguments. It raises if they cannot be used."""
         ignored = silencing.named_kinds(ignore, "ignore")
         silencing.raise_invalid_setting(ignored.faults)
-        return cls(None if target is None else resolve_target(target), ignored.kinds)
+        resolved = None if target is None else resolve_target(target)
+        return cls(resolved, ignored.kinds, roles=Roles.of(state, data))
 
     def ignoring(self, more: silencing.Ignored) -> Self:
         faults = (*self.faults, *more.faults)
@@ -76,10 +86,15 @@ class Settings:
 
     def report(self, program: Program, shape_findings: Iterable[Finding]) -> Report:
         """Everything that is wrong with `program`, the gravest first."""
+        faults = list(self.faults)
+        try:
+            program.declared = self.roles.locate(program.trace.arguments)
+        except ValueError as error:
+            faults.append(silencing.invalid_setting(str(error), program.source))
         findings = [*shape_findings, *run_rules(program, self.ignored)]
         if self.target:
             findings += target_findings(program.trace.body, self.target, program.trace)
-        kept, faults = [], list(self.faults)
+        kept = []
         for finding in findings:
             if finding.kind in self.ignored:
                 continue
@@ -95,6 +110,8 @@ def check(
     *args: Any,
     target: str | Target | None = None,
     ignore: str | Iterable[str] = (),
+    state: str | Iterable[str] = (),
+    data: str | Iterable[str] = (),
     kwargs: Mapping[str, Any] | None = None,
     static_argnums: int | Sequence[int] = (),
 ) -> Report:
@@ -105,6 +122,9 @@ def check(
         args: Arrays, `ShapeDtypeStruct`s or specs, in any pytrees.
         target: Where the function has to run. Each obstacle there is an error.
         ignore: Kinds to leave out.
+        state: The arguments that each call gets from the one before, by name or by path. Needed
+            only where the structure does not tell, as for an RNN's carry.
+        data: The arguments that it does not, however much a result looks like their update.
         kwargs: Keyword arguments for `fn`.
         static_argnums: Arguments that are not traced, besides those that a jitted `fn` names.
 
@@ -113,13 +133,14 @@ def check(
     >>> print(report.findings[0].message)
     subtracting f32[8] from f32[8,1] gives f32[8,8]
     """
-    settings = Settings.of(target, ignore)
+    settings = Settings.of(target, ignore, state, data)
     try:
         with observing(shapes.checking()) as (contracts, signals):
             traced = trace(fn, args, kwargs, static_argnums, with_mutations=True)
     except (ShapeGuardError, ADRuleError) as error:  # A broken contract that stopped the trace.
         return Report(error.findings)
-    program = Program(traced, function_source(fn), signals, donates_all=is_filter_jit(fn))
+    source = function_source(fn) or caller_source()
+    program = Program(traced, source, signals, donates_all=is_filter_jit(fn))
     report = settings.with_project().report(program, contracts.findings(traced))
     silencing.raise_invalid_setting(report.findings)
     return report

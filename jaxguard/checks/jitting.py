@@ -59,6 +59,8 @@ def jit(
     *,
     target: str | Target | None = None,
     ignore: str | Iterable[str] = (),
+    state: str | Iterable[str] = (),
+    data: str | Iterable[str] = (),
     **options: Any,
 ) -> Any:
     """`jax.jit`, with all of its `options`, and the checks of `check` once for each trace.
@@ -72,9 +74,10 @@ def jit(
     >>> float(step(jax.numpy.float32(1), jax.numpy.ones(3))), step.report()
     (4.0, no findings)
     """
-    settings = Settings.of(target, ignore)
+    settings = Settings.of(target, ignore, state, data)
     if fn is None:
-        return functools.partial(jit, target=target, ignore=settings.ignored, **options)
+        roles = dataclasses.asdict(settings.roles)
+        return functools.partial(jit, target=target, ignore=settings.ignored, **roles, **options)
     checker = _Enforcer(settings)
     plain = jax.jit(fn, **options)
     return hooked(plain, options, checker, own_dispatch=True, report=checker.report)

@@ -5,14 +5,17 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
-from jaxguard._core import versions
 from jaxguard._core.findings import Source
 from jaxguard._core.tracing import Keys, Trace
+from jaxguard._ir.control import Call
+from jaxguard._ir.graph import Graph
+from jaxguard._ir.nodes import Phase, Scope, Value
 from jaxguard.checks.analyses import ops
-from jaxguard.checks.analyses.graph import Graph, Value
+from jaxguard.checks.analyses.lineage import Slot, carry_slot
 from jaxguard.checks.analyses.ranges import Ranges
+from jaxguard.checks.analyses.roles import is_declared_state
 from jaxguard.checks.analyses.rounding import Signals
-from jaxguard.checks.analyses.state import Slot, Subtree, carry_slots, find_state
+from jaxguard.checks.analyses.state import StateFinder, Subtree
 
 
 @dataclasses.dataclass
@@ -26,6 +29,7 @@ class Program:
         donated: For each input, whether the jit around the jaxpr donates it. `None` without one.
         is_library_wrapper: Whether Flax packed the arguments and results.
         donates_all: Whether it cannot donate the state without the batch, as `eqx.filter_jit`.
+        declared: The parts of the arguments that the user called state (true) or data (false).
     """
 
     trace: Trace
@@ -34,10 +38,19 @@ class Program:
     donated: Sequence[bool] | None = None
     is_library_wrapper: bool = False
     donates_all: bool = False
+    declared: dict[Keys, bool] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def graph(self) -> Graph:
         return Graph(self.trace.body)
+
+    def values(self, *ops: str) -> list[Value]:
+        """The values that these operations gave, less those of dead code.
+
+        `jax.grad` leaves the loss itself unused, so a forward pass is never dead.
+        """
+        found = self.graph.values(*ops)
+        return [value for value in found if value.operation.is_live or value.is_forward]
 
     @functools.cached_property
     def ranges(self) -> Ranges:
@@ -46,7 +59,16 @@ class Program:
     @functools.cached_property
     def subtrees(self) -> list[Subtree]:
         """The parts of the arguments that come back among the results."""
-        return find_state(self.trace, self.graph, self.ranges, self.differentiates)
+        finder = StateFinder(
+            self.graph,
+            self.ranges,
+            self.input_keys,
+            self.output_keys,
+            self.donated_inputs,
+            self.declared,
+            self.differentiates,
+        )
+        return finder.subtrees()
 
     @functools.cached_property
     def state(self) -> list[Slot]:
@@ -56,13 +78,43 @@ class Program:
     @functools.cached_property
     def carries(self) -> list[Slot]:
         """What the loops carry."""
-        return list(carry_slots(self.graph, self.ranges))
+        return [carry_slot(carry, self.ranges) for carry in self.values("carry")]
 
     @functools.cached_property
     def differentiates(self) -> bool:
         """Whether any part of it is under `grad`, `vjp` or `jvp`."""
-        usual = self.graph.values("reduce_sum", "mul", "broadcast_in_dim", *ops.PRODUCTS)
-        return any(value.is_under(versions.FORWARD_PASS) for value in usual)
+        return any(operation.phase is not Phase.PLAIN for operation in self.graph.operations)
+
+    @functools.cached_property
+    def input_keys(self) -> list[Keys]:
+        arguments = self.trace.arguments
+        return [arguments.keys[place] for place in arguments.traced]
+
+    @functools.cached_property
+    def output_keys(self) -> list[Keys]:
+        results = self.trace.results
+        return [results.keys[place] for place in results.traced]
+
+    def is_declared_state(self, value: Value) -> bool | None:
+        """What the user said of an input, if anything."""
+        return is_declared_state(self.declared, self.input_keys[self._places[value]])
+
+    @functools.cached_property
+    def outermost_jits(self) -> list[Scope]:
+        """The jits that Python calls. There are some only if no jit is around the jaxpr."""
+        if self.donated is not None:
+            return []
+        calls = [scope for scope in self.graph.scopes if isinstance(scope.control, Call)]
+        return [call for call in calls if len(call.chain) == 1 and call.primitive == "jit"]
+
+    @functools.cached_property
+    def donated_inputs(self) -> set[Value]:
+        """What the outermost jit donates. That of any other counts for nothing."""
+        if self.donated is None:
+            return {value for jit in self.outermost_jits for value in donations(jit)}
+        return {
+            value for value, gives in zip(self.graph.inputs, self.donated, strict=True) if gives
+        }
 
     def forget(self) -> None:
         """Free the analyses."""
@@ -77,26 +129,26 @@ class Program:
             value = value.inputs[0]
         if value not in self._places:
             return None
-        arguments = self.trace.arguments
-        return arguments.path(arguments.keys[arguments.traced[self._places[value]]])
+        return self.trace.arguments.path(self.input_keys[self._places[value]])
 
     def namesakes(self, place: int, *, bare: bool = False) -> list[Value]:
         """The inputs that the result at `place` could be the gradient of, by type and path.
 
         With `bare`, that includes arguments that are single arrays, and so have no path.
         """
-        results, result = self.trace.results, self.graph.outputs[place]
-        keys = results.keys[results.traced[place]]
-        ends = (keys[start:] for start in range(1, len(keys) + bare))
-        alike = (x for end in ends for x in self._by_keys.get(end, ()))
-        return [x for x in alike if (x.shape, x.dtype) == (result.shape, result.dtype)]
+        keys, result = self.output_keys[place], self.graph.outputs[place]
+        found = []
+        for start in range(1, len(keys) + bare):
+            for value in self._by_keys.get(keys[start:], ()):
+                if (value.shape, value.dtype) == (result.shape, result.dtype):
+                    found.append(value)
+        return found
 
     @functools.cached_property
     def _by_keys(self) -> dict[Keys, list[Value]]:
         """The inputs by each end of their paths, and those that have no path by `()`."""
-        arguments, inputs = self.trace.arguments, collections.defaultdict(list)
-        for value, place in zip(self.graph.inputs, arguments.traced, strict=True):
-            keys = arguments.keys[place]
+        inputs = collections.defaultdict(list)
+        for value, keys in zip(self.graph.inputs, self.input_keys, strict=True):
             for start in range(1, max(len(keys), 2)):
                 inputs[keys[start:]].append(value)
         return inputs
@@ -104,3 +156,9 @@ class Program:
     @functools.cached_property
     def _places(self) -> dict[Value, int]:
         return {value: place for place, value in enumerate(self.graph.inputs)}
+
+
+def donations(call: Scope) -> list[Value]:
+    """The operands that a jit donates."""
+    flags = call.eqn.params.get("donated_invars", ()) if call.eqn else ()
+    return [operand for operand, gives in zip(call.operands, flags, strict=False) if gives]

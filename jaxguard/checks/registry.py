@@ -3,14 +3,20 @@
 import collections
 import dataclasses
 import gc
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from enum import StrEnum, auto
 from typing import TypeAlias
 
-from jaxguard._core.findings import Finding, Severity
+from jaxguard._core.files import framework_of
+from jaxguard._core.findings import Finding, Severity, Source
+from jaxguard.checks.analyses import search
 from jaxguard.checks.program import Program
 
 Finder: TypeAlias = Callable[[Program], Iterable[Finding]]
+
+# How many steps the searches of one rule may take: some, and more for each operation.
+_LEAST_STEPS, _STEPS_FOR_EACH = 1_000_000, 100
+_PATHS_SHOWN = 3
 
 
 class RuleKind(StrEnum):
@@ -34,14 +40,16 @@ class RuleKind(StrEnum):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Suspicion(Finding):
-    """What a rule infers: a warning.
+    """What a rule infers: a warning, or a note if it is true but costs little.
 
     Attributes:
         paths: Every leaf that has this fault from this line. `path` is the first.
+        library: If the user's line calls a library, the line at fault inside that.
     """
 
     severity: Severity = Severity.WARNING
     paths: tuple[str, ...] = ()
+    library: Source | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,34 +92,58 @@ def run_rules(program: Program, ignored: frozenset[str]) -> list[Finding]:
 
 
 def _findings(program: Program, ignored: frozenset[str]) -> Iterator[Finding]:
-    for each in RULES.values():
+    built_in = [RULES[kind] for kind in sorted(RuleKind) if kind in RULES]
+    added = [each for each in RULES.values() if each not in built_in]
+    for each in [*built_in, *added]:
         if each.kind in ignored:
             continue
         found: list[Finding] = []
         try:
-            found.extend(each.find(program))
+            with search.allowing(_LEAST_STEPS + _STEPS_FOR_EACH * len(program.graph.operations)):
+                for finding in each.find(program):
+                    found.append(finding)  # What it found before it failed still holds.
+        except search.GaveUpError:
+            yield _unfinished(each, "its searches grew too long", program)
         except Exception as error:  # A checker that cannot follow must not stop a training run.
-            yield Finding(
-                kind=RuleKind.UNCHECKED,
-                severity=Severity.NOTE,
-                message=f"the rule {each.kind} could not finish: {error!r}",
-                source=program.source,
-                help="faults of that kind may have gone unreported",
-            )
-        yield from _merged(found, each.per_leaf)
+            yield _unfinished(each, repr(error), program)
+        for same in _by_cause(found, each.per_leaf):
+            yield _merged(same, program)
 
 
-def _merged(findings: Iterable[Finding], per_leaf: bool) -> Iterator[Finding]:
-    """One finding for each cause, however many layers or leaves repeat it."""
-    causes = collections.defaultdict(list)
+def _unfinished(failed: Rule, reason: str, program: Program) -> Finding:
+    return Finding(
+        kind=RuleKind.UNCHECKED,
+        severity=Severity.NOTE,
+        message=f"the rule {failed.kind} could not finish: {reason}",
+        source=program.source,
+        help="faults of that kind may have gone unreported",
+    )
+
+
+def _by_cause(findings: Iterable[Finding], per_leaf: bool) -> Iterable[list[Finding]]:
+    """One line is one cause, however many layers or leaves repeat it."""
+    causes: dict[Hashable, list[Finding]] = collections.defaultdict(list)
     for finding in findings:
+        line = finding.source
+        library = finding.library if isinstance(finding, Suspicion) else None
+        # What goes wrong inside a layer or an optimizer is mended where that is called.
+        if library and (line is None or not framework_of(library.file)):
+            line = library
         leaf = finding.path if per_leaf else None
-        causes[finding.kind, finding.source or finding.message, leaf].append(finding)
-    for first, *others in causes.values():
-        paths = tuple(dict.fromkeys(each.path for each in (first, *others) if each.path))
-        if not isinstance(first, Suspicion) or not paths:
-            yield first
-            continue
-        rest = ", ".join(paths[1:3]) + (f" and {len(paths) - 3} more" if len(paths) > 3 else "")
-        notes = (*first.notes, f"the same goes for {rest}") if rest else first.notes
-        yield dataclasses.replace(first, path=paths[0], paths=paths, notes=notes)
+        causes[finding.kind, finding.severity, line or finding.message, leaf].append(finding)
+    return causes.values()
+
+
+def _merged(findings: Sequence[Finding], program: Program) -> Finding:
+    first = findings[0]
+    if not isinstance(first, Suspicion):
+        return first
+    source, notes = first.source or program.source or first.library, list(first.notes)
+    if first.library and first.library != source:
+        notes.insert(0, f"that is inside the library, at {first.library}")
+    paths = tuple(dict.fromkeys(finding.path for finding in findings if finding.path))
+    if len(paths) > 1:
+        shown, hidden = ", ".join(paths[1:_PATHS_SHOWN]), len(paths) - _PATHS_SHOWN
+        notes.append(f"the same goes for {shown}" + (f" and {hidden} more" if hidden > 0 else ""))
+    path = paths[0] if paths else None
+    return dataclasses.replace(first, source=source, path=path, paths=paths, notes=tuple(notes))

@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxguard._core import markers
+from jaxguard._core.files import is_jax_file
 from jaxguard._core.findings import Source
 from jaxguard._core.meta import Size
 from jaxguard._core.sizes import expression
-from jaxguard._core.source import equation_source, is_jax_file
+from jaxguard._core.source import equation_source
 from jaxguard._core.spec import size_names, with_sizes
 from jaxguard._core.tracing import Trace, trace
 from jaxguard._core.versions import (

@@ -10,9 +10,9 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from jaxguard._core.files import is_user_file
 from jaxguard._core.findings import Source
 from jaxguard._core.meta import Size
-from jaxguard._core.source import is_user_file
 from jaxguard._core.versions import overhearing_sizes
 from jaxguard.shapes.assumptions import Assumptions
 from jaxguard.shapes.conditions import Condition

@@ -11,7 +11,7 @@ from typing import Any
 
 from jaxguard._core.findings import Severity, Source
 from jaxguard._core.kinds import ShapeGuardKind
-from jaxguard._core.source import is_jax_function
+from jaxguard._core.versions import is_jax_function
 from jaxguard._ir.links import Reduced, is_array_axis
 from jaxguard._ir.nodes import Operation
 from jaxguard.shapes.constants import Reciprocal, divisor_of, is_known, is_reciprocal

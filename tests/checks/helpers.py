@@ -20,15 +20,19 @@ i32, i16, i8, u8, u32, flags = map(_spec, ("int32", "int16", "int8", "uint8", "u
 KEY = jax.eval_shape(jax.random.key, 0)
 
 
-def alarms(fn, *args):
-    """The warnings and errors of a check in which every rule ran to its end."""
-    report = jg.check(fn, *args)
-    assert "could not finish" not in str(report)
-    return [finding for finding in report.findings if finding.severity != "note"]
+def findings(fn, *args, **declared):
+    """Those of a check in which every rule ran to its end."""
+    report = jg.check(fn, *args, **declared)
+    assert "could not finish" not in str(report), report
+    return list(report.findings)
 
 
-def assert_clean(fn, *args):
-    found = alarms(fn, *args)
+def alarms(fn, *args, **declared):
+    return [finding for finding in findings(fn, *args, **declared) if finding.severity != "note"]
+
+
+def assert_clean(fn, *args, **declared):
+    found = alarms(fn, *args, **declared)
     assert not found, jg.Report(found)
 
 
@@ -43,16 +47,18 @@ def _marked_lines(build):
     ]
 
 
-def pair(kind, *, also=(), **fields):
+def pair(kind, *, also=(), declared=None, **fields):
     """Make a test of `build(bug)`, which returns a function and its arguments.
 
     The mistake must give one finding of `kind` with these `fields`, in the statement marked
-    `# here` if one is, and none of other kinds than `also`. The twin must give none.
+    `# here` if one is, and none of other kinds than `also`. The twin must give none. Notes count
+    only if the finding's `severity` is one. `declared` holds the `state` and `data` of the check.
     """
+    declared, check = declared or {}, findings if fields.get("severity") == "note" else alarms
 
     def decorate(build):
         def test():
-            found = alarms(*build(True))
+            found = check(*build(True), **declared)
             assert [f.kind for f in found if f.kind not in also] == [kind], jg.Report(found)
             (finding,) = (f for f in found if f.kind == kind)
             assert {name: getattr(finding, name) for name in fields} == fields
@@ -61,8 +67,9 @@ def pair(kind, *, also=(), **fields):
             if marked:
                 assert finding.source.file == build.__code__.co_filename, finding
                 assert finding.source.line in marked, finding
-            assert_clean(*build(False))
+            assert check(*build(False), **declared) == []
 
+        test.programs, test.declared = [lambda: build(True), lambda: build(False)], declared
         return test
 
     return decorate
@@ -71,7 +78,11 @@ def pair(kind, *, also=(), **fields):
 def clean(build):
     """Make a test that the function which `build()` returns, with its arguments, is left alone."""
 
-    return lambda: assert_clean(*build())
+    def test():
+        assert_clean(*build())
+
+    test.programs, test.declared = [build], {}
+    return test
 
 
 def on_shards(fn, in_specs, out_specs, **options):

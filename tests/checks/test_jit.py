@@ -119,7 +119,7 @@ def test_errors_raise_and_notes_stay_in_the_report():
 def test_its_own_donation_is_checked():
     fn = jg.jit(lambda w, x: w - x.mean(0), donate_argnums=1)
     with pytest.warns(jg.GuardWarning, match="x is donated in place of the state"):
-        fn.trace(jnp.ones(4), jnp.ones((2, 4)))
+        fn.trace(jnp.ones(256), jnp.ones((2, 256)))
 
 
 def test_under_other_transformations_and_over_their_tracers():

@@ -1,14 +1,39 @@
-"""What stands between each value and the loss. One search serves all parameters."""
+"""What stands between each value and the loss. One backward pass serves all parameters."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
-from jaxguard._core import versions
 from jaxguard._core.markers import GUARD_SCOPE
-from jaxguard.checks.analyses import ops
-from jaxguard.checks.analyses.graph import Graph, Value, reach
+from jaxguard._ir.graph import Graph
+from jaxguard._ir.nodes import Operation, Value
+from jaxguard._ir.solver import Backward
+from jaxguard.checks.analyses import ops, search
 
 _STEP_FUNCTIONS = frozenset({"round", "floor", "ceil", "sign", "argmax", "argmin"})
+
+
+def has_derivative(value: Value) -> bool:
+    """Whether a gradient that reaches it goes on to its operands."""
+    is_cut = value.op in _STEP_FUNCTIONS or value.op == "stop_gradient"
+    return ops.is_float(value.dtype) and not is_cut
+
+
+class _SmoothPaths(Backward[Value]):
+    """For each value, one of the seeds that is computed from it by smooth operations."""
+
+    def primitive(
+        self, operation: Operation, results: Sequence[Value | None]
+    ) -> Iterator[tuple[Value, Value]]:
+        end = next(filter(None, results))
+        for operand in operation.inputs:
+            if has_derivative(operand) and not operand.is_backward:
+                yield operand, end
+
+    def join(self, first: Value, second: Value) -> Value:
+        return first
+
+    def decides(self, fact: Value) -> None:
+        return None
 
 
 class Influence:
@@ -34,13 +59,14 @@ class Influence:
     def _behind_losses(self) -> dict[Value, Value]:
         outputs = set(self._graph.outputs)
 
-        def is_end(value: Value) -> bool:
-            leaves = any(not user.is_under(versions.FORWARD_PASS) for user in value.users)
+        def is_loss(value: Value) -> bool:
+            if value.shape or not has_derivative(value) or not value.is_forward:
+                return False
+            leaves = any(not (user.is_forward or user.is_backward) for user in value.users)
             return leaves or value in outputs or not value.users
 
         computed = self._graph.values(*(op for op in self._graph.ops if op != "constant"))
-        scalars = (value for value in computed if not value.shape and _has_derivative(value))
-        return _behind(value for value in scalars if value.is_forward and is_end(value))
+        return _behind(filter(is_loss, computed))
 
     @functools.cached_property
     def _behind_stops(self) -> dict[Value, Value]:
@@ -48,35 +74,22 @@ class Influence:
 
     @functools.cached_property
     def _behind_steps(self) -> dict[Value, Value]:
-        casts = [cast for cast in self._graph.values(ops.CAST) if ops.is_integer(cast.dtype)]
-        return _behind(v for v in self._graph.values(*_STEP_FUNCTIONS) + casts if v.is_forward)
+        steps = self._graph.values(*_STEP_FUNCTIONS)
+        steps += [cast for cast in self._graph.values(ops.CAST) if ops.is_integer(cast.dtype)]
+        return _behind(step for step in steps if step.is_forward)
 
     @functools.cached_property
     def _behind_tests(self) -> dict[Value, Value]:
         choices = self._graph.values(*ops.COMPARISONS, "sort", "top_k")
-        return _behind(value for value in choices if value.is_forward)
+        return _behind(choice for choice in choices if choice.is_forward)
 
 
 def _freezes(value: Value) -> bool:
     """A softmax also stops the gradient of its maximum, and `guard` that of what it inspects."""
     if value.op != "stop_gradient" or value.is_under(GUARD_SCOPE):
         return False
-    return all(each.op != "reduce_max" for each in ops.ancestry(value, 6))
-
-
-def _has_derivative(value: Value) -> bool:
-    is_cut = value.op in _STEP_FUNCTIONS or value.op == "stop_gradient"
-    return ops.is_float(value.dtype) and not is_cut
+    return not search.is_maximum(value)
 
 
 def _behind(ends: Iterable[Value]) -> dict[Value, Value]:
-    """Each value that one of `ends` is computed from by smooth operations, with that end."""
-    found: dict[Value, Value] = {}
-
-    def operands(value: Value) -> Iterator[Value]:
-        new = (operand for operand in value.inputs if operand not in found)
-        return (operand for operand in new if _has_derivative(operand) and not operand.is_backward)
-
-    for end in ends:
-        found.update(dict.fromkeys(reach([end], operands), end))
-    return found
+    return _SmoothPaths().solve({end: end for end in ends})

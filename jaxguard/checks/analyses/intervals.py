@@ -3,16 +3,17 @@
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeGuard
 
 import jax.numpy as jnp
 import numpy as np
 
+from jaxguard._ir.nodes import Scope, Value
 from jaxguard.checks.analyses import ops
-from jaxguard.checks.analyses.graph import Scope, Value
 
 TINY = 1e-300
 """The low end of what is positive, however little: `exp(x)`."""
+_OPPOSITES = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne"}
 
 
 class Origin(NamedTuple):
@@ -49,6 +50,10 @@ class Range(NamedTuple):
 ANYTHING = Range(-math.inf, math.inf)
 
 
+def is_iota(origin: Value | Scope | str) -> TypeGuard[Value]:
+    return isinstance(origin, Value) and origin.op == "iota"
+
+
 def point(number: float) -> Range:
     return Range(number, number, frozenset())
 
@@ -75,9 +80,9 @@ def stored(bounds: Range, dtype: Any) -> Range:
     limits = of_dtype(dtype)
     if not limits.holds(bounds) or bounds.low > bounds.high:  # NaN fails the first test.
         return limits
-    return (
-        Range(int(bounds.low), int(bounds.high), bounds.sources) if limits != ANYTHING else bounds
-    )
+    if limits == ANYTHING:
+        return bounds
+    return Range(int(bounds.low), int(bounds.high), bounds.sources)
 
 
 def join(ranges: Iterable[Range]) -> Range:
@@ -88,9 +93,7 @@ def join(ranges: Iterable[Range]) -> Range:
 def where(whole: Range, comparison: str, limit: float, holds: bool, gap: float) -> Range:
     """The part of `whole` on which a comparison with `limit` holds, or fails."""
     if not holds:
-        comparison = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne"}.get(
-            comparison, ""
-        )
+        comparison = _OPPOSITES.get(comparison, "")
     if comparison == "ne" and whole.low == limit:
         comparison = "gt"
     low = {"gt": limit + gap, "ge": limit}.get(comparison, whole.low)
@@ -112,14 +115,19 @@ def _corners(combine: Callable[[float, float], float]) -> Callable[[Range, Range
 def _times(x: float, y: float) -> float:
     if x == 0 or y == 0:
         return 0
-    product = x * y or math.copysign(TINY, x) * math.copysign(1, y)
-    return product if abs(product) < 1e300 else math.inf if product > 0 else -math.inf
+    product = x * y
+    sign = 1 if (x < 0) == (y < 0) else -1
+    if product == 0:  # It underflowed, but it is not zero.
+        return sign * TINY
+    return product if abs(product) < 1e300 else sign * math.inf
 
 
 add = _corners(lambda x, y: x + y)
 subtract = _corners(lambda x, y: x - y)
 multiply = _corners(_times)
 _maximum, _minimum = _corners(max), _corners(min)
+whole_power = _corners(lambda x, y: x**y if y * math.log2(x) < 256 else math.inf)
+"""Of a base of at least 1, and an exponent of at least 0."""
 _quotient = _corners(lambda x, y: x / y or _times(x, math.copysign(TINY, y)))
 
 
@@ -163,7 +171,10 @@ def _rising(
     return apply
 
 
-_exp, _log, _sqrt = _rising(np.exp, floor=TINY), _rising(np.log, 0), _rising(np.sqrt, 0)
+_exp = _rising(np.exp, floor=TINY)
+_log = _rising(np.log, 0)
+_sqrt = _rising(np.sqrt, 0)
+floor = _rising(np.floor)
 
 
 def _below(a: Range, b: Range, *, strictly: bool) -> Range:
@@ -206,12 +217,16 @@ _WITHOUT_PARAMETERS: Mapping[str, Callable[..., Range]] = {
     "exp2": _rising(np.exp2, floor=TINY),
     "expm1": _rising(np.expm1),
     "log": _log,
+    "log2": _rising(np.log2, 0),
+    "log2p1": _rising(lambda x: np.log2(1 + x), -1),
+    "exp2m1": _rising(lambda x: np.exp2(x) - 1),
+    "one_minus_square": lambda a: subtract(point(1), power(a, 2)),
     "log1p": _rising(np.log1p, -1),
     "sqrt": _sqrt,
     "rsqrt": lambda a: divide(point(1), _sqrt(a)),
     "tanh": _rising(np.tanh),
     "logistic": _rising(lambda x: 1 / (1 + np.exp(-x)), floor=TINY),
-    "floor": _rising(np.floor),
+    "floor": floor,
     "ceil": _rising(np.ceil),
     "round": _rising(np.round),
     "and": _masked,
@@ -222,8 +237,7 @@ _WITHOUT_PARAMETERS: Mapping[str, Callable[..., Range]] = {
     "le": functools.partial(_below, strictly=False),
     "gt": lambda a, b: _below(b, a, strictly=True),
     "ge": lambda a, b: _below(b, a, strictly=False),
-    **dict.fromkeys(("eq", "ne"), lambda a, b: Range(0, 1)),
-    **dict.fromkeys(("sin", "cos", "erf", "sign"), lambda a: Range(-1, 1)),
+    **dict.fromkeys(("sin", "cos", "sinpi", "cospi", "erf", "sign"), lambda a: Range(-1, 1)),
     **dict.fromkeys(("reduce_max", "reduce_min", "cummax", "cummin"), lambda a: join([a])),
 }
 

@@ -3,36 +3,19 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from jaxguard._ir.control import Scan
-from jaxguard.checks.analyses import intervals, ops, transfer
-from jaxguard.checks.analyses.graph import Scope, Value
+from jaxguard._ir.counters import increment, literal
+from jaxguard._ir.nodes import Operation, Value
+from jaxguard._ir.solver import Forward
+from jaxguard.checks.analyses import contracts, intervals, ops, transfer
 from jaxguard.checks.analyses.intervals import Range
 
 
-class Ranges:
+class Ranges(Forward[Range]):
     """`ranges[value]` is the `Range` of `value`, given the ranges that are `assumed` of some."""
 
     def __init__(self, assumed: Mapping[Value, Range] | None = None) -> None:
-        self._known = dict(assumed or {})
+        super().__init__(assumed)
         self._unwrapped: dict[Value, Range] = {}
-
-    def __getitem__(self, value: Value) -> Range:
-        known = self._known
-        if value.op == "constant" and value not in known:
-            known[value] = transfer.contents(value)
-        # A chain of operations can be far longer than Python's stack.
-        pending = [] if value in known else [(value, False)]
-        while pending:
-            top, is_ready = pending.pop()
-            if is_ready:
-                self._unwrapped[top] = result = self._compute(top)
-                known[top] = intervals.stored(result, top.dtype)
-            elif top not in known:
-                if top.op == "carry":  # On the way round its loop, it may be anything.
-                    known[top] = intervals.of_dtype(top.dtype)
-                pending.append((top, True))
-                pending += [(operand, False) for operand in _operands(top) if operand not in known]
-        return known[value]
 
     def unwrapped(self, value: Value) -> Range:
         """What the range would be if the dtype had no limits."""
@@ -47,95 +30,94 @@ class Ranges:
         low, high, _ = self[value]
         return low if low == high else None
 
-    def _compute(self, value: Value) -> Range:
-        operands = [self._known[operand] for operand in _operands(value)]
+    def needs(self, operation: Operation) -> Sequence[Value]:
+        for value in operation.results:
+            if call := contracts.call_of(value):
+                return call.operands
+        if value.op == "carry" and (step := increment(value)):
+            return [value.inputs[0], step.term]
         if value.op == "carry":
-            return _carry(value, *operands)
-        if value.op == "select_n" and not transfer.summarised(value):
-            return self._select(value, *operands)
-        return transfer.result(value, operands)
+            return value.inputs
+        if value.op == "exit" and not value.params["loop"].trips:
+            return [value.inputs[0], operation.implicit[0]]
+        if value.op == "select_n" and (test := _threshold(value)):
+            return [*value.inputs, test.inputs[0]]
+        return transfer.operands(value)
 
-    def _select(self, value: Value, test: Range, *cases: Range) -> Range:
-        """A case that is the tested value plus a constant holds only a part of its range."""
-        if test.low == test.high:
-            return cases[int(test.low)]
-        comparison = ops.original(value.inputs[0])
-        if comparison.op not in ops.COMPARISONS or _literal(comparison.inputs[1]) is None:
-            return intervals.join(cases)
-        tested, limit = comparison.inputs
-        whole, gap = self._known[tested], 1 if ops.is_integer(tested.dtype) else intervals.TINY
-        narrowed, sources = [], whole.sources
-        for holds, (branch, case) in enumerate(zip(value.inputs[1:], cases, strict=True)):
-            if (offset := _offset(branch, tested)) is not None:
-                part = intervals.where(
-                    whole, comparison.op, self._known[limit].low, bool(holds), gap
-                )
-                case = intervals.add(part, intervals.point(offset))
-            elif case.low != case.high:
-                sources = None
-            narrowed.append(case)
-        return intervals.join(narrowed)._replace(sources=sources)
+    def transfer(self, operation: Operation, operands: Sequence[Range]) -> list[Range]:
+        # Control flow has rules of its own here, and a shared body is not entered: a counter that
+        # passes through nested calls would need a summary for each of its values.
+        return self.primitive(operation, operands)
 
+    def primitive(self, operation: Operation, operands: Sequence[Range]) -> list[Range]:
+        results = []
+        for value in operation.results:
+            self._unwrapped[value] = bounds = _result(value, operands)
+            results.append(intervals.stored(bounds, value.dtype))
+        return results
 
-def turns(loop: Scope) -> int | None:
-    """How often a loop runs, if that is known."""
-    if isinstance(loop.control, Scan):
-        return loop.control.length if isinstance(loop.control.length, int) else None
-    test = loop.condition
-    if test is None or test.op not in ("lt", "le", "gt", "ge"):
-        return None
-    counter, limit = map(ops.original, test.inputs)
-    if counter.op != "carry" or counter.scope is not loop or not (step := _increment(counter)):
-        return None
-    start, stride, end = (_literal(each) for each in (counter.inputs[0], step, limit))
-    if start is None or end is None or not stride:
-        return None
-    stride *= -1 if _counts_down(counter) else 1
-    if (stride > 0) != (test.op in ("lt", "le")):
-        return None
-    steps = (end - start) / stride
-    return max(math.ceil(steps) if test.op in ("lt", "gt") else math.floor(steps) + 1, 0)
+    def join(self, first: Range, second: Range) -> Range:
+        return intervals.join([first, second])
+
+    def widen(self, earlier: Range, later: Range) -> Range:
+        low = earlier.low if earlier.low <= later.low else -math.inf
+        high = earlier.high if earlier.high >= later.high else math.inf
+        return Range(low, high)
 
 
-def _operands(value: Value) -> Sequence[Value]:
+def _result(value: Value, operands: Sequence[Range]) -> Range:
+    if value.returned_by and (call := contracts.call_of(value)):
+        return contracts.result(call, value, operands)
+    if len(value.operation.results) > 1 and value.op not in ops.PICKS:
+        return intervals.of_dtype(value.dtype)
     if value.op == "carry":
-        return [value.inputs[0], _increment(value) or value.inputs[1]]
-    return transfer.operands(value)
+        return _carry(value, *operands)
+    if value.op == "select_n":
+        return _select(value, operands)
+    return transfer.result(value, operands)
 
 
 def _carry(carry: Value, initial: Range, later: Range) -> Range:
-    """`later` is the range of a counter's step, or else that of the next value from any carry."""
-    if _increment(carry) is None:
+    """`later` is the range of a counter's step, or else that of the carry's next value."""
+    step = increment(carry)
+    if step is None:
         return intervals.join([initial, later])
     if later.is_proven and later.sources:  # A step that changes is not at its largest every time.
         later = later._replace(sources=None)
-    count = turns(carry.scope)
-    steps = intervals.positions(0, count - 1, carry.scope) if count else Range(0, math.inf)
-    combine = intervals.subtract if _counts_down(carry) else intervals.add
-    return combine(initial, intervals.multiply(steps, later))
+    trips = carry.scope.trips
+    turns = intervals.positions(0, trips - 1, carry.scope) if trips else Range(0, math.inf)
+    combine = intervals.add if step.sign > 0 else intervals.subtract
+    return combine(initial, intervals.multiply(turns, later))
 
 
-def _increment(carry: Value) -> Value | None:
-    """What each turn of a loop adds to `carry`, or subtracts from it."""
-    following = ops.original(carry.inputs[1])
-    if following.op not in ops.SUMS:
-        return None
-    first, second = following.inputs
-    if ops.original(first) is carry:
-        return second
-    return first if following.op != "sub" and ops.original(second) is carry else None
+def _threshold(select: Value) -> Value | None:
+    """The condition of a `where`, if it compares something with a literal."""
+    test = ops.original(select.inputs[0])
+    is_threshold = test.op in ops.COMPARISONS and literal(test.inputs[1]) is not None
+    return test if is_threshold and len(select.inputs) == 3 else None
 
 
-def _counts_down(counter: Value) -> bool:
-    return ops.original(counter.inputs[1]).op == "sub"
+def _select(select: Value, operands: Sequence[Range]) -> Range:
+    """A case that is the tested value plus a constant holds only a part of that value's range."""
+    which, *cases = operands[: len(select.inputs)]
+    if which.low == which.high and 0 <= which.low < len(cases):
+        return cases[int(which.low)]
+    test = _threshold(select)
+    if test is None:
+        return intervals.join(cases)
 
-
-def _literal(value: Value) -> float | None:
-    value = ops.original(value)
-    if value.op != "constant" or value.shape:
-        return None
-    low, high, _ = transfer.contents(value)
-    return low if low == high else None
+    tested, limit, whole = test.inputs[0], literal(test.inputs[1]) or 0, operands[-1]
+    gap = 1 if ops.is_integer(tested.dtype) else intervals.TINY
+    narrowed, sources = [], whole.sources
+    for holds, branch, case in zip((False, True), select.inputs[1:], cases, strict=True):
+        offset = _offset(branch, tested)
+        if offset is not None:
+            part = intervals.where(whole, test.op, limit, holds, gap)
+            case = intervals.add(part, intervals.point(offset))
+        elif case.low != case.high:
+            sources = None
+        narrowed.append(case)
+    return intervals.join(narrowed)._replace(sources=sources)
 
 
 def _offset(value: Value, base: Value) -> float | None:
@@ -143,7 +125,7 @@ def _offset(value: Value, base: Value) -> float | None:
     value, base = ops.original(value), ops.original(base)
     if value is base:
         return 0
-    if value.op in ("add", "sub") and ops.original(value.inputs[0]) is base:
-        amount = _literal(value.inputs[1])
-        return -amount if amount and value.op == "sub" else amount
-    return None
+    if value.op not in ("add", "sub") or ops.original(value.inputs[0]) is not base:
+        return None
+    amount = literal(value.inputs[1])
+    return -amount if amount and value.op == "sub" else amount

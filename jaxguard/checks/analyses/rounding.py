@@ -2,7 +2,7 @@
 
 `x + 1e-8` in float16 is traced as `add x 0.0`. NumPy does that rounding and can announce an
 underflow or an overflow, whichever library wrote the number. A number that rounds to 1 makes no
-such signal, and is read from the user's source.
+such signal, and is found only if it is a literal in the expression that uses it.
 """
 
 import collections
@@ -14,16 +14,16 @@ import traceback
 import warnings
 import weakref
 from collections.abc import Iterable, Iterator
-from types import CodeType
 from typing import Any, TypeAlias
 
+import jax.numpy as jnp
 import numpy as np
 
-from jaxguard._core.source import is_jax_file, is_user_file
+from jaxguard._core.files import is_jax_file
+from jaxguard._ir.nodes import Value
 from jaxguard.checks.analyses import expressions, intent, ops
-from jaxguard.checks.analyses.graph import Value
 
-Signals: TypeAlias = dict[tuple[CodeType, Any], set[float]]
+Signals: TypeAlias = dict[expressions.Span, set[float]]
 """The numbers that overflowed or underflowed, by the expression outside JAX that passed them in."""
 
 _NEAR_ONE = ("mul", "pow", "min")
@@ -40,7 +40,7 @@ def listening() -> Iterator[Signals]:
         caller = next(frame for frame in stack if not is_jax_file(frame.f_code.co_filename))
         if caller is not stack[0]:
             span = expressions.span_of((caller.f_code, caller.f_lasti))
-            signals[caller.f_code, span].update(_scalars(stack[0].f_locals.values()))
+            signals[span].update(_scalars(stack[0].f_locals.values()))
         elif event == "overflow":  # The user's own arithmetic, of which NumPy would have warned.
             warnings.warn("overflow encountered", RuntimeWarning, stacklevel=2)
 
@@ -68,25 +68,37 @@ def original_number(constant: Value, user: Value, signals: Signals) -> float | N
     key, dtype = id(constant.data), constant.dtype
     if key in _originals:
         return _originals[key]
-    # Without a signal only the user's source can tell, and in float32 only of a factor or a limit.
-    may_be_written = not user.scope.library and (ops.is_half(dtype) or user.op in _NEAR_ONE)
-    if not (signals or may_be_written) or (frame := intent.caller(user)) is None:
-        return None
     value = float(constant.data)
-    outcome = repr(value + 0.0)  # As text, NaN equals itself.
 
     def became_it(numbers: Iterable[float]) -> float | None:
-        collapsed = (number for number in numbers if collapses(number, dtype))
-        return next((x for x in collapsed if repr(rounded(x, dtype) + 0.0) == outcome), None)
+        for number in numbers:
+            # As text, NaN equals itself. Adding 0 drops the sign of a zero.
+            if collapses(number, dtype) and repr(rounded(number, dtype) + 0.0) == repr(value + 0.0):
+                return number
+        return None
 
-    signalled = became_it(signals.get((frame[0], expressions.span_of(frame)), ()))
+    # The traceback is slow to read, so it is read only if it can tell something.
+    may_be_signalled = any(map(became_it, signals.values()))
+    may_be_written = _may_be_written(value, dtype, user)
+    if not (may_be_signalled or may_be_written) or (frame := intent.caller(user)) is None:
+        return None
+    signalled = became_it(signals.get(expressions.span_of(frame), ()))
     if signalled and isinstance(constant.data, np.ndarray):
         _originals[key] = signalled
         weakref.finalize(constant.data, _originals.pop, key, None)
-    if signalled or user.scope.library or not is_user_file(frame[0].co_filename):
+    if signalled or not may_be_written:
         return signalled
-    operands = (numbers for numbers in expressions.written_numbers(frame) if value not in numbers)
-    return became_it(number for numbers in operands for number in numbers)
+    return became_it(expressions.written_numbers(frame))
+
+
+def _may_be_written(value: float, dtype: Any, user: Value) -> bool:
+    """Whether a literal that people write can have become `value` without a signal."""
+    if user.scope.library:
+        return False
+    if value == 1:
+        return ops.is_half(dtype) or user.op in _NEAR_ONE
+    # A trace that JAX had cached gives no signals. bfloat16 has the range of float32.
+    return ops.is_half(dtype) and dtype != jnp.bfloat16
 
 
 def _scalars(values: Iterable[Any]) -> Iterator[float]:

@@ -1,20 +1,3 @@
-"""The built-in rules. Each module's docstring is its section of docs/rules.md."""
+"""The built-in rules, by subject. Each rule's docstring is its section of docs/rules.md."""
 
-from jaxguard.checks.rules import (  # noqa: F401
-    captured_constant,
-    constant_out_of_range,
-    double_softmax,
-    index_out_of_bounds,
-    integer_overflow,
-    key_reuse,
-    lost_update,
-    low_precision_accumulation,
-    no_gradient,
-    outer_broadcast,
-    silent_upcast,
-    state_drift,
-    unchecked,
-    unsafe_gradient,
-    update_after_guard,
-    wasted_donation,
-)
+from jaxguard.checks.rules import compilation, geometry, gradients, numerics, randomness, unchecked  # noqa: F401

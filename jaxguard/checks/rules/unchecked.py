@@ -1,8 +1,11 @@
 """A note, not a fault: the rules could not see into a part of the program.
 
-That is a callback, a foreign function, a kernel or another primitive with a jaxpr of unknown
-wiring; a rule that could not finish; or a jitted function that is called so often that only its
-first calls were followed. The rules take the results of such a part as unknown, and go on.
+That is a callback, a foreign function or a kernel whose result the program uses; a primitive that
+jaxguard does not know; a rule that failed or whose searches grew too long; or a jitted function
+that is called so often that only its first calls were followed. The rules take the results of such
+a part as unknown, and go on.
+
+Left alone: a callback that only logs, and `eqx.error_if`.
 
 Noted:
 
@@ -22,39 +25,44 @@ report = jg.check(jnp.sort, jnp.ones(4))
 
 from collections.abc import Iterator
 
-from jax.extend.core import jaxprs_in_params
-
-from jaxguard._core.findings import Finding, Severity
+from jaxguard._core import versions
+from jaxguard._core.findings import Severity
 from jaxguard._core.markers import GUARD_SCOPE
-from jaxguard.checks.analyses import ops
-from jaxguard.checks.analyses.graph import Value
+from jaxguard._ir import primitives
+from jaxguard._ir.nodes import Value
+from jaxguard._ir.primitives import Kind
+from jaxguard.checks.analyses import intent
+from jaxguard.checks.analyses.places import place
 from jaxguard.checks.program import Program
-from jaxguard.checks.registry import RuleKind, rule
+from jaxguard.checks.registry import RuleKind, Suspicion, rule
 
-_FOREIGN = ("pure_callback", "io_callback", "ffi_call", "call_exported", "buffer_callback")
-# The graph follows control flow, and the jaxpr of a reduction only combines two scalars.
-_UNDERSTOOD = ops.SCATTERS | ops.PASSAGES | {"carry", "merge", "call", "reduce", "reduce_window"}
+_MESSAGES = {
+    Kind.FOREIGN: "the rules cannot see into `{}`",
+    Kind.UNKNOWN: "the rules do not know the primitive `{}`",
+}
 
 
 @rule(RuleKind.UNCHECKED)
-def find(program: Program) -> Iterator[Finding]:
-    graph = program.graph
-    for op in graph.ops:
-        if op not in _UNDERSTOOD and (
-            op in _FOREIGN or any(jaxprs_in_params(graph.first(op).params))
-        ):
-            for value in graph.values(op):
-                if not value.is_under(GUARD_SCOPE):
-                    yield _note(value, f"the rules cannot see into `{op}`")
-    for value in graph.skipped[:1]:
-        yield _note(value, f"{len(graph.skipped):,} calls were checked only where they first occur")
+def find(program: Program) -> Iterator[Suspicion]:
+    for name in program.graph.ops:
+        message = _MESSAGES.get(primitives.entry(name).kind)
+        for value in program.values(name) if message else ():
+            if message and not _hides_nothing(value):
+                yield _note(value, message.format(name))
+    if calls := program.graph.named("call"):
+        message = f"{len(calls):,} calls were checked only where they first occur"
+        yield _note(next(iter(calls[0].results), None), message)
 
 
-def _note(value: Value, message: str) -> Finding:
-    return Finding(
+def _hides_nothing(value: Value) -> bool:
+    return value.is_under(GUARD_SCOPE) or intent.is_called_by(value, versions.ASSERTING_CALLERS)
+
+
+def _note(value: Value | None, message: str) -> Suspicion:
+    return Suspicion(
         kind=RuleKind.UNCHECKED,
         severity=Severity.NOTE,
         message=message,
-        source=value.source,
         help="faults that pass through it can go unreported",
+        **place(value),
     )

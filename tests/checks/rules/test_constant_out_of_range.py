@@ -1,3 +1,5 @@
+import runpy
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,8 +10,6 @@ from jax import lax
 from tests.checks.helpers import alarms, bf16, clean, f16, f32, flags, pair
 
 KIND = "constant_out_of_range"
-
-DISCOUNT = 0.999
 
 
 @pair(KIND, written=-1e9, stored=-np.inf)
@@ -54,8 +54,7 @@ def test_epsilon_of_a_library(bug):
 @pair(KIND)
 def test_epsilon_made_an_array_first(bug):
     def normalise(x):
-        eps = jnp.asarray(1e-9, x.dtype if bug else jnp.float32)
-        return x / (jnp.abs(x).max() + eps)  # here
+        return x / (jnp.abs(x).max() + jnp.asarray(1e-9, x.dtype if bug else jnp.float32))  # here
 
     return normalise, f16(4)
 
@@ -69,11 +68,11 @@ def test_clip_below_one(bug):
     return log_loss, bf16(4)
 
 
-@pair(KIND, also=("lost_update", "low_precision_accumulation"), written=DISCOUNT)
+@pair(KIND, also=("lost_update", "low_precision_accumulation"), written=0.999)
 def test_discount_in_a_scan(bug):
     def returns(rewards):
         def body(later, reward):
-            return (reward + DISCOUNT * later,) * 2  # here
+            return (reward + 0.999 * later,) * 2  # here
 
         return lax.scan(body, jnp.zeros((), rewards.dtype), rewards, reverse=True)[1]
 
@@ -123,14 +122,14 @@ def test_data_that_is_cast_down():
     ), f16(40)
 
 
-@pair(KIND, also=("lost_update",), written=0.9995)
-def test_decay_passed_through_a_config_and_a_factory(bug):
-    config = {"forgetting": 0.9995 if bug else 0.9}
-
-    def fading(rate):
-        return lambda trace: trace * rate  # here
-
-    return fading(config["forgetting"]), bf16(4)
+def test_equal_functions_of_two_files_are_not_mixed_up(tmp_path):
+    found = {}
+    for name, factor in [("rounded", "0.999"), ("exact", "1.000")]:
+        (file := tmp_path / f"{name}.py").write_text(f"def fade(x):\n    return x * {factor}\n")
+        found[name] = {f.source.file for f in alarms(runpy.run_path(str(file))["fade"], bf16(4))}
+    (file := tmp_path / "copy.py").write_text((tmp_path / "rounded.py").read_text())
+    assert found == {"rounded": {str(tmp_path / "rounded.py")}, "exact": set()}
+    assert alarms(runpy.run_path(str(file))["fade"], bf16(4))[0].source.file == str(file)
 
 
 @pair(KIND, written=1000)

@@ -211,3 +211,21 @@ def test_random_crop(bug):
         return lax.dynamic_slice(image, (top, left), (32, 32))  # here
 
     return crop, f32(40, 40), KEY
+
+
+@clean
+def test_indices_that_jaxs_functions_drop_by_contract():
+    def fn(x):
+        parents = jnp.array([-1, 0, 1, 9])
+        return (
+            jax.ops.segment_sum(x, parents, 4),
+            jnp.tril_indices(4),
+            jnp.bincount(parents, length=2),
+        )
+
+    return fn, f32(4)
+
+
+@pair(KIND)
+def test_a_read_that_nothing_uses(bug):
+    return (lambda x: [x[9], x[0]][not bug]), f32(4)

@@ -71,7 +71,7 @@ def test_square_of_the_count_of_an_optax_schedule(bug):
     return training(jnp.sum, optax.sgd(schedule), f32(4))
 
 
-@pair(KIND, step=2148)
+@pair(KIND, step=2148, declared={"state": "step"})
 def test_step_as_a_plain_argument(bug):
     return (lambda step: (step if bug else step.astype(jnp.float32)) * 1_000_000 / 1e9), i32()
 
@@ -205,7 +205,7 @@ def test_one_bit_for_each_square(bug):
     return ((lambda: 1 << jnp.arange(64 if bug else 32)),)
 
 
-@pair(KIND, step=2**11)
+@pair(KIND, step=2**11, declared={"state": "step"})
 def test_counter_that_is_shifted(bug):
     return (lambda step: step << (20 if bug else 8)), i32()
 
@@ -227,3 +227,17 @@ def test_tokens_summed_over_the_shards(bug):
 
     state = {"tokens": i32() if bug else f32()}
     return on_shards(step, (P(), P("data")), P()), state, flags(64, 1024)
+
+
+@pair(KIND, step=2148, path="t")
+def test_integer_that_a_training_step_is_given(bug):
+    def step(w, t):
+        tokens = (t if bug else t.astype(jnp.float32)) * 1_000_000  # here
+        return w - jnp.minimum(tokens / 1e9, 1) * jax.grad(jnp.sum)(w)
+
+    return step, f32(4), i32()
+
+
+@pair(KIND)
+def test_a_power_is_judged_by_its_result(bug):
+    return (lambda depth: 2 ** jnp.clip(depth, 0, 40 if bug else 10)), i32()

@@ -7,8 +7,10 @@ from jax.sharding import PartitionSpec as P
 
 from tests.checks.helpers import (
     KEY,
+    alarms,
     clean,
     f32,
+    flags,
     i32,
     on_shards,
     pair,
@@ -318,3 +320,48 @@ def test_one_key_for_all_devices_of_a_pmap(bug):
         return x + random.normal(key, x.shape)  # here
 
     return jax.pmap(add_noise, "data", in_axes=(0, None)), f32(2, 8), KEY
+
+
+@pair(KIND)
+def test_one_side_of_a_where_is_also_used_elsewhere(bug):
+    def reset_if_done(key, seen, done):
+        action = random.normal(key, seen.shape)
+        seen = jnp.where(done, random.normal(key, seen.shape), seen + action)  # here
+        return seen, action if bug else None
+
+    return reset_if_done, KEY, f32(4), flags(4)
+
+
+@pair(KIND)
+def test_draws_that_are_only_made_for_their_shapes(bug):
+    def allocate(key):
+        example = random.randint(key, (), 0, 2), random.uniform(key, (4,))  # here
+        return example if bug else jax.tree.map(jnp.zeros_like, example)
+
+    return allocate, KEY
+
+
+@pair(KIND)
+def test_one_shuffle_for_all_leaves_but_not_one_noise(bug):
+    def shuffle(key, batch):
+        first, second, third = random.split(key, 3)
+        batch = [random.permutation(first, x) for x in batch]
+        batch = [random.choice(second, x, (6,)) for x in batch]
+        batch = [x[random.randint(third, (4,), 0, 6)] for x in batch]
+        return [x + random.normal(random.fold_in(key, 7), (4,)) for x in batch] if bug else batch
+
+    return shuffle, KEY, [f32(8), f32(8)]
+
+
+def test_a_helper_that_draws_twice_is_blamed_on_its_second_call():
+    def noise(key):
+        return random.normal(key) + random.uniform(random.fold_in(key, 1))
+
+    def sample(key):
+        first = noise(key)
+        return first * noise(key)
+
+    (finding,) = alarms(sample, KEY)
+    line = sample.__code__.co_firstlineno
+    assert finding.source.line == line + 2
+    assert f"already used at {__file__}:{line + 1} " in finding.message

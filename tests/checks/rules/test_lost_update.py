@@ -54,11 +54,9 @@ def test_second_moment_of_adam(bug):
 
 @pair(KIND, also=ROUNDED)
 def test_decay_by_a_factor(bug):
-    rate, decay = 1e-4, 1e-4 if bug else 0.1
-
     def step(w, x):
-        w = w * (1 - rate * decay)  # here
-        return w - rate * jax.grad(_loss)(w, x)
+        w = w * (1 - 1e-4 * 1e-4 if bug else 1 - 1e-4 * 0.1)  # here
+        return w - 1e-4 * jax.grad(_loss)(w, x)
 
     return step, f32(8, 8), f32(4, 8)
 

@@ -87,11 +87,6 @@ def test_segment_sum(bug):
 
 
 @pair(KIND)
-def test_cumulative_sum(bug):
-    return (lambda x: jnp.cumsum(x, dtype=None if bug else jnp.float32)), bf16(2048)
-
-
-@pair(KIND)
 def test_float16_norm(bug):
     return (lambda g: g / jnp.linalg.norm(g if bug else g.astype(jnp.float32))), f16(32, 32)
 
@@ -196,13 +191,12 @@ def test_newton_iteration():
     return root, bf16()
 
 
-@pair(KIND, terms=4096)
-def test_reduce_with_a_function_of_its_own(bug):
-    def total(x):
-        combine = (lambda a, b: a + b) if bug else (lambda a, b: jnp.maximum(a, b))
-        return lax.reduce(x, jnp.zeros((), x.dtype), combine, (0,))  # here
+@clean
+def test_sums_that_xla_does_not_add_one_by_one():
+    def totals(x):
+        return jnp.cumsum(x), lax.reduce(x, jnp.zeros((), x.dtype), lambda a, b: a + b, (0,))
 
-    return total, bf16(4096, 8)
+    return totals, bf16(4096)
 
 
 @pair(KIND, terms=56 * 56)

@@ -69,7 +69,7 @@ def test_integer_count_becomes_a_float(bug):
     return step, {"count": i32() if bug else f32()}, f32(8)
 
 
-@pair(KIND, attribute="weak type", path="state['last']")
+@pair(KIND, attribute="weak type", severity="note", path="state['last']")
 def test_replaced_leaf_beside_updated_ones(bug):
     def step(state, x):
         return {"w": state["w"] - _grad(state["w"], x), "last": x.sum()}
@@ -161,15 +161,15 @@ def test_state_returned_flat():
     )
 
 
-@pair(KIND, attribute="dtype", path="carry")
+@pair(KIND, attribute="dtype", path="carry", declared={"state": "carry"})
 def test_recurrent_state_that_is_replaced_whole(bug):
     return (lambda carry, x: (jnp.tanh(carry * x), x.sum())), bf16(8) if bug else f32(8), f32(8)
 
 
-@pair(KIND, attribute="weak type", path="rate")
+@pair(KIND, attribute="weak type", severity="note", path="rate")
 def test_decaying_rate(bug):
     def step(w, rate, x):
-        return w - rate * _grad(w, x), rate * np.float32(0.99)  # here
+        return w - rate * _grad(w, x), rate * np.float32(0.99)
 
     return step, f32(4), 0.1 if bug else f32(), f32(2, 4)
 
@@ -213,16 +213,16 @@ def test_a_setting_that_only_joins_a_returned_scalar(combine):
     assert_clean(with_metrics, f32(4), 1.0, f32(2, 4))
 
 
-@pair(KIND, attribute="weak type", path="regret")
+@pair(KIND, attribute="weak type", severity="note", path="regret")
 def test_bare_scalar_that_follows_the_state(bug):
     def step(w, regret, x):
-        return w - _grad(w, x), regret + x.mean()  # here
+        return w - _grad(w, x), regret + x.mean()
 
     return step, f32(4), 0.0 if bug else f32(), f32(2, 4)
 
 
-@pair(KIND, attribute="weak type", path="total")
-def test_bare_scalar_that_is_named_as_a_total(bug):
+@pair(KIND, attribute="weak type", severity="note", path="total", declared={"state": "total"})
+def test_bare_scalar_that_is_declared(bug):
     return (lambda x, total: total + x.mean()), f32(4), 0.0 if bug else f32()
 
 
@@ -231,7 +231,7 @@ def test_one_state_against_a_batch_of_actions():
     return (lambda state, actions: (jnp.tanh(actions * state), actions @ state)), f32(4), f32(8, 4)
 
 
-@pair(KIND, attribute="weak type", path="log_alpha")
+@pair(KIND, attribute="weak type", severity="note", path="log_alpha")
 def test_bare_scalar_that_is_trained(bug):
     def step(log_alpha, entropy):
         return log_alpha - 0.1 * entropy * jax.grad(jnp.exp)(log_alpha)
@@ -246,3 +246,53 @@ def test_list_that_grows_beside_the_weights(bug):
         return w - _grad(w, x), [*losses, x.sum()] if bug else losses
 
     return step, (f32(4), [f32()]), f32(2, 4)
+
+
+@pair(KIND, attribute="dtype", after="complex64")
+def test_a_tree_that_is_only_added_to(bug):
+    return (lambda tree: {"w": tree["w"] + (1j if bug else 1)}), {"w": f32(4)}
+
+
+@pair(KIND, attribute="dtype", path="batch_stats['mean']")
+def test_statistics_whose_name_begins_like_a_batch(bug):
+    def update(batch_stats, x):
+        return {"mean": 0.9 * batch_stats["mean"] + 0.1 * x.mean(0)}  # here
+
+    return update, {"mean": bf16(4) if bug else f32(4)}, f32(8, 4)
+
+
+@pair(KIND, severity="note", paths=("state['best']", "state['width']"))
+def test_all_numbers_that_start_a_state_are_one_note(bug):
+    def step(state, score):
+        return {"best": jnp.minimum(state["best"], score), "width": state["width"] * score}
+
+    return step, dict.fromkeys(["best", "width"], 1.0 if bug else f32()), f32()
+
+
+@clean
+def test_a_state_that_the_caller_splits_in_two():
+    def step(donated, shared, x):
+        return {name: w - _grad(w, x) for name, w in (donated | shared).items()}
+
+    return step, {"a": f32(4), "b": f32(4)}, {"c": f32(4)}, f32(2, 4)
+
+
+def test_what_is_declared_as_data_is_no_state():
+    def augment(run, noise):
+        return {"batch": {"image": run["batch"]["image"] + noise}}
+
+    args = {"batch": {"image": bf16(4)}}, f32(4)
+    assert jg.check(augment, *args).warnings
+    assert not jg.check(augment, *args, data="run['batch']").findings
+    checked = jg.jit(data="run")(augment)
+    checked.trace(*args)
+    assert not checked.report().findings
+
+
+def test_a_declaration_that_cannot_be_used():
+    with pytest.raises(jg.checks.SettingsError, match=r"'cary' is no traced .* did you mean carry"):
+        jg.check(lambda carry: carry, f32(), state="cary")
+    with pytest.raises(TypeError, match="names of arguments"):
+        jg.jit(state=0)
+    with pytest.raises(ValueError, match="both as state and as data"):
+        jg.jit(state="x", data=["x"])

@@ -1,9 +1,10 @@
 import jax
 import jax.numpy as jnp
 import optax
+from equinox.internal import while_loop
 from jax import lax, random
 
-from tests.checks.helpers import KEY, clean, f32, flags, pair
+from tests.checks.helpers import KEY, clean, f32, flags, i32, pair
 
 KIND = "unsafe_gradient"
 
@@ -229,3 +230,50 @@ def test_root_mean_square_of_each_model_of_an_ensemble():
         f32(3, 4),
         f32(3, 8, 4),
     )
+
+
+@pair(KIND)
+def test_entropy_in_bits(bug):
+    return _grad(lambda p: jnp.where(p > 0, p * jnp.log2(p if bug else p + 1e-9), 0)), f32(4)
+
+
+@pair(KIND, operation="log")
+def test_a_where_far_from_what_it_hides(bug):
+    def fn(p):
+        y = jnp.log(p if bug else jnp.where(p > 0, p, 1))  # here
+        for _ in range(100):
+            y = y * 1.01
+        return jnp.where(p > 0, y, 0)
+
+    return _grad(fn), f32(4)
+
+
+@pair(KIND)
+def test_a_density_is_not_finite_outside_its_support(bug):
+    return _grad(lambda x: jnp.where(x > 0, jnp.log(x) - x, 0 if bug else -jnp.inf)), f32(4)
+
+
+@pair(KIND)
+def test_a_cutoff_does_not_hide_the_pole(bug):
+    return _grad(lambda r: jnp.where(r > 0.1 if bug else r < 3.0, 1 / r, 0)), f32(4)
+
+
+@pair(KIND)
+def test_the_spread_of_activations_but_not_of_weights(bug):
+    def standardise(v):
+        return (v - v.mean(0)) / (v.std(0) + 1e-5)  # here
+
+    return _grad(lambda w, x: standardise(x @ w) if bug else x @ standardise(w)), *[f32(8, 8)] * 2
+
+
+@clean
+def test_divisions_that_a_backward_rule_only_recomputes():
+    def loss(y, count):
+        def body(carry):
+            i, y = carry
+            share = jnp.where(count == 0, 1.0, i.astype(float) / count.astype(float))
+            return i + 1, y * share + jnp.where(y == 0, 1.0, lax.stop_gradient(1 / y))
+
+        return while_loop(lambda c: c[0] < count, body, (0, y), max_steps=8, kind="checkpointed")[1]
+
+    return jax.grad(loss), f32(), i32()

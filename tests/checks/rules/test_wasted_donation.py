@@ -7,6 +7,7 @@ import jaxguard as jg
 from tests.checks.helpers import (
     clean,
     f32,
+    i32,
     pair,
 )
 
@@ -39,10 +40,10 @@ def test_batch_that_a_result_could_take(bug):
     def step(w, x):
         return w - x.T @ x, x @ w
 
-    return jax.jit(step, donate_argnums=int(bug)), f32(64, 64), f32(2, 64)
+    return jax.jit(step, donate_argnums=int(bug)), f32(64, 64), f32(8, 64)
 
 
-@pair(KIND, path="frozen")
+@pair(KIND, path="frozen", severity="note")
 def test_large_argument_that_is_not_returned(bug):
     def step(w, frozen, x):
         return _step(w, x @ frozen)
@@ -88,7 +89,18 @@ def test_a_buffer_is_reused_for_another_result():
 
 @pair(KIND, path="teacher")
 def test_second_model_that_is_only_read(bug):
-    def step(w, grads, teacher):
-        return w - 0.1 * (grads + teacher)
+    def step(w, grads, teacher, x):
+        return w - 0.1 * (grads + x @ teacher)
 
-    return jax.jit(step, donate_argnums=(0, 2) if bug else (0, 1)), *[f32(16, 16)] * 3
+    return jax.jit(step, donate_argnums=(0, 1, 2) if bug else (0, 1)), *[f32(16, 16)] * 4
+
+
+@pair(KIND, severity="note", nbytes=16)
+def test_a_few_bytes_are_a_note(bug):
+    inner = jax.jit(_step, donate_argnums=0 if bug else ())
+    return jax.jit(lambda w, x: inner(w, x)), f32(4), f32(2, 4)
+
+
+@clean
+def test_a_result_of_another_dtype_but_the_same_size():
+    return jax.jit(lambda ids: ids.astype(jnp.float32) * 2, donate_argnums=0), i32(512)

@@ -33,8 +33,9 @@ report = jg.check(step, jnp.ones(4), tx.init(jnp.ones(4)), jnp.ones(4))
 from collections.abc import Iterator
 
 from jaxguard._core.markers import GUARD_SCOPE, GUARD_UPDATES_SCOPE
-from jaxguard.checks.analyses import ops
-from jaxguard.checks.analyses.graph import Value, reach
+from jaxguard._ir.nodes import Value
+from jaxguard.checks.analyses import ops, search
+from jaxguard.checks.analyses.places import place
 from jaxguard.checks.program import Program
 from jaxguard.checks.registry import RuleKind, Suspicion, rule
 
@@ -53,28 +54,25 @@ def find(program: Program) -> Iterator[Suspicion]:
     def scaled(value: Value) -> Iterator[Value]:
         return (user for user in value.users if user.op in _KEEPING_ZEROS and not ops.squared(user))
 
-    updates = dict.fromkeys(reach(returned, scaled))
+    updates = dict.fromkeys(search.reach(returned, scaled))
     slots = [*program.carries, *program.state]
     state = {slot.new: slot for slot in slots if slot.lineage and slot.lineage.weight == 1}
     for update in updates:
         for total in update.users:
             if total.op not in ops.SUMS or total.is_under(GUARD_SCOPE):
                 continue
-            other = total.inputs[total.inputs[0] is update]
+            other = ops.other_operand(total, update)
             if other in updates or not _is_term(other, program):
                 continue
-            later = reach(
-                [total], lambda v: (u for u in v.users if u.op in _KEEPING_ZEROS | ops.SUMS), 32
-            )
-            moved = [state[value] for value in later if value in state]
-            if moved:
+            later = search.downstream(total, _KEEPING_ZEROS | ops.SUMS)
+            if moved := [state[value] for value in later if value in state]:
                 yield Suspicion(
                     kind=RuleKind.UPDATE_AFTER_GUARD,
                     message="this adds to the updates that `guard` returned",
-                    source=total.source,
                     path=program.path(moved[-1].old),
                     notes=("parameters now move on skipped steps, and between those of a window",),
                     help="put the link inside: `jg.guard(optax.chain(...))`",
+                    **place(total),
                 )
 
 

@@ -29,13 +29,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxguard._core import versions
-from jaxguard._core.findings import Source
-from jaxguard.checks.analyses import intent, ops
-from jaxguard.checks.analyses.graph import Value
+from jaxguard._ir.nodes import Value
+from jaxguard.checks.analyses import intent, ops, search
+from jaxguard.checks.analyses.places import place, written_at
 from jaxguard.checks.program import Program
 from jaxguard.checks.registry import RuleKind, Suspicion, rule
 
 _LARGE = 64 * 1024
+_OTHERS_SHOWN = 3
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -46,46 +47,51 @@ class CapturedConstant(Suspicion):
 
 @rule(RuleKind.CAPTURED_CONSTANT)
 def find(program: Program) -> Iterator[Suspicion]:
-    arrays = {
-        id(constant.data): constant
-        for constant in reversed(program.graph.values("constant"))
-        if constant.shape and constant.users and not _is_derived(constant)
-    }
-    captured = sorted(arrays.values(), key=lambda array: (-ops.nbytes(array), array.order))
-    if (nbytes := sum(map(ops.nbytes, captured))) < _LARGE:
+    arrays: dict[int, Value] = {}
+    for constant in program.values("constant"):
+        if constant.shape and constant.users:
+            arrays.setdefault(id(constant.data), constant)
+    if _total(list(arrays.values())) < _LARGE:
         return
-    largest, *others = captured
+    captured = [array for array in arrays.values() if not _follows_from_shapes(array)]
+    nbytes = _total(captured)
+    if nbytes < _LARGE:
+        return
+
+    largest, *others = sorted(captured, key=ops.nbytes, reverse=True)
     what = f"{len(captured)} arrays, the largest {largest}" if others else str(largest)
-    lines = dict.fromkeys(_first_use(other) for other in others if ops.nbytes(other) >= _LARGE)
-    lines.pop(source := _first_use(largest), None)
+    large = [other for other in others if ops.nbytes(other) >= _LARGE]
+    lines = dict.fromkeys(written_at(_first_use(array)) for array in [largest, *large])
     yield CapturedConstant(
         kind=RuleKind.CAPTURED_CONSTANT,
         message=f"the function closes over {nbytes / 1024:,.0f} KiB: {what}",
-        source=source or program.source,
         notes=(
             "they are frozen into the compiled program, which ignores later changes to them",
-            *(f"another large one is used at {line}" for line in list(lines)[:3]),
+            *(f"another large one is used at {at}" for at in list(lines)[1 : 1 + _OTHERS_SHOWN]),
         ),
         help="pass them as arguments, or compute them in the function with `jnp`",
         nbytes=nbytes,
         arrays=len(captured),
+        **place(_first_use(largest)),
     )
 
 
-def _is_derived(constant: Value) -> bool:
-    """Whether it follows from the shapes alone, and so cannot go stale: a rotary table, a mask."""
-    frame = intent.caller(constant.users[0])
-    if frame and frame[0].co_qualname.startswith(versions.TABULATING_CALLERS):
+def _total(arrays: list[Value]) -> int:
+    return sum(map(ops.nbytes, arrays))
+
+
+def _follows_from_shapes(constant: Value) -> bool:
+    """Whether it is a rotary table or a causal mask, which cannot go stale."""
+    if intent.is_called_by(constant.users[0], versions.TABULATING_CALLERS):
         return True
-    if (
-        not isinstance(constant.data, np.ndarray)
-        or np.squeeze(constant.data).ndim != 2
-        or not constant.data.size
-    ):
+    if not isinstance(constant.data, np.ndarray):
         return False
     table = np.squeeze(constant.data)
-    return bool(table[0, -1] != table[-1, 0]) and np.array_equal(table[1:, 1:], table[:-1, :-1])
+    if table.ndim != 2 or not table.size:
+        return False
+    has_constant_diagonals = np.array_equal(table[1:, 1:], table[:-1, :-1])
+    return has_constant_diagonals and bool(table[0, -1] != table[-1, 0])
 
 
-def _first_use(constant: Value) -> Source | None:
-    return next((user.source for user, _ in ops.uses(constant)), constant.users[0].source)
+def _first_use(constant: Value) -> Value:
+    return next(search.uses(constant), constant.users[0])

@@ -1,0 +1,148 @@
+"""How a value descends from an older one, as in `old + step` or `0.9 * old + 0.1 * new`."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from jaxguard._ir.nodes import Value
+from jaxguard.checks.analyses import ops, search
+from jaxguard.checks.analyses.ranges import Ranges
+
+_WRITES = ops.SCATTERS | {"dynamic_update_slice", "sub", "swap", "addupdate"}
+_FROM_EITHER = frozenset({"add", "max", "min", "concatenate", "clamp"})
+_FROM_THE_FIRST = ops.COPIES | _WRITES | {"carry", "complex", "real"}
+
+
+class Lineage(NamedTuple):
+    """How a value descends from an older one.
+
+    Attributes:
+        steps: The values from the new one back to the old one, both included.
+        weight: How much of the old value is left in the new one.
+    """
+
+    steps: tuple[Value, ...]
+    weight: float
+
+    def additions(self) -> Iterator[tuple[Value, Value]]:
+        """Each sum on the way, with what it adds or subtracts."""
+        for step, earlier in itertools.pairwise(self.steps):
+            if step.op in ops.SUMS:
+                yield step, ops.other_operand(step, earlier)
+            elif step.op == "scatter-add":
+                yield step, step.inputs[2]
+
+    def has(self, *names: str) -> bool:
+        """Whether one of these operations lies on the way."""
+        return any(step.op in names for step in self.steps)
+
+    @property
+    def is_update(self) -> bool:
+        """Whether something was combined with the old value, and much of it is left."""
+        return self.weight >= 0.5 and any(map(_combines, self.steps))
+
+
+class Slot(NamedTuple):
+    """A leaf of the state, or the carry of a loop."""
+
+    old: Value
+    new: Value
+    lineage: Lineage | None
+
+    @property
+    def is_update(self) -> bool:
+        return self.lineage is not None and self.lineage.is_update
+
+    @property
+    def is_lasting(self) -> bool:
+        """Whether it is a float that forgets no faster than its dtype can tell."""
+        if not (self.lineage and ops.is_float(self.new.dtype) and ops.is_float(self.old.dtype)):
+            return False
+        return self.lineage.weight >= 1 - 2 * ops.epsilon(self.new.dtype)
+
+
+class _Trail(NamedTuple):
+    """A step of the search, which knows the one before."""
+
+    value: Value
+    later: "_Trail | None"
+    weight: float
+    is_changed: bool
+
+    def lineage(self) -> Lineage:
+        steps, trail = [], self
+        while trail.later:
+            steps.append(trail.value)
+            trail = trail.later
+        search.spend(len(steps))
+        return Lineage((trail.value, *reversed(steps)), self.weight)
+
+
+def lineages(new: Value, ranges: Ranges, carry: Value | None = None) -> dict[Value, Lineage]:
+    """The shortest lineage from each input that `new` descends from, or else from one `carry`.
+
+    Of `where(ok, old + step, old)` it is the one through the sum.
+    """
+    queue, seen = [_Trail(new, None, 1.0, False)], {(new, False)}
+    found: dict[Value, _Trail] = {}
+    for trail in queue:
+        value = trail.value
+        is_sought = value is carry if carry else value.op == "input"
+        if is_sought and (trail.is_changed or value not in found):
+            found[value] = trail
+        if carry and value.order <= carry.order:  # It was there before the turn began.
+            continue
+        is_changed = trail.is_changed or value.op in ops.BINARY
+        parents, share = _parents(value, ranges)
+        for parent in parents:
+            if parent.op != "constant" and (parent, is_changed) not in seen:
+                seen.add((parent, is_changed))
+                queue.append(_Trail(parent, trail, trail.weight * share, is_changed))
+    search.spend(len(queue))
+    return {old: trail.lineage() for old, trail in found.items()}
+
+
+def carry_slot(carry: Value, ranges: Ranges) -> Slot:
+    following = carry.inputs[1]
+    return Slot(carry, following, lineages(following, ranges, carry).get(carry))
+
+
+def _combines(step: Value) -> bool:
+    if step.op in ops.CHOICES:
+        variables = [case for case in step.inputs[1:] if ops.original(case).op != "constant"]
+        return len(variables) > 1
+    return step.op in _WRITES or step.op in _FROM_EITHER
+
+
+def _parents(value: Value, ranges: Ranges) -> tuple[Sequence[Value], float]:
+    """The operands that `value` may be a new version of, and the share of them that it keeps."""
+    op, inputs = value.op, value.inputs
+    if op in _FROM_EITHER:
+        return inputs, 1
+    if op in _FROM_THE_FIRST:
+        return inputs[:1], 1
+    if op in ops.CHOICES:
+        return inputs[1:], 1
+    if op in ("mul", "div"):
+        return _scaled(value, ranges)
+    if op == "add_any" and value.scope.loops:  # Only a loop sums cotangents up.
+        return inputs, 1
+    return (), 0
+
+
+def _scaled(product: Value, ranges: Ranges) -> tuple[Sequence[Value], float]:
+    operand, factor = product.inputs
+    if product.op == "mul" and (operand.op == "constant" or not ops.is_scalar(factor)):
+        operand, factor = factor, operand
+    if not ops.is_scalar(factor):
+        return (), 0
+    low, high, _ = ranges[factor]
+    if low == high > 0:
+        share = min(low, 1 / low) if product.op == "mul" else min(1 / low, 1)
+    elif low != high and operand.shape:
+        share = min(high, 0.5)  # A rate that is not known may keep much or little.
+    else:
+        share = 0
+    if share <= 0 or product.is_backward:
+        return (), 0
+    return (operand,), share

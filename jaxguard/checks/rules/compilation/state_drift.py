@@ -1,0 +1,241 @@
+"""State comes back with another dtype, shape, structure or sharding.
+
+Feeding it to the next call traces and compiles the step again, for good if it keeps changing. A new
+dtype also changes the numerics, and a donated buffer cannot be reused. A Python number that comes
+back as an array costs one more compile and nothing else, so that is a note.
+
+Left alone: results that are no updates of an argument, such as a loss to which a setting is added,
+and a batch that comes back prepared. See [state and data](checks.md#state-and-data). Shardings are
+compared where the trace shows them: on Explicit mesh axes, and for a result that is constrained or
+has `out_shardings`.
+
+Bad:
+
+```python
+def step(state, x):
+    return {"mean": 0.9 * state["mean"] + 0.1 * x.mean(0, keepdims=True)}
+
+report = jg.check(step, {"mean": jnp.zeros(4)}, jnp.ones((8, 4)))
+```
+
+Good:
+
+```python
+def step(state, x):
+    return {"mean": 0.9 * state["mean"] + 0.1 * x.mean(0)}
+
+report = jg.check(step, {"mean": jnp.zeros(4)}, jnp.ones((8, 4)))
+```
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import NamedSharding
+from jax.tree_util import PyTreeDef
+
+from jaxguard._core.findings import Severity
+from jaxguard._core.tracing import Keys, Leaves
+from jaxguard._ir.axes import mesh_axes
+from jaxguard._ir.nodes import Value
+from jaxguard.checks.analyses import ops
+from jaxguard.checks.analyses.lineage import Slot, lineages
+from jaxguard.checks.analyses.places import place
+from jaxguard.checks.analyses.state import FedBack, Subtree
+from jaxguard.checks.program import Program
+from jaxguard.checks.registry import RuleKind, Suspicion, rule
+
+_REMEDIES = {
+    "dtype": "cast the result back, or start the state in the dtype that it ends in",
+    "weak type": "start it as an array with a dtype, such as `jnp.float32(x)`, not a Python number",
+    "shape": "start the state in its final shape, and write into it",
+    "sharding": "reshard the result like the argument, or start the state sharded as it ends",
+    "structure": "start the state with every leaf that it will have, in the same containers",
+    "static value": "keep it in an array, so that it is traced",
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StateDrift(Suspicion):
+    attribute: str
+    before: str
+    after: str
+
+
+class _Change(NamedTuple):
+    attribute: str
+    before: Any
+    after: Any
+
+
+@rule(RuleKind.STATE_DRIFT)
+def find(program: Program) -> Iterator[Suspicion]:
+    settling = []
+    for subtree in program.subtrees:
+        for (i, j), slot in subtree.slots.items():
+            change = _change(i, j, program) if _is_state(slot, subtree) else None
+            if change and _settles(slot, change):
+                settling.append(_drift(program.path(slot.old), change, severity=Severity.NOTE))
+            elif change:
+                yield _drift(program.path(slot.old), change, _cause(slot, change.attribute))
+        # A library repacks what it passes through a jit.
+        if subtree.fed_back is FedBack.SURELY and not program.is_library_wrapper:
+            yield from _restructured(subtree, program)
+    # Their one cause is how the state was first made.
+    for note in settling:
+        yield dataclasses.replace(settling[0], path=note.path)
+
+
+def _drift(
+    path: str | None,
+    change: _Change,
+    cause: Value | None = None,
+    severity: Severity = Severity.WARNING,
+) -> StateDrift:
+    attribute, before, after = change
+    return StateDrift(
+        kind=RuleKind.STATE_DRIFT,
+        severity=severity,
+        message=f"{path} comes back with another {attribute}: {before} becomes {after}",
+        path=path,
+        notes=("the next call traces and compiles the step again",),
+        help=_REMEDIES[attribute],
+        attribute=attribute,
+        before=str(before),
+        after=str(after),
+        **place(cause),
+    )
+
+
+def _is_state(slot: Slot, subtree: Subtree) -> bool:
+    if subtree.fed_back is FedBack.LIKELY:
+        # It may be a batch, whose pixels become floats and whose labels are replaced.
+        return slot.is_update and ops.is_float(slot.old.dtype)
+    return subtree.is_fed_back
+
+
+def _settles(slot: Slot, change: _Change) -> bool:
+    """Whether only the first call differs, and gives the same numbers as if it did not."""
+    if change.attribute == "dtype":
+        return bool(slot.old.aval.weak_type) and not ops.is_half(slot.new.dtype)
+    return change.attribute == "weak type"
+
+
+def _change(i: int, j: int, program: Program) -> _Change | None:
+    """The gravest difference between an input and an output."""
+    jaxpr = program.trace.body.jaxpr
+    old, new = jaxpr.invars[i].aval, jaxpr.outvars[j].aval
+    if not isinstance(old, jax.core.ShapedArray) or not isinstance(new, jax.core.ShapedArray):
+        return None
+    if old.shape != new.shape:
+        return _Change("shape", old.shape, new.shape)
+    if old.dtype != new.dtype:
+        return _Change("dtype", old.dtype, new.dtype)
+
+    before, after = old.sharding, new.sharding
+    if not after.mesh.explicit_axes:  # On Auto axes only the array and a constraint tell.
+        given = program.trace.inputs[i]
+        before = None if isinstance(given, jax.core.Tracer) else getattr(given, "sharding", None)
+        after = _constraint(program.graph.outputs[j], program)
+    are_known = isinstance(before, NamedSharding) and isinstance(after, NamedSharding)
+    if are_known and _partitions(before) != _partitions(after):
+        return _Change("sharding", before.spec, after.spec)
+    if old.weak_type != new.weak_type:
+        return _Change("weak type", *(("weak", "strong") if old.weak_type else ("strong", "weak")))
+    return None
+
+
+def _constraint(result: Value, program: Program) -> Any:
+    """The sharding that the program asks for, if it does."""
+    for jit in program.outermost_jits:
+        eqn: Any = jit.eqn
+        for value, sharding in zip(jit.results, eqn.params["out_shardings"], strict=True):
+            if value is result and isinstance(sharding, NamedSharding):
+                return sharding
+    return result.params["sharding"] if result.op == "sharding_constraint" else None
+
+
+def _partitions(sharding: NamedSharding) -> dict[int, tuple[Any, ...]]:
+    return {axis: mesh_axes(names) for axis, names in enumerate(sharding.spec) if names}
+
+
+def _cause(slot: Slot, attribute: str) -> Value:
+    """The step from which on the value has differed from the old one."""
+
+    def trait(value: Value) -> Any:
+        if attribute == "sharding":
+            return _partitions(value.aval.sharding)
+        return getattr(value, attribute)
+
+    culprit = slot.new
+    for step in slot.lineage.steps if slot.lineage else ():
+        if trait(step) == trait(slot.old):
+            break
+        culprit = step
+    return culprit
+
+
+def _restructured(subtree: Subtree, program: Program) -> Iterator[Suspicion]:
+    arguments, results = program.trace.arguments, program.trace.results
+    old, old_places = _structure(arguments, subtree.argument)
+    new, new_places = _structure(results, subtree.result)
+    if old == new:
+        for i, j in zip(old_places, new_places, strict=True):
+            before, after = arguments.static.get(i), results.static.get(j)
+            are_plain = all(isinstance(value, int | float | str) for value in (before, after))
+            if are_plain and before != after:
+                yield _drift(
+                    arguments.path(arguments.keys[i]), _Change("static value", before, after)
+                )
+        return
+
+    had = {arguments.keys[i][len(subtree.argument) :] for i in old_places}
+    has = {results.keys[j][len(subtree.result) :] for j in new_places}
+    if had == has:
+        change = _Change("structure", *_first_difference(old, new))
+        yield _drift(arguments.path(subtree.argument), change)
+    elif lost := had - has:
+        path = arguments.path(subtree.argument + min(lost, key=str))
+        yield _drift(path, _Change("structure", "a leaf", "absent"))
+    elif gained := [keys for keys in has - had if not _is_rejoined(subtree.result + keys, program)]:
+        path = arguments.path(subtree.argument + min(gained, key=str))
+        yield _drift(path, _Change("structure", "absent", "a leaf"))
+
+
+def _is_rejoined(result: Keys, program: Program) -> bool:
+    """Whether it is a leaf of another argument, which the caller split off and will again."""
+    if result not in program.output_keys:
+        return False
+    j = program.output_keys.index(result)
+    return (
+        not lineages(program.graph.outputs[j], program.ranges)
+        .keys()
+        .isdisjoint(program.namesakes(j))
+    )
+
+
+def _structure(leaves: Leaves, prefix: Keys) -> tuple[PyTreeDef, range]:
+    """The structure of the subtree at `prefix`, and the places of its leaves."""
+    start = next(i for i, keys in enumerate(leaves.keys) if keys[: len(prefix)] == prefix)
+    structure, offset = leaves.structure, start
+    for _ in prefix:
+        for child in structure.children():
+            if offset < child.num_leaves:
+                structure = child
+                break
+            offset -= child.num_leaves
+    return structure, range(start, start + structure.num_leaves)
+
+
+def _first_difference(old: PyTreeDef, new: PyTreeDef) -> tuple[str, str]:
+    if old.node_data() == new.node_data():
+        for old_child, new_child in zip(old.children(), new.children(), strict=False):
+            if old_child != new_child:
+                return _first_difference(old_child, new_child)
+    old_type, old_data = old.node_data() or (object, None)
+    new_type, new_data = new.node_data() or (object, None)
+    if old_type is not new_type:
+        return old_type.__name__, new_type.__name__
+    return f"{old_type.__name__} with {old_data!r:.80}", f"one with {new_data!r:.80}"

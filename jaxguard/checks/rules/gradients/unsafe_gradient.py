@@ -1,0 +1,351 @@
+"""The value is finite, but the gradient can be NaN.
+
+`where` hides a bad value, but the backward pass still multiplies its zero by the infinite
+derivative of a log, a root, a division or an `exp`. A norm is finite at zero and its derivative is
+not, so an epsilon after the root comes too late.
+
+Left alone: inputs that were made safe first, by an inner `where`, a clip or an epsilon; operations
+that no cotangent passes through; a `where` that gives an infinity or NaN instead, as a density does
+outside its support; a norm that is only a divisor; the root of a whole batch's mean; and the spread
+of a layer's weights.
+
+Bad:
+
+```python
+def entropy(p):
+    return -jnp.sum(jnp.where(p > 0, p * jnp.log(p), 0))
+
+report = jg.check(jax.grad(entropy), jnp.ones(4))
+```
+
+Good:
+
+```python
+def entropy(p):
+    return -jnp.sum(jnp.where(p > 0, p * jnp.log(jnp.where(p > 0, p, 1)), 0))
+
+report = jg.check(jax.grad(entropy), jnp.ones(4))
+```
+"""
+
+import dataclasses
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from jaxguard._core import versions
+from jaxguard._ir.nodes import Phase, Value
+from jaxguard.checks.analyses import intent, ops, search, singularities
+from jaxguard.checks.analyses.influence import has_derivative
+from jaxguard.checks.analyses.places import place
+from jaxguard.checks.analyses.ranges import Ranges
+from jaxguard.checks.analyses.singularities import BOUNDED, DIVISIONS, GROWING, POLES
+from jaxguard.checks.program import Program
+from jaxguard.checks.registry import RuleKind, Suspicion, rule
+
+_PASSING_ON = ops.ENTRYWISE | {"reduce_sum"}
+_LARGEST_EPSILON = 1e-2
+_SAFE_FIRST = "make the input safe first, as in `jnp.where(ok, f(jnp.where(ok, x, 1)), 0)`"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class UnsafeGradient(Suspicion):
+    operation: str
+
+
+class _Hazard(NamedTuple):
+    value: Value
+    message: str
+    remedy: str
+
+
+class _Selection(NamedTuple):
+    """A `where` that can discard a value, and the case that holds that value."""
+
+    select: Value
+    case: int
+
+    @property
+    def condition(self) -> Value:
+        return self.select.inputs[0]
+
+
+@rule(RuleKind.UNSAFE_GRADIENT)
+def find(program: Program) -> Iterator[Suspicion]:
+    hazards = [*_singularities(program), *_masked_nans(program)]
+    if not hazards:
+        return
+    # A derivative has the traceback of the expression that it belongs to.
+    products = [value for value in program.graph.values("mul", "div") if value.is_live]
+    differentiated = {intent.call_site(v) for v in products if v.phase is Phase.BACKWARD}
+    for value, message, remedy in hazards:
+        if intent.call_site(value) in differentiated and _is_on_a_smooth_path(value):
+            yield UnsafeGradient(
+                kind=RuleKind.UNSAFE_GRADIENT,
+                message=message,
+                notes=("the value stays finite, and one NaN in the gradient spreads to all of it",),
+                help=remedy,
+                operation=value.op,
+                **place(value),
+            )
+
+
+def _is_on_a_smooth_path(value: Value) -> bool:
+    """Whether a cotangent can reach it, and go on to an argument."""
+    users = [user for user in value.users if user.is_forward]
+    if users and not any(map(has_derivative, users)):
+        return False
+    earlier = search.reach([value], lambda each: filter(has_derivative, each.inputs))
+    return any(
+        each.op == "input" or not (each.is_forward or each.op == "constant") for each in earlier
+    )
+
+
+def _singularities(program: Program) -> Iterator[_Hazard]:
+    ranges = program.ranges
+    for value in program.graph.values(*singularities.SINGULAR):
+        operand = singularities.critical_operand(value)
+        if ops.is_literal(operand) or not ops.is_float(value.dtype) or not value.is_forward:
+            continue
+        # JAX's other functions guard their own derivatives.
+        function = intent.jax_function(value)
+        if function and function not in versions.SINGULAR_FUNCTIONS:
+            continue
+        if _is_made_safe(value, operand, ranges) or not singularities.can_fail(value, ranges):
+            continue
+        hazard = _hazard(value, operand, ranges)
+        if (
+            hazard
+            and not intent.is_in_custom_rule(value)
+            and "softmax" not in intent.jax_functions(value)
+        ):
+            yield hazard
+
+
+def _hazard(value: Value, operand: Value, ranges: Ranges) -> _Hazard | None:
+    """What keeps the value finite where the derivative is not."""
+    name = "a division" if value.op in ("div", "integer_pow") else f"`{value.op}`"
+    later = _later(value)
+    for selection in _selections(value, later, ranges):
+        if _hides(selection, value, later, ranges):
+            message = f"`where` hides the value of {name}, but not its derivative"
+            return _Hazard(value, message, _SAFE_FIRST)
+    if value.op in ("log", "log2") and _is_floored(value, ranges) and ranges[operand].low <= 0:
+        return _Hazard(
+            value, f"{name} is limited afterwards, but its derivative is not", _SAFE_FIRST
+        )
+    if value.op in ("sqrt", "pow") and _is_root_of_zero(value, operand, ranges):
+        remedy = "add an epsilon under the root, as in `jnp.sqrt(jnp.sum(x * x) + 1e-12)`"
+        return _Hazard(
+            value, "a root or a norm has no derivative at zero, which it can reach", remedy
+        )
+    if value.op in BOUNDED and ops.original(operand).op in ("min", "max", "clamp"):
+        remedy = "clip a little inside, as in `jnp.clip(x, -1 + 1e-6, 1 - 1e-6)`"
+        return _Hazard(
+            value, f"{name} has no derivative at ±1, to which its input is clipped", remedy
+        )
+    return None
+
+
+def _is_made_safe(value: Value, operand: Value, ranges: Ranges) -> bool:
+    """Whether an inner `where` stands before it, or the addition of an epsilon or a mask."""
+
+    def inner(each: Value) -> list[Value]:
+        variables = singularities.variables(each, ranges) if each.op in _PASSING_ON else []
+        return variables if len(variables) == 1 else []
+
+    for each in search.reach([operand], inner):
+        if each.op == "select_n" and ranges.constant(each.inputs[0]) is None:
+            return True
+        if each.op == "max" and intent.jax_function(each) == "relu":
+            return True  # Its derivative is a `where`.
+        is_offset = each.op == "add" and any(_is_offset(term, ranges) for term in each.inputs)
+        if is_offset and value.op not in GROWING:
+            return True
+    return False
+
+
+def _is_offset(term: Value, ranges: Ranges) -> bool:
+    """Whether it is an epsilon, or a mask such as `eye(n)` or `count == 0`."""
+    if 0 < (ranges.constant(term) or 0) <= _LARGEST_EPSILON:
+        return True
+    parts = term.inputs if term.op in ("mul", "sub") else [term]
+    is_mask = all(part.op == "constant" or ops.original(part).dtype == bool for part in parts)
+    return is_mask and bool(term.shape)
+
+
+def _later(value: Value) -> dict[Value, None]:
+    """All of the forward pass that a NaN in `value` would pass on to, entry by entry."""
+
+    def users(each: Value) -> Iterator[Value]:
+        for user in each.users:
+            if user.op in _PASSING_ON and has_derivative(user) and user.is_forward:
+                yield user
+
+    return dict.fromkeys(search.reach([value], users))
+
+
+def _selections(value: Value, later: dict[Value, None], ranges: Ranges) -> Iterator[_Selection]:
+    """Each `where` that can put a finite number in the place of `value`."""
+    for select in later:
+        if select.op != "select_n" or len(select.inputs) != 3:
+            continue
+        if select.scope.library and select.scope.library is value.scope.library:
+            continue
+        _, *cases = select.inputs
+        for case, other in ((0, cases[1]), (1, cases[0])):
+            if cases[case] in later and other not in later and not _is_not_finite(other):
+                yield _Selection(select, case)
+
+
+def _is_not_finite(value: Value) -> bool:
+    return ops.is_literal(value) and not math.isfinite(ops.original(value).data)
+
+
+def _hides(selection: _Selection, value: Value, later: dict[Value, None], ranges: Ranges) -> bool:
+    """Whether the condition is there because `value` can fail."""
+    operand, tests = (
+        singularities.critical_operand(value),
+        list(singularities.tests(selection.condition)),
+    )
+    if any(side in later for test in tests for side in test.inputs):
+        return any(map(singularities.nan_tested, tests))  # Or else it is a leaky ReLU.
+    if _is_screened(operand, tests, ranges):
+        return False
+    factors = singularities.factors(operand, ranges)
+    if test := next((test for test in tests if _looks_at(test, factors, ranges)), None):
+        return _can_discard_failure(selection, test, value, ranges)
+    if not singularities.can_fail(value, ranges, margin=0):
+        return False
+    if any(map(_is_self_difference, factors)):  # Its diagonal, or one side of that, is masked.
+        return any(part.op == "iota" for test in tests for part in search.expression(test))
+    return _hides_padding(selection, tests, value, ranges)
+
+
+def _is_screened(operand: Value, tests: Sequence[Value], ranges: Ranges) -> bool:
+    """Whether a `where` on the same thing stands before the operation."""
+    tested = {
+        singularities.subject(side) for test in tests for side in singularities.sides(test, ranges)
+    }
+    for part in search.expression(operand):
+        for test in singularities.tests(part.inputs[0]) if part.op == "select_n" else ():
+            if not tested.isdisjoint(map(singularities.subject, singularities.sides(test, ranges))):
+                return True
+    return False
+
+
+def _looks_at(test: Value, factors: Sequence[Value], ranges: Ranges) -> bool:
+    subjects, sides = set(map(singularities.subject, factors)), singularities.sides(test, ranges)
+    if len(sides) == 2:  # `a > b` tests `a - b`.
+        return singularities.combination("sub", *sides) in subjects or subjects.issuperset(
+            map(singularities.subject, sides)
+        )
+    return singularities.subject(sides[0]) in subjects
+
+
+def _can_discard_failure(selection: _Selection, test: Value, value: Value, ranges: Ranges) -> bool:
+    """False if the `where` keeps `value` wherever that fails, as a cutoff on `1 / r` does."""
+    is_threshold = test.op in ("lt", "le", "gt", "ge") and test is ops.original(selection.condition)
+    limit = ranges.constant(test.inputs[1]) if is_threshold else None
+    operand, sign = singularities.critical_operand(value), 1
+    if operand.op == "neg":
+        operand, sign = operand.inputs[0], -1
+    if limit is None or ops.original(operand) is not ops.original(test.inputs[0]):
+        return True
+
+    if value.op in GROWING:
+        failures = [math.inf, -math.inf] if value.op in ("sinh", "cosh") else [math.inf]
+    elif value.op in DIVISIONS:
+        failures = [0]
+    else:
+        failures = [POLES[value.op], -math.inf] if value.op in POLES else [1, -1]
+    compare = getattr(operator, test.op)
+    reachable = [sign * x for x in failures if ranges[operand].low <= sign * x]
+    return any(compare(failure, limit) != bool(selection.case) for failure in reachable)
+
+
+def _hides_padding(
+    selection: _Selection, tests: Sequence[Value], value: Value, ranges: Ranges
+) -> bool:
+    """A mask from the batch is padding. One from chance or position hides nothing."""
+    sides = [side for test in tests for side in singularities.sides(test, ranges)]
+    if not any(ops.original(side).op in ("input", "slice") for side in sides):
+        return False
+    operand, kept = (
+        singularities.critical_operand(value),
+        selection.select.inputs[1 + selection.case],
+    )
+    if value.op in GROWING:
+        parts = search.expression(operand)
+        is_ratio = operand.op == "sub" and any(part.op == "log" for part in parts)
+        return ops.original(kept) is value and not is_ratio
+    return not ops.is_scalar(operand)
+
+
+def _is_self_difference(value: Value) -> bool:
+    return value.op == "sub" and len(set(map(ops.original, value.inputs))) == 1
+
+
+def _is_floored(value: Value, ranges: Ranges) -> bool:
+    limits = [user for user in search.uses(value) if user.op in ("max", "clamp")]
+    return any(ranges.constant(operand) is not None for limit in limits for operand in limit.inputs)
+
+
+def _is_root_of_zero(root: Value, operand: Value, ranges: Ranges) -> bool:
+    if ranges[operand].low != 0:
+        return False
+    if root.op == "pow" and not 0 < ranges[root.inputs[1]].high < 1:
+        return False
+    users = [user for user in search.uses(root) if user.is_forward]
+    floors = [ranges[user].low for user in users if user.op in ("add", "max")]
+    if any(0 < floor <= _LARGEST_EPSILON for floor in floors):
+        return not _is_spread_of_weights(root, operand)  # Its author expects a zero.
+    for user in users:
+        is_divisor = user.op == "div" and ops.original(user.inputs[1]) is root
+        # The derivative of the root divides by it too, in the same expression.
+        if is_divisor and intent.call_site(user) != intent.call_site(root):
+            return False  # At zero the value is NaN too, which nobody overlooks.
+
+    # A whole batch's mean error, or a whole model's norm, is never exactly zero.
+    made_by = ops.original(operand).op
+    if made_by not in ("div", "add"):
+        return True
+    is_mean_of_each_model = made_by == "div" and len(root.shape) == 1 and root.is_mapped
+    return ops.size(root.shape) > 1 and not is_mean_of_each_model
+
+
+def _is_spread_of_weights(root: Value, operand: Value) -> bool:
+    """Whether it standardises an argument for a matmul. Such weights start out random."""
+    for part in search.expression(operand):
+        if part.op != "sub" or ops.original(part.inputs[0]).op != "input":
+            continue
+        mean = list(search.chain(part.inputs[1]))
+        if ops.original(part.inputs[0]) in mean and any(step.op == "reduce_sum" for step in mean):
+            standardised = search.downstream(root, ops.ENTRYWISE)
+            return any(user.op in ops.MATMULS for each in standardised for user in each.users)
+    return False
+
+
+def _masked_nans(program: Program) -> Iterator[_Hazard]:
+    """Arithmetic on data that may be NaN, which a `where` drops only afterwards."""
+
+    def arithmetic(each: Value) -> Iterator[Value]:
+        for user in each.users:
+            is_arithmetic = user.op in _PASSING_ON and user.op != "select_n"
+            if is_arithmetic and ops.is_float(user.dtype) and user.is_forward:
+                yield user
+
+    for test in program.values("is_finite", "eq", "ne"):
+        data = singularities.nan_tested(test)
+        if data is None:
+            continue
+        path = program.path(data)
+        for value in search.reach([data], arithmetic) if path else ():
+            if value.op not in ("mul", "integer_pow", "square"):
+                continue
+            selections = _selections(value, _later(value), program.ranges)
+            if any(test in singularities.tests(each.condition) for each in selections):
+                message = f"`where` hides the NaNs of {path}, but not from the gradient"
+                remedy = "replace the NaNs before any arithmetic, and mask afterwards"
+                yield _Hazard(value, message, remedy)

@@ -1,0 +1,250 @@
+"""Integer arithmetic wraps.
+
+The rule looks at arithmetic on 8-bit and 16-bit data, at positions and sums that pass 2^31, at
+shifts by the dtype's width or more, at histograms whose average bin overflows, and at counters in
+the state, and what is computed from them, over a run of a million steps. An integer scalar that a
+training step is given counts as the step's number, and so does one that is declared as `state`.
+
+Left alone: hashes, whose result is mixed with `^` or reduced with `%` or `&`; counters that are
+reset or reduced; a 32-bit counter that adds one; a difference that a comparison guards; and shifts
+that pack, rotate or reach the sign bit.
+
+Bad:
+
+```python
+def step(state):
+    return {"tokens": state["tokens"] + 2**20}
+
+report = jg.check(step, {"tokens": jnp.int32(0)})
+```
+
+Good:
+
+```python
+def step(state):
+    return {"steps": state["steps"] + 1}
+
+report = jg.check(step, {"steps": jnp.int32(0)})
+```
+"""
+
+import bisect
+import dataclasses
+import math
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+
+from jaxguard._core import versions
+from jaxguard._ir.nodes import Value
+from jaxguard.checks.analyses import intent, intervals, ops, search
+from jaxguard.checks.analyses.intervals import Origin, Range
+from jaxguard.checks.analyses.lineage import Lineage
+from jaxguard.checks.analyses.places import place
+from jaxguard.checks.analyses.ranges import Ranges
+from jaxguard.checks.program import Program
+from jaxguard.checks.registry import RuleKind, Suspicion, rule
+
+_PLAUSIBLE_STEPS = 1_000_000
+_ARITHMETIC = ("add", "sub", "mul", "integer_pow", "square", "reduce_sum", "cumsum", "dot_general")
+_OTHER_CAUSES = ("iota", "argmax", "argmin", "carry", "shift_left", "scatter-add", ops.CAST)
+_KEEPING_LOW_BITS = ops.COPIES | ops.SUMS | {"mul"}
+_MIXING = frozenset({"xor", "and", "random_seed", "random_fold_in"})
+_SHIFTS = frozenset({"shift_right_logical", "shift_right_arithmetic"})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class IntegerOverflow(Suspicion):
+    """`step` is the first at which it wraps, counting from zero, if it grows with the run."""
+
+    step: int | None = None
+
+
+@rule(RuleKind.INTEGER_OVERFLOW)
+def find(program: Program) -> Iterator[Suspicion]:
+    run = _Run(program)
+    ranges = run.until(_PLAUSIBLE_STEPS)
+    for value in program.values(*_ARITHMETIC, *_OTHER_CAUSES):
+        if not ops.is_integer(value.dtype) or not _is_written(value):
+            continue
+        if not _wraps(value, ranges) or _is_meant(value, ranges):
+            continue
+        operation = ops.original(value.inputs[1]) if value.op == "carry" else value
+        name, bounds = operation.op, _bounds(value, ranges)
+        if value.op == "mul" and versions.POWER_FRAMES & intent.jax_functions(value):
+            name, bounds = "power", _power(value, ranges, program)
+            if bounds.sources is None or intervals.of_dtype(value.dtype).holds(bounds):
+                continue
+        if counter := _counter(bounds):
+            step = run.first_wrap(value)
+            when = f"at step {step:,}"
+            remedy = "count steps in int32, and multiply in float32 or on the host"
+        else:
+            is_too_high = bounds.high > intervals.of_dtype(value.dtype).high
+            step, when = None, f"on its way to {bounds.high if is_too_high else bounds.low:,.0f}"
+            remedy = "cast to a wider dtype first; 64 bits need `jax_enable_x64`"
+        yield IntegerOverflow(
+            kind=RuleKind.INTEGER_OVERFLOW,
+            message=f"`{name}` wraps in {value.dtype} {when}",
+            path=program.path(counter) if counter else None,
+            notes=("a large number comes out small or negative, with no error",),
+            help=remedy,
+            step=step,
+            **place(operation),
+        )
+
+
+def _is_written(value: Value) -> bool:
+    """What happens inside JAX's own functions is their affair: its samplers wrap on purpose."""
+    function = intent.jax_function(value)
+    return (function is None or function in versions.PLAIN_ARITHMETIC) and not value.is_backward
+
+
+def _power(product: Value, ranges: Ranges, program: Program) -> Range:
+    """The range of the `jnp.power` that `product` is a step of.
+
+    It squares its base once for each bit that an exponent can have. The last squares wrap, and are
+    selected only for an exponent that overflows anyway.
+    """
+
+    def first(name: str) -> Value:
+        return next(v for v in program.graph.values(name) if intent.is_same_call(v, product))
+
+    base, exponent = ranges[first("mul").inputs[1]], ranges[first("shift_right_logical").inputs[0]]
+    if base.low < 1 or exponent.low < 0:
+        return intervals.ANYTHING
+    return intervals.whole_power(base, exponent)
+
+
+class _Run:
+    """The ranges over many steps, in which the counters start at zero."""
+
+    def __init__(self, program: Program) -> None:
+        self._growth = {x: 1.0 for x in program.graph.inputs if _is_step_number(x, program)}
+        for subtree in program.subtrees:
+            for old, new, lineage in subtree.slots.values():
+                if subtree.is_fed_back and ops.is_integer(old.dtype) and ops.is_integer(new.dtype):
+                    self._growth[old] = _growth(lineage, program.ranges) if lineage else 0
+
+    def until(self, steps: int) -> Ranges:
+        assumed = {}
+        for counter, growth in self._growth.items():
+            highest = min(int(steps * growth), intervals.of_dtype(counter.dtype).high)
+            if growth:
+                assumed[counter] = Range(0, highest, frozenset([Origin(counter, "steps")]))
+        return Ranges(assumed)
+
+    def first_wrap(self, value: Value) -> int:
+        steps = range(_PLAUSIBLE_STEPS)
+        return bisect.bisect(steps, False, key=lambda step: _wraps(value, self.until(step)))
+
+
+def _is_step_number(argument: Value, program: Program) -> bool:
+    if argument.shape or not ops.is_integer(argument.dtype):
+        return False
+    declared = program.is_declared_state(argument)
+    if declared is not None:
+        return declared
+    # A step that trains something gets an integer for its schedule, or for its key.
+    return program.differentiates and any(subtree.is_fed_back for subtree in program.subtrees)
+
+
+def _growth(lineage: Lineage, ranges: Ranges) -> float:
+    """What a step adds to a counter at most. Zero if it is reset or limited, or no counter."""
+    if lineage.has("min", "mul", "div", "sub"):
+        return 0
+    limit = intervals.of_dtype(lineage.steps[0].dtype).high
+    for step in lineage.steps:
+        cases = step.inputs[1:] if step.op in ops.CHOICES else ()
+        # Optax's counters stop at the limit, which is no reset.
+        if any(ranges.constant(case) not in (None, limit) for case in cases):
+            return 0
+    growth = 0.0
+    for total, term in lineage.additions():
+        if ranges[term].low < 0 or ranges[term].high >= limit:
+            return 0
+        growth += ranges[term].high * ops.repeats(total) * _hits(total)
+    return growth
+
+
+def _hits(total: Value) -> float:
+    """How often a sum adds to an entry: for a scatter, to the average one."""
+    if total.op != "scatter-add":
+        return 1
+    writes = ops.writes(total)
+    if writes == 1 and total.dtype.itemsize == 1 and ops.repeats(total) == 1:
+        return 0  # One move on a game's board is no tally: the game ends long before.
+    axes = total.params["dimension_numbers"].scatter_dims_to_operand_dims
+    return writes / max(ops.size([total.shape[axis] for axis in axes]), 1)
+
+
+def _bounds(value: Value, ranges: Ranges) -> Range:
+    """Its range if nothing wrapped. Some bin of a histogram gets at least the average."""
+    if value.op != "scatter-add":
+        return ranges.unwrapped(value)
+    start, added = value.inputs[0], _hits(value) * ranges[value.inputs[2]].low
+    while start.op == "carry" and ops.original(start.inputs[1]) is value:
+        start, added = start.inputs[0], added * (start.scope.trips or 1)
+    if added > 0 and (ranges[start].is_proven or _counter(ranges[start])):
+        return intervals.add(ranges[start], intervals.point(math.ceil(added)))
+    return ranges[value]
+
+
+def _wraps(value: Value, ranges: Ranges) -> bool:
+    bounds = _bounds(value, ranges)
+    if intervals.of_dtype(value.dtype).holds(bounds):
+        return False
+    if value.op == "shift_left" and not _counter(bounds):  # Data may have high bits to spare.
+        bits, width = ranges[value.inputs[1]], jax.dtypes.itemsize_bits(value.dtype)
+        loses_all = bits.is_proven and bits.high >= width and bounds.magnitude < math.inf
+        return loses_all or (bounds.is_proven and bounds.magnitude >= 2**width)
+    if value.op == "dot_general" and value.dtype.itemsize == 1:
+        return True
+    return bounds.sources is not None
+
+
+def _counter(bounds: Range) -> Value | None:
+    """The counter that a range grows with."""
+    for source in bounds.sources or ():
+        if source.kind == "steps" and isinstance(source.value, Value):
+            return source.value
+    return None
+
+
+def _is_meant(value: Value, ranges: Ranges) -> bool:
+    bounds = _bounds(value, ranges)
+    is_data = not bounds.is_proven and not _counter(bounds)
+    if value.op == ops.CAST:
+        if value.dtype.itemsize >= value.inputs[0].dtype.itemsize:
+            return True  # A sign is traded for a bit.
+        if is_data and ops.original(value).op not in _ARITHMETIC:
+            return True  # Labels are smaller than their dtype allows.
+    is_of_two_arrays = not ops.squared(value) and not any(map(ops.is_scalar, value.inputs))
+    if is_data and value.op == "mul" and value.dtype == np.uint8 and is_of_two_arrays:
+        return True  # Nobody multiplies two images, unless one is a mask.
+    is_by_one = value.op in ops.SUMS and any(ranges[x].magnitude <= 1 for x in value.inputs)
+    if is_data and is_by_one:
+        return True  # The same goes for labels that are shifted.
+    return _is_hash(value, ranges) or any(search.is_guarded(value, x) for x in value.inputs)
+
+
+def _is_hash(value: Value, ranges: Ranges) -> bool:
+    """Whether only the low bits matter, or only that the bits are scrambled."""
+    constants = map(ranges.constant, value.inputs) if value.op == "mul" else ()
+    factors = [int(constant) for constant in constants if constant]
+    if any(abs(factor) > 2**24 and factor % 2 for factor in factors):
+        return True
+    is_stride = any(factor % 2 == 0 for factor in factors)  # A hash's multiplier is odd.
+
+    def mixes(user: Value) -> bool:
+        if user.op in _SHIFTS:
+            return bool(value.dtype.itemsize >= 4)
+        if user.op != "rem" or intent.jax_function(user) == "floor_divide":
+            return user.op in _MIXING
+        call = user.scope.library
+        modulus = int(ranges.constant((call.operands if call else user.inputs)[-1]) or 0)
+        return not is_stride or modulus.bit_count() == 1
+
+    later = search.downstream(value, _KEEPING_LOW_BITS | {value.op})
+    return any(mixes(user) for each in later for user in each.users)

@@ -1,0 +1,191 @@
+"""A long sum is kept in half precision.
+
+A bfloat16 total stops growing at 256 times one term, and a float16 one at 2048 times. The rule
+looks at loop carries, running totals in the state, Python loops, scatter-adds such as an
+embedding's gradient, pooling, and float16 sums of squares, which overflow once the norm passes 256.
+
+Left alone: maxima, short sums, compensated sums, and reductions and `cumsum`, which JAX widens or
+XLA adds in a tree.
+
+Bad:
+
+```python
+def total(xs):
+    return jax.lax.scan(lambda sum, x: (sum + x, None), jnp.zeros(4, jnp.bfloat16), xs)[0]
+
+report = jg.check(total, jnp.ones((1024, 4), jnp.bfloat16))
+```
+
+Good:
+
+```python
+def total(xs):
+    return jax.lax.scan(lambda sum, x: (sum + x, None), jnp.zeros(4, jnp.float32), xs)[0]
+
+report = jg.check(total, jnp.ones((1024, 4), jnp.bfloat16))
+```
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxguard._ir.nodes import Value
+from jaxguard.checks.analyses import ops, search
+from jaxguard.checks.analyses.lineage import Lineage
+from jaxguard.checks.analyses.places import place
+from jaxguard.checks.program import Program
+from jaxguard.checks.registry import RuleKind, Suspicion, rule
+
+_MANY_SQUARES = 64
+_LARGEST_FLOAT16 = 65504
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LowPrecisionAccumulation(Suspicion):
+    """`terms` is `None` where their number has no known limit."""
+
+    terms: int | None
+
+
+class _Sum(NamedTuple):
+    total: Value
+    terms: float
+    what: str
+    path: str | None = None
+
+
+@rule(RuleKind.LOW_PRECISION_ACCUMULATION)
+def find(program: Program) -> Iterator[Suspicion]:
+    sums = _running_totals(program), _unrolled(program), _scatters(program), _pools(program)
+    for total, terms, what, path in itertools.chain(*sums):
+        count = "an unlimited number of" if terms == math.inf else f"up to {terms:,}"
+        yield LowPrecisionAccumulation(
+            kind=RuleKind.LOW_PRECISION_ACCUMULATION,
+            message=f"{what} adds {count} terms in {total.dtype}",
+            path=path,
+            notes=(f"the total stops growing at about {_stall(total.dtype)} times one term",),
+            help="keep the total in float32, and cast it once at the end",
+            terms=None if terms == math.inf else int(terms),
+            **place(total),
+        )
+    for total, squares in _sums_of_squares(program):
+        yield LowPrecisionAccumulation(
+            kind=RuleKind.LOW_PRECISION_ACCUMULATION,
+            message=f"a sum of {squares:,} squares is kept in float16",
+            notes=("it is infinite once the norm passes 256, so clipping by it gives zeros",),
+            help="cast to float32 before squaring, or use jg.clip_by_global_norm",
+            terms=squares,
+            **place(total),
+        )
+
+
+def _stall(dtype: Any) -> int:
+    return round(2 / ops.epsilon(dtype))
+
+
+def _is_long(terms: float, dtype: Any) -> bool:
+    """A total drifts long before it stalls."""
+    return terms > _stall(dtype) / 4
+
+
+def _running_totals(program: Program) -> Iterator[_Sum]:
+    for old, _, lineage in [*program.carries, *program.state]:
+        # A product on the way is a decay that became 1, which other rules report.
+        if lineage is None or lineage.weight != 1 or lineage.has("mul"):
+            continue
+        additions = dict(lineage.additions())
+        half = next((v for v in [*additions, *lineage.steps] if ops.is_half(v.dtype)), None)
+        if not half or not additions:
+            continue
+        loops = [step.scope for step in lineage.steps if step.op == "carry"]
+        terms = math.prod(loop.trips or math.inf for loop in loops)
+        if old.op == "input" and _grows_for_good(lineage, program):
+            terms = math.inf
+        if _is_long(terms, half.dtype) and _only_accumulates(old, lineage):
+            what = "a loop" if old.op == "carry" else "the state's running total"
+            yield _Sum(half, terms, what, program.path(old))
+
+
+def _grows_for_good(lineage: Lineage, program: Program) -> bool:
+    """Whether it is a metric or a sum of squares, and no parameter or window of gradients."""
+    new, *_, old = lineage.steps
+    if lineage.has(*ops.CHOICES, "min", "max") or search.is_read(old):
+        return False
+    terms = [program.ranges[term] for _, term in lineage.additions()]
+    return not new.shape or all(0 <= term.low < term.high for term in terms)
+
+
+def _only_accumulates(old: Value, lineage: Lineage) -> bool:
+    """Whether nothing that is added depends on the total.
+
+    A weight, a residual stream and a solver make their own terms, and a compensated sum carries
+    its own error to the next turn.
+    """
+    own, terms = set(lineage.steps), {term for _, term in lineage.additions()}
+
+    def onward(value: Value) -> list[Value]:
+        return [user for user in value.users if user in own or user.op not in ("exit", "scan_out")]
+
+    return terms.isdisjoint(search.reach([old], onward))
+
+
+def _unrolled(program: Program) -> Iterator[_Sum]:
+    terms: dict[Value, int] = {}
+    for total in program.graph.values("add"):
+        if ops.is_half(total.dtype) and (total.is_live or total.is_forward):
+            partial = [terms[x] for x in total.inputs if x in terms and len(x.users) == 1]
+            terms[total] = max(partial, default=1) + 1
+    for total, count in terms.items():
+        if _is_long(count, total.dtype) and all(terms.get(u, 0) <= count for u in total.users):
+            yield _Sum(total, count, "a Python loop")
+
+
+def _scatters(program: Program) -> Iterator[_Sum]:
+    for total in program.values("scatter-add", "scatter-sub"):
+        if not ops.is_half(total.dtype) or total.params["unique_indices"]:
+            continue
+        indices, terms = total.inputs[1], ops.writes(total)
+        bounds = program.ranges[indices]
+        if bounds.is_proven:  # Known positions spread evenly; data can pile up on one row.
+            terms //= int(bounds.high - bounds.low) + 1
+        elif _has_a_row_number(indices):
+            continue
+        if terms >= _stall(total.dtype):
+            yield _Sum(
+                total, terms, "the gradient of a lookup" if total.is_backward else "a scatter"
+            )
+
+
+def _has_a_row_number(indices: Value) -> bool:
+    """Whether one of the indices is each write's own position, as in `x[arange(n), labels]`."""
+    parts = search.upstream(indices, ops.ENTRYWISE | ops.JOINS)
+    return any(part.op == "iota" for part in parts)
+
+
+def _pools(program: Program) -> Iterator[_Sum]:
+    for total in program.values("reduce_window_sum"):
+        if not ops.is_half(total.dtype) or total.is_backward or total.scope.library:
+            continue
+        terms = ops.size(total.params["window_dimensions"])
+        if terms > _stall(total.dtype):
+            yield _Sum(total, terms, "a pooling")
+
+
+def _sums_of_squares(program: Program) -> Iterator[tuple[Value, int]]:
+    for total in program.values("reduce_sum", "dot_general"):
+        square = total if total.op == "dot_general" else ops.original(total.inputs[0])
+        if square.dtype != np.float16 or total.is_backward:
+            continue
+        parts = square.inputs if square.op == "add" else [square]  # Real and imaginary.
+        # `jnp.sum` adds in float32, and then casts back.
+        dtypes = [total.dtype, *(user.dtype for user in total.users if user.op == ops.CAST)]
+        if not all(map(ops.squared, parts)) or np.float16 not in dtypes:
+            continue
+        terms = ops.size(total.inputs[0].shape) // max(ops.size(total.shape), 1)
+        if terms >= _MANY_SQUARES and program.ranges[total].high > _LARGEST_FLOAT16:
+            yield total, terms
