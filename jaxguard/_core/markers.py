@@ -18,7 +18,7 @@ from contextvars import ContextVar
 from typing import Any, ClassVar, TypeVar, cast
 
 import jax
-from jax.extend.core import JaxprEqn, Primitive, no_effects
+from jax.extend.core import JaxprEqn, Primitive, Var, no_effects
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxguard._core import versions
@@ -127,6 +127,18 @@ def _stage(trace: Any, *operands: Any, **params: Any) -> Any:
     return result
 
 
+def _split_for_remat(_policy: Any, unknown: Any, in_backward: Any, eqn: JaxprEqn) -> Any:
+    """The equation in the forward and in the backward pass, where its result is, and what is saved.
+
+    A marker that stood aside in the backward pass would have its operand computed again.
+    """
+    if not any(unknown) and (is_aside(eqn) or eqn.effects):
+        return eqn, None, [False], [False], []
+    operands = zip(eqn.invars, in_backward, strict=True)
+    saved = [x for x, is_there in operands if isinstance(x, Var) and not is_there]
+    return None if any(unknown) else eqn, eqn, [any(unknown)], [True], saved
+
+
 def _jvp(primals: Any, tangents: Any, *, tag: Tag, phase: str, mapped: Any) -> tuple[Any, Any]:
     result, tangent = marker_p.bind(*primals, tag=tag, phase=phase, mapped=mapped), tangents[0]
     if tag.follows_gradient and not isinstance(tangent, ad.Zero):
@@ -163,6 +175,7 @@ marker_p.def_impl(_identity)
 marker_p.def_effectful_abstract_eval(_abstract_eval)
 mlir.register_lowering(marker_p, lambda _context, *xs, **params: [_identity(*xs, **params)])
 partial_eval.custom_partial_eval_rules[marker_p] = _stage
+partial_eval.partial_eval_jaxpr_custom_rules[marker_p] = _split_for_remat
 partial_eval.dce_rules[marker_p] = _keep_if_needed
 ad.primitive_jvps[marker_p] = _jvp
 ad.primitive_transposes[marker_p] = _transpose

@@ -337,3 +337,18 @@ def test_a_broken_pyproject_is_a_warning_and_a_removed_folder_is_none(tmp_path, 
     settings.unlink()
     folder.rmdir()
     assert kinds_under_jit(broadcasts) == ["outer_broadcast"]
+
+
+@pytest.mark.parametrize("wrap", [jax.checkpoint, jax.jit, lambda f: f], ids=["remat", "jit", "no"])
+def test_a_bound_keeps_nothing_for_the_backward_pass(wrap):
+    def program(bounded):
+        @wrap
+        def layer(h, w):
+            return bounded(h * 2, 2) + jnp.sin(w), None  # Its derivative does not need `h`.
+
+        def loss(weights):
+            return jax.lax.scan(layer, X, weights)[0].sum()
+
+        return jg.jit(jax.value_and_grad(loss)).lower(jnp.ones((3, 4))).as_text()
+
+    assert program(jg.bounded) == program(lambda x, _: x)
