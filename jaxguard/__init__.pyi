@@ -31,7 +31,7 @@ from ._core.meta import TensorMeta as TensorMeta, UpperBound as UpperBound
 from ._core.report import Report as Report
 from ._core.spec import spec as spec
 from .checks import RuleKind as RuleKind, Target as Target, check as check, jit as jit
-from .costs import Card as Card
+from .costs import Card as Card, Cost as Cost, cost as cost, largest_batch as largest_batch
 from .gradients import (
     Accumulator as Accumulator,
     AccumulatorStatus as AccumulatorStatus,

@@ -53,6 +53,16 @@ class TensorConflictKind(StrEnum):
         return self._ahead_of(other) >= 0 if type(other) is type(self) else NotImplemented
 
 
+class CostKind(StrEnum):
+    DOES_NOT_FIT = auto()
+    TIGHT_FIT = auto()
+    UNDONATED_STATE = auto()
+    REPLICATED_ARRAY = auto()
+    GATHERED_ARRAY = auto()
+    MICROBATCH_REDUCTION = auto()
+    KEPT_ATTENTION = auto()
+
+
 class DecodeKind(StrEnum):
     INFRASTRUCTURE = auto()
     UNSUPPORTED_DTYPE = auto()

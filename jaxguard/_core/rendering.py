@@ -40,7 +40,7 @@ def _lines(finding: Finding) -> Iterator[tuple[str, str, str]]:
     yield f"{finding.severity}[{finding.kind}]: ", _COLOURS[finding.severity], finding.message
     if source := finding.source:
         yield "  --> ", "blue", _short_location(source)
-        if code := _code_at(source):
+        if code := code_at(source):
             yield f"{source.line:5} | ", "blue", code.expandtabs(4)
     if finding.path and finding.path not in finding.message:
         yield "  leaf: ", "bold", finding.path
@@ -50,7 +50,7 @@ def _lines(finding: Finding) -> Iterator[tuple[str, str, str]]:
         yield "  help: ", "bold green", finding.help
 
 
-def _code_at(source: Source) -> str:
+def code_at(source: Source) -> str:
     # A trace file from elsewhere can name any file. Notebook cells are in the cache already.
     is_python = source.file.endswith(".py") or source.file in linecache.cache
     return linecache.getline(source.file, source.line).rstrip() if is_python else ""

@@ -57,7 +57,8 @@ class Leaves:
 class Trace:
     """A traced call. `inputs` line up with the jaxpr's `invars`, `result_paths` with `outvars`.
 
-    `declared` holds the inputs as the caller gave them, before specs were resolved.
+    `declared` holds the inputs as the caller gave them, before specs were resolved. If `body` is
+    the inside of a jit, `jit_params` are that jit's shardings, donations and other options.
     """
 
     body: Body
@@ -65,6 +66,7 @@ class Trace:
     declared: Sequence[Any]
     arguments: Leaves
     results: Leaves
+    jit_params: Mapping[str, Any] | None = None
 
     @functools.cached_property
     def input_paths(self) -> list[str]:

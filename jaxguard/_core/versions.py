@@ -17,9 +17,9 @@ import jax
 import numpy as np
 from jax import api_util, export
 from jax.extend import linear_util, source_info_util
-from jax.extend.core import ClosedJaxpr, DebugInfo, Jaxpr, JaxprEqn, Var, find_top_trace
-from jax.interpreters import partial_eval
-from jaxlib import _jax
+from jax.extend.core import ClosedJaxpr, DebugInfo, Jaxpr, JaxprEqn, Primitive, Var, find_top_trace
+from jax.interpreters import mlir, partial_eval
+from jaxlib import _jax, lapack, xla_client
 
 from jaxguard._core.files import is_jax_file, is_user_file
 from jaxguard._core.meta import Size
@@ -293,6 +293,11 @@ def donated_inputs(traced: Any) -> tuple[bool, ...]:
     return tuple(traced._params["donated_invars"])
 
 
+def jit_params(traced: Any) -> Mapping[str, Any]:
+    """The parameters that the equation of this call would have."""
+    return cast(Mapping[str, Any], traced._params)
+
+
 def closed_over_tracers(traced: Any) -> list[Any]:
     return list(traced._consts)
 
@@ -505,3 +510,89 @@ def _set_methods(methods: Mapping[str, object]) -> None:
             delattr(_SIZE_CLASS, name)
         else:
             setattr(_SIZE_CLASS, name, method)
+
+
+@functools.cache
+def cpu_devices(count: int) -> tuple[Any, ...]:
+    """That many CPU devices to compile for. They are a client's own, so JAX's stay as they are."""
+    return tuple(xla_client.make_cpu_client(num_devices=count).devices())
+
+
+def lower_for(
+    traced: Any,
+    platform: str,
+    as_on_cpu: Iterable[Primitive],
+    stand_ins: Mapping[Primitive, Callable[..., Any]],
+) -> Any:
+    """Lower what `jit(fn).trace` gave for a platform that need not be present.
+
+    The primitives in `as_on_cpu` are lowered as for the CPU. JAX lowers a host callback only for a
+    back end that is present, and it takes the same operands and sharding on all. A primitive's
+    stand-in is a function of its results' types, its operands and its parameters.
+    """
+
+    def on_cpu(primitive: Primitive, context: Any, *operands: Any, **params: Any) -> Any:
+        module = context.module_context.replace(
+            platforms=("cpu",), backend=None, lowering_parameters=mlir.LoweringParameters()
+        )
+        inner = context.replace(module_context=module)
+        results = mlir.lower_fun(functools.partial(primitive.bind, **params))(inner, *operands)
+        if inner.tokens_out is not None:
+            context.set_tokens_out(inner.tokens_out)
+        return results
+
+    def instead(fn: Callable[..., Any], context: Any, *operands: Any, **params: Any) -> Any:
+        return mlir.lower_fun(functools.partial(fn, context.avals_out, **params))(
+            context, *operands
+        )
+
+    rules: Any = (
+        *((each, functools.partial(on_cpu, each)) for each in as_on_cpu),
+        *((each, functools.partial(instead, fn)) for each, fn in stand_ins.items()),
+    )
+    parameters = mlir.LoweringParameters(override_lowering_rules=rules or None)
+    return traced.lower(lowering_platforms=(platform,), _private_parameters=parameters)
+
+
+CUDNN_ATTENTION_BACKWARD = "dot_product_attention_bwd_wrapper"
+CUDNN_ATTENTION = ("dot_product_attention_fwd_wrapper", CUDNN_ATTENTION_BACKWARD)
+
+
+@contextlib.contextmanager
+def assuming_gpu_libraries(capability: tuple[int, int] = (9, 0)) -> Iterator[None]:
+    """Trace and lower for a GPU that is not there. JAX would ask the card, cuDNN and cuSolver."""
+
+    def is_at_least(wanted: str) -> bool:
+        return capability >= tuple(map(int, wanted.split(".")))
+
+    attention = sys.modules["jax._src.cudnn.fused_attention_stablehlo"]
+    answers = [
+        (attention, "check_cudnn_version", lambda: 91200),
+        (attention, "check_compute_capability", is_at_least),
+        (sys.modules["jax._src.lax.linalg"], "cuda_versions", None),
+    ]
+    with _gpu_libraries_lock, contextlib.ExitStack() as undo:
+        for module, name, answer in answers if jax.default_backend() != "gpu" else ():
+            undo.callback(setattr, module, name, getattr(module, name))
+            setattr(module, name, answer)
+        yield
+
+
+_gpu_libraries_lock = threading.RLock()
+
+
+def runs_on_host(eqn: JaxprEqn) -> bool:
+    """Whether `compute_on` sends it to the host. 0.10 can say so in an equation's context too."""
+    place = eqn.params.get("compute_type") or getattr(eqn.ctx, "compute_type", None)
+    return bool(place == "device_host")
+
+
+def has_only_a_cpu_handler(name: str) -> bool:
+    """Whether this process knows a foreign call's handler for the CPU, and none for a GPU."""
+    jax.devices("cpu")  # Handlers wait to be registered until their back end starts.
+    on_gpus = (xla_client.custom_call_targets(platform) for platform in ("CUDA", "ROCM"))
+    return name in xla_client.custom_call_targets("cpu") and not any(name in x for x in on_gpus)
+
+
+def is_lapack_handler(name: str) -> bool:
+    return any(name == each for each, *_ in lapack.registrations()["cpu"])

@@ -23,6 +23,7 @@ class ObstacleKind(StrEnum):
     LIST_LIMIT = auto()
     NESTING_LIMIT = auto()
     UNREGISTERED_PYTREE = auto()
+    EMULATED_DTYPE = auto()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -72,7 +72,7 @@ class JittedCall:
             for place, var in zip(leaves.traced, body.jaxpr.invars, strict=True)
         ]
         return Program(
-            Trace(body, inputs, inputs, leaves, results),
+            Trace(body, inputs, inputs, leaves, results, versions.jit_params(self.traced)),
             function_source(fn) or self.jitted_at,
             donated=versions.donated_inputs(self.traced),
             is_library_wrapper=versions.is_flax_wrapper(fn),

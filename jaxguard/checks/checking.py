@@ -13,7 +13,7 @@ from jaxguard._core.findings import Finding
 from jaxguard._core.report import Report
 from jaxguard._core.source import caller_source, function_source
 from jaxguard._core.tracing import trace
-from jaxguard._core.versions import is_filter_jit
+from jaxguard._core.versions import assuming_gpu_libraries, is_filter_jit
 from jaxguard.checks import rules as rules, silencing
 from jaxguard.checks.analyses import rounding
 from jaxguard.checks.analyses.roles import Roles
@@ -134,8 +134,9 @@ def check(
     subtracting f32[8] from f32[8,1] gives f32[8,8]
     """
     settings = Settings.of(target, ignore, state, data)
+    elsewhere = assuming_gpu_libraries() if settings.target else contextlib.nullcontext()
     try:
-        with observing(shapes.checking()) as (contracts, signals):
+        with observing(shapes.checking()) as (contracts, signals), elsewhere:
             traced = trace(fn, args, kwargs, static_argnums, with_mutations=True)
     except (ShapeGuardError, ADRuleError) as error:  # A broken contract that stopped the trace.
         return Report(error.findings)

@@ -10,6 +10,7 @@ from typing import TextIO
 
 from jaxguard._core.errors import GuardError
 from jaxguard.cli import scripts
+from jaxguard.cli._costs import CostListener
 from jaxguard.cli.interception import Interception, kinds
 from jaxguard.cli.output import complain, conclude
 
@@ -21,6 +22,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="print the report as JSON, and send the script's own output to stderr",
     )
     parser.add_argument("--target", help="also report what keeps a step from running there")
+    parser.add_argument(
+        "--cost",
+        action="store_true",
+        help="print each step's memory and communication before it first runs",
+    )
+    parser.add_argument(
+        "--on", metavar="CARD", help="give that cost on a card such as h100, which need not be here"
+    )
     parser.add_argument(
         "--ignore",
         type=kinds,
@@ -48,6 +57,12 @@ def run(arguments: argparse.Namespace) -> int:
     interception = Interception(folder, arguments.target, arguments.ignore)
     own_process = os.getpid()
     with _stream_for_report(divert=arguments.json, for_good=arguments.owns_process) as stream:
+        listener = CostListener(
+            interception, arguments.on, sys.stderr if arguments.json else stream
+        )
+        wants_cost = arguments.cost or arguments.on is not None
+        if wants_cost:
+            interception.on_trace.append(listener)
         with interception.active():
             try:
                 failure = scripts.execute(script, script_arguments, is_module=is_module)
@@ -64,8 +79,9 @@ def run(arguments: argparse.Namespace) -> int:
             exit_code = complain(fault.message)
         _flush_stdout()
         report = interception.report()
+        more = {"costs": listener.costs} if wants_cost else {}
         with contextlib.redirect_stdout(stream):
-            return conclude(report, as_json=arguments.json, failure=exit_code)
+            return conclude(report, as_json=arguments.json, failure=exit_code, **more)
 
 
 @contextlib.contextmanager

@@ -26,6 +26,7 @@ from jaxguard.costs._cards import Card, resolve_card, target_config
 _PLUGINS = ("jax_plugins.xla_cuda13", "jax_plugins.xla_cuda12")
 _XLA_LOG_LINE = re.compile(rb"^(?:[IWE]\d{4} \d\d:\d\d:|WARNING: All log messages ).*\n?", re.M)
 _stderr_lock = threading.RLock()
+_cards: dict[Any, Card] = {}
 
 
 def described_mesh(
@@ -60,10 +61,17 @@ def described_devices(card: Card, count: int) -> tuple[Any, ...]:
         # JAX's start comes first, so that it does not take the plugin for a GPU that is present.
         jax.devices()
         try:
-            return tuple(describe().devices)
+            devices = tuple(describe().devices)
         except NotImplementedError:
             _register_plugin()
-            return tuple(describe().devices)
+            devices = tuple(describe().devices)
+    _cards[devices[0].client] = card
+    return devices
+
+
+def card_of(device: Any) -> Card | None:
+    """The card that `device` was described as, if it was."""
+    return _cards.get(device.client)
 
 
 def has_cuda_plugin() -> bool:

@@ -40,6 +40,7 @@ _PACKED_BITS = re.compile(r"E\((\d+)\)")
 _FRAME_ID = re.compile(r"stack_frame_id=(\d+)")
 _OP_NAME = re.compile(r'op_name="((?:[^"\\]|\\.)*)"')
 _TRIP_COUNT = re.compile(r'"known_trip_count":\{(?:"n":"(\d+)")?\}')
+_NO_OPERANDS = ("parameter", "constant")
 _BODY_ATTRIBUTES = {
     "while": ("body", "condition"),
     "conditional": ("branch_computations", "true_computation", "false_computation"),
@@ -97,6 +98,7 @@ class Instruction:
         type: That of the result. For an asynchronous operation, what its `done` gives.
         inside: The text between the parentheses, such as a parameter's number.
         attributes: The text after them.
+        wraps_result: Whether the compiler holds the result in a tuple, beside the operands.
     """
 
     name: str
@@ -107,6 +109,7 @@ class Instruction:
     attributes: str
     computation: "Computation" = dataclasses.field(repr=False)
     users: list["Instruction"] = dataclasses.field(default_factory=list, repr=False)
+    wraps_result: bool = False
 
     @property
     def arrays(self) -> tuple[HloArray, ...]:
@@ -139,8 +142,8 @@ class Instruction:
         """What it runs: a loop's body and condition, the branches in order, or what it calls."""
         keys = _BODY_ATTRIBUTES.get(self.opcode, ())
         names = [name for key in keys for name in _NAME.findall(self.attribute(key) or "")]
-        if keys and not names:
-            raise CompilerTextError(f"This {self.opcode} names no computation", self.attributes)
+        if keys and len(names) < (2 if self.opcode == "while" else 1):
+            raise CompilerTextError(f"This {self.opcode} lacks a computation", self.attributes)
         return [self.computation.module.computation(name) for name in names]
 
     def attribute(self, key: str) -> str | None:
@@ -178,10 +181,7 @@ class Computation:
             if found is None:
                 raise CompilerTextError("This is no instruction", line)
             is_root, name, type_text, opcode, inside, attributes = found.groups()
-            try:
-                operands = [instructions[operand] for operand in _NAME.findall(inside)]
-            except KeyError:
-                raise CompilerTextError("An operand is not defined", line) from None
+            operands = [] if opcode in _NO_OPERANDS else _operands(inside, instructions)
             instruction = Instruction(name, opcode, type_text, operands, inside, attributes, self)
             _join_halves(instruction)
             for operand in operands:
@@ -194,14 +194,24 @@ class Computation:
         return instructions, root
 
 
+def _operands(text: str, defined: dict[str, Instruction]) -> list[Instruction]:
+    # Every fifth operand follows a comment with its place.
+    names = (each.rpartition("*/")[2] for each in text.split(", ")) if text else ()
+    try:
+        return [defined[name.removeprefix("%")] for name in names]
+    except KeyError:
+        raise CompilerTextError("One of these operands is not defined", text) from None
+
+
 def _join_halves(instruction: Instruction) -> None:
     """Make an asynchronous operation read as a plain one, followed by a `done` that is free."""
     if instruction.opcode.endswith("-start"):
         instruction.opcode = instruction.opcode.removesuffix("-start")
     elif instruction.opcode.endswith("-done"):
         instruction.opcode = "done"
-        if instruction.operands[0].opcode != "get-tuple-element":
-            instruction.operands[0].type = instruction.type
+        start = instruction.operands[0]
+        if start.opcode != "get-tuple-element":  # Unless it started in a loop's previous trip.
+            start.wraps_result, start.type = start.type != instruction.type, instruction.type
 
 
 class HloModule:

@@ -1,18 +1,16 @@
 """Every obstacle between a traced function and a target."""
 
-from collections.abc import Sequence
 from enum import StrEnum
-from typing import Any
 
 import jax
 
 from jaxguard._core.body import Body
 from jaxguard._core.findings import Finding
 from jaxguard._core.kinds import SemanticKind
-from jaxguard._core.meta import TensorMeta
 from jaxguard._core.tracing import Trace
+from jaxguard._core.versions import assuming_gpu_libraries
 from jaxguard._ir.obstacles import ObstacleKind, Obstacles, without_dead_code
-from jaxguard.checks.targets import limits, probes
+from jaxguard.checks.targets import hardware, limits, memory, probes
 from jaxguard.checks.targets.sites import sites
 from jaxguard.checks.targets.target import Target, resolve_target
 
@@ -32,11 +30,12 @@ def target_findings(body: Body, target: str | Target, call: Trace | None = None)
     limits.check_equations(body, reached, target, found)
     ends = zip([*inputs, *results], [*invars, *outvars], strict=True)
     arrays = [(path, x.aval) for path, x in ends if isinstance(x.aval, jax.core.ShapedArray)]
-    given = call.inputs if call else [aval for _, aval in arrays]
-    if target.device_memory is not None and not _is_sharded(given):
-        limits.check_memory(arrays, target, found)
+    if call:
+        found.findings += memory.memory_obstacles(call, target)
     if platform:
-        probes.check_lowering(reached, target, found)
+        with assuming_gpu_libraries():
+            probes.check_lowering(reached, target, found)
+        hardware.check_hardware(reached, target, found)
     if target.exportable:
         structures = [call.arguments.structure, call.results.structure] if call else []
         probes.check_serialization(arrays, structures, found)
@@ -45,9 +44,3 @@ def target_findings(body: Body, target: str | Target, call: Trace | None = None)
 
         return found.findings + lower(body, target.tosa, inputs, results)[1]
     return found.findings
-
-
-def _is_sharded(inputs: Sequence[Any]) -> bool:
-    """Whether the function runs on a mesh, where an array need not fit on one device."""
-    shardings = (TensorMeta.of(x).sharding for x in inputs)
-    return any(sharding and sharding.num_devices > 1 for sharding in shardings)

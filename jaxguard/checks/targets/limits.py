@@ -9,6 +9,7 @@ import jax
 from jax.extend.core import Literal
 
 from jaxguard._core.body import Body
+from jaxguard._core.findings import Severity
 from jaxguard._ir.control import Call, Enclosing, control_of
 from jaxguard._ir.obstacles import Obstacle, ObstacleKind as Kind, Obstacles, first_use
 from jaxguard.checks.targets.target import Target, dtype_name
@@ -32,15 +33,6 @@ def check_equations(
             *_new_misfits(site, constants, target),
         ):
             found.add(obstacle, *site)
-
-
-def check_memory(arrays: Sequence[tuple[str, Any]], target: Target, found: Obstacles) -> None:
-    """Other arrays may never exist in full: XLA fuses them away as it sees fit."""
-    for path, aval in arrays:
-        size = _bytes(aval.dtype, aval.shape)
-        what, remedy = f"{path} takes {size:,} bytes on one device", "shard it across devices"
-        for obstacle in _past(Kind.SIZE_LIMIT, what, size, target.device_memory, target, remedy):
-            found.add(dataclasses.replace(obstacle, path=path))
 
 
 def _primitive_obstacles(site: Enclosing, target: Target) -> Iterator[Obstacle]:
@@ -82,12 +74,19 @@ def _new_misfits(site: Enclosing, constants: set[Any], target: Target) -> Iterat
 def _array_obstacles(aval: Any, target: Target) -> Iterator[Obstacle]:
     if not isinstance(aval, jax.core.ShapedArray) or aval.dtype == jax.dtypes.float0:
         return
-    dtype, rank, size = dtype_name(aval.dtype), aval.ndim, _bytes(aval.dtype, aval.shape)
+    dtype, rank, size = dtype_name(aval.dtype), aval.ndim, array_bytes(aval)
     if not _is_allowed(dtype, target.dtypes, target.forbidden_dtypes):
         yield Obstacle(
             kind=Kind.UNSUPPORTED_DTYPE,
             message=f"{target.name} has no {dtype}",
             help=f"use one of {', '.join(sorted(target.dtypes))}" if target.dtypes else None,
+            dtype=dtype,
+        )
+    if dtype in target.emulated_dtypes:
+        yield Obstacle(
+            kind=Kind.EMULATED_DTYPE,
+            severity=Severity.NOTE,
+            message=f"{target.name} emulates {dtype}, which is slow",
             dtype=dtype,
         )
     what, remedy = f"an array has {rank} axes", "merge axes with a reshape"
@@ -108,6 +107,9 @@ def _is_allowed(name: str, only: Any, forbidden: Any) -> bool:
     return name not in forbidden and (only is None or name in only)
 
 
-def _bytes(dtype: Any, shape: Sequence[Any]) -> int:
+def array_bytes(aval: Any) -> int:
     """A symbolic size counts as 1, so that only what is certainly too large is reported."""
-    return int(dtype.itemsize * math.prod(size for size in shape if isinstance(size, int)))
+    if not isinstance(aval, jax.core.ShapedArray):
+        return 0
+    sizes = (size for size in aval.shape if isinstance(size, int))
+    return int(aval.dtype.itemsize * math.prod(sizes))

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.extend.core import JaxprEqn
 
 from jaxguard._core.body import Body
 from jaxguard._core.markers import marker_p
-from jaxguard._ir.control import Enclosing
+from jaxguard._ir.control import Enclosing, inner_jaxprs
 
 
 def sites(jaxpr: Any, platform: str | None, enclosing: Enclosing = ()) -> Iterator[Enclosing]:
@@ -27,6 +27,6 @@ def sites(jaxpr: Any, platform: str | None, enclosing: Enclosing = ()) -> Iterat
 def _bodies(eqn: JaxprEqn, platform: str | None) -> list[Any]:
     choices = eqn.params.get("branches_platforms")  # From `lax.platform_dependent`.
     if choices is None or platform is None:
-        return list(jaxprs_in_params(eqn.params))
+        return inner_jaxprs(eqn)
     branches = zip(choices, eqn.params["branches"], strict=True)
     return [branch for names, branch in branches if names is None or platform in names][:1]

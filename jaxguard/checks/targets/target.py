@@ -13,6 +13,7 @@ from jax.extend.core import Primitive
 from jaxguard import tosa as tosa_format
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+_LISTS = ("dtypes", "forbidden_dtypes", "emulated_dtypes", "primitives", "forbidden_primitives")
 _LIMITS = ("max_rank", "max_bytes", "max_list_length", "max_nesting", "device_memory")
 
 
@@ -24,6 +25,7 @@ class Target:
         name: What the findings call it.
         dtypes: The only dtypes that it has.
         forbidden_dtypes: Dtypes that it lacks.
+        emulated_dtypes: Dtypes that work, but slowly. Each gets a note.
         primitives: The only primitives that it has, by their names in a jaxpr. Calls such as
             `jit` need no mention, but `cond`, `while` and `scan` do.
         forbidden_primitives: Primitives that it lacks.
@@ -31,7 +33,7 @@ class Target:
         max_bytes: The largest size of any array.
         max_list_length: The most operands, or results, of one primitive.
         max_nesting: The greatest depth of `cond`, `while` and `scan`.
-        device_memory: The most bytes of one argument or result that fit on a device.
+        device_memory: The bytes of one device, which the compiler's peak must not exceed.
         platform: JAX must be able to lower the function for this platform.
         exportable: `jax.export` must be able to serialise the function.
         tosa: The function must export to a graph that is valid for this `tosa.Target`.
@@ -45,6 +47,7 @@ class Target:
     _: dataclasses.KW_ONLY
     dtypes: Collection[Any] | None = None
     forbidden_dtypes: Collection[Any] = ()
+    emulated_dtypes: Collection[Any] = ()
     primitives: Collection[str] | None = None
     forbidden_primitives: Collection[str] = ()
     max_rank: int | None = None
@@ -59,7 +62,7 @@ class Target:
     def __post_init__(self) -> None:
         if not isinstance(self.name, str):
             raise TypeError(f"a target's name comes first, and is a string, not {self.name!r}")
-        for field in ("dtypes", "forbidden_dtypes", "primitives", "forbidden_primitives"):
+        for field in _LISTS:
             if (given := getattr(self, field)) is not None:
                 name_of = dtype_name if field.endswith("dtypes") else str
                 object.__setattr__(self, field, frozenset(map(name_of, _listed(given))))
@@ -105,7 +108,11 @@ TARGETS = {
     for target in (
         Target("export", exportable=True),
         Target(
-            "tpu", platform="tpu", forbidden_dtypes="float64 complex128", device_memory=231 * 10**9
+            "tpu",
+            platform="tpu",
+            forbidden_dtypes="complex128",
+            emulated_dtypes="float64",
+            device_memory=231 * 10**9,
         ),
         Target("cuda", platform="cuda"),
         Target("tosa", tosa=tosa_format.Target()),

@@ -1,6 +1,7 @@
 """The built-in targets, held against JAX's own export and lowering."""
 
 import collections
+import functools
 import inspect
 
 import jax
@@ -14,6 +15,7 @@ from jax.experimental import checkify, io_callback
 import jaxguard as jg
 from jaxguard._core import markers
 from jaxguard._core.tracing import trace
+from jaxguard._core.versions import assuming_gpu_libraries
 from jaxguard.checks.targets import KINDS, TARGETS, target_findings
 
 X = jax.ShapeDtypeStruct((4, 4), np.float32)
@@ -82,9 +84,10 @@ def test_export_agrees_with_jax_export(name):
 def test_platforms_agree_with_jax_lowering(name, platform):
     fn = FUNCTIONS[name]
     # Callbacks run everywhere, but JAX lowers them only for a backend that is present.
-    lowers = name in CALLBACKS or succeeds(
-        lambda: jax.jit(fn).trace(X).lower(lowering_platforms=(platform,))
-    )
+    with assuming_gpu_libraries():
+        lowers = name in CALLBACKS or succeeds(
+            lambda: jax.jit(fn).trace(X).lower(lowering_platforms=(platform,))
+        )
     assert len(obstacles(fn, X, target=platform)) == (0 if lowers else 1)
 
 
@@ -110,25 +113,42 @@ def test_symbolic_sizes():
     assert len(obstacles(FUNCTIONS["eig"], jg.spec("n n"), target="tpu")) == 1
 
 
-def test_a_tpu_has_no_double_precision():
+def test_a_tpu_emulates_float64_but_has_neither_its_bits_nor_complex128():
     def fn(x):
         y = x.astype(np.float64)
         return jnp.sin(y) * 2, x + 1.0
 
+    def kinds(then):
+        found = obstacles(lambda x: then(x.astype(np.float64)), X, target="tpu")
+        return [(f.kind, f.dtype) for f in found if f.severity == "error"]
+
     with jax.enable_x64():
         (finding,) = obstacles(fn, X, target="tpu")
         assert obstacles(fn, X, target="cuda") == []
-    assert (finding.kind, finding.dtype) == ("unsupported_dtype", "float64")
+        assert kinds(jnp.fft.fft) == [("unsupported_dtype", "complex128")]
+        assert kinds(lambda y: y.view(np.uint64)) == [("unsupported_primitive", "float64")]
+    assert (finding.kind, finding.severity, finding.dtype) == ("emulated_dtype", "note", "float64")
     assert finding.source.line == inspect.getsourcelines(fn)[1] + 1
 
 
-def test_an_argument_must_fit_on_a_tpu_unless_it_is_sharded():
-    mesh = jax.sharding.Mesh(jax.devices("cpu"), "data")
-    whole = jax.ShapeDtypeStruct((2**18, 2**18), np.float32)
-    sharded = whole.update(sharding=jax.NamedSharding(mesh, jax.P("data")))
-    (finding,) = obstacles(lambda table: table.sum(), whole, target="tpu")
-    assert (finding.kind, finding.path, finding.actual) == ("size_limit", "table", 2**38)
-    assert obstacles(lambda table: table.sum(), sharded, target="tpu") == []
+def test_cudnn_attention_runs_on_a_gpu_only():
+    def loss(q):
+        return jax.nn.dot_product_attention(q, q, q, implementation="cudnn").sum()
+
+    q = jax.ShapeDtypeStruct((1, 256, 2, 64), jnp.float16)
+    assert obstacles(jax.grad(loss), q, target="cuda") == []
+    found = obstacles(loss, q, target="tpu")
+    assert [(f.kind, f.source.function) for f in found] == [("unsupported_primitive", "loss")]
+
+
+@pytest.mark.parametrize("platform", ["tpu", "cuda"])
+def test_a_foreign_call_needs_a_handler_for_the_platform(platform):
+    lapack = jax.ffi.ffi_call("lapack_sgetrf_ffi", X)
+    (finding,) = obstacles(lapack, X, target=platform)
+    assert (finding.severity, finding.primitive) == ("error", "ffi_call")
+    assert obstacles(lapack, X, target=jg.Target("here", platform="cpu")) == []
+    only_here = functools.partial(lax.platform_dependent, cpu=lapack, default=jnp.sin)
+    assert obstacles(only_here, X, target=platform) == []
 
 
 def test_an_unregistered_pytree_is_a_note():

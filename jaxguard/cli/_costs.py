@@ -1,0 +1,65 @@
+"""`jaxguard run --cost`: the cost of each jitted step, printed before the step first runs."""
+
+import contextlib
+import dataclasses
+import sys
+from typing import TYPE_CHECKING, Any, TextIO
+
+from jaxguard._core.findings import Finding, Severity
+from jaxguard.cli.interception import Interception
+from jaxguard.cli.output import complain, show
+
+if TYPE_CHECKING:
+    from jaxguard.checks.calls import JittedCall
+    from jaxguard.costs import Cost
+
+# Libraries jit small helpers of their own, which are no steps.
+_LEAST_LIBRARY_PEAK = 2**20
+
+
+@dataclasses.dataclass
+class CostListener:
+    """Prints at once, since a script that runs out of memory may be killed with no chance to."""
+
+    interception: Interception
+    on: str | None
+    stream: TextIO
+    costs: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+    def __call__(self, call: "JittedCall") -> None:
+        import jax
+
+        from jaxguard import costs
+        from jaxguard._core.versions import outermost_trace
+        from jaxguard.checks import RuleKind
+
+        if outermost_trace() is not None:  # The call is only a part of a `grad` or a `vmap`.
+            return
+        name = call.traced.fun_name
+        try:
+            program = call.program()
+            with jax.transfer_guard("allow"):
+                cost = costs.cost_of_trace(program.trace, name, program.source, on=self.on)
+            if program.source or cost.peak_bytes >= _LEAST_LIBRARY_PEAK:
+                self._report(cost)
+        except Exception as error:  # No fault of ours may end a training run.
+            note = Finding(
+                kind=RuleKind.UNCHECKED,
+                severity=Severity.WARNING,
+                message=f"the cost of {name} is not known: {error!s:.400}",
+                source=call.jitted_at,
+            )
+            self.interception.add([note], traces=0)
+            complain(note.message)
+
+    def _report(self, cost: "Cost") -> None:
+        from jaxguard.checks.silencing import commented_kinds
+
+        kept = [each for each in cost.findings if each.kind not in commented_kinds(each).kinds]
+        self.interception.add(kept, traces=0)
+        self.costs.append(cost.to_dict())
+        with contextlib.suppress(AttributeError, ValueError):  # The script may have closed it.
+            sys.stdout.flush()
+        # The findings follow in the report, unless the step may be the script's end.
+        show(dataclasses.replace(cost, findings=() if cost.fits else tuple(kept)), self.stream)
+        print(file=self.stream, flush=True)

@@ -1,0 +1,167 @@
+"""From a step to what XLA writes about it.
+
+JAX lowers the step on whatever mesh it names, and the module then goes to the machine's compiler
+directly. So a mesh of CPUs can stand for one of cards, and none of JAX's caches is involved: a hit
+would give no buffer assignment, and an entry would keep a program that was never tuned.
+"""
+
+import dataclasses
+import re
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.backend import get_compile_options
+from jax.extend.sharding import GSPMDSharding
+from jax.sharding import AbstractMesh, NamedSharding
+from jaxlib import xla_client
+
+from jaxguard._core import versions
+from jaxguard.costs import _cudnn
+from jaxguard.costs._arithmetic import CALLBACKS
+from jaxguard.costs._devices import without_xla_logs
+from jaxguard.costs._hlo import CompilerTextError, HloModule, Instruction
+from jaxguard.costs._machines import Machine
+from jaxguard.costs._steps import Step
+
+_MESH_AXIS = re.compile(r'"([^"]*)"=(\d+)')
+_INPUT_NAME = re.compile(r"inputs\[(\d+)\]")
+
+
+@dataclasses.dataclass(frozen=True)
+class Compilation:
+    """What the compiler made of a step.
+
+    Attributes:
+        hlo: The optimized program.
+        assignment: The text of its buffer assignment.
+        live_ranges: The text that says when each buffer is alive.
+        stats: The compiler's own totals.
+        meshes: The size of each axis, for each mesh that the step names.
+    """
+
+    hlo: HloModule
+    assignment: str
+    live_ranges: str
+    stats: Any
+    meshes: Sequence[Mapping[str, int]]
+
+
+def compile_step(step: Step, machine: Machine) -> Compilation:
+    module = _lower(step, machine)
+    count = int(module.operation.attributes["mhlo.num_partitions"])
+    devices = machine.devices(count)
+    client = devices[0].client
+    with tempfile.TemporaryDirectory(prefix="jaxguard-") as folder:
+        overrides = {**step.compiler_options, **_dump_options(folder)}
+        if not machine.is_present and machine.platform == "cuda":
+            # Kernels from libraries that are not here, and callbacks, still get their buffers.
+            overrides["xla_gpu_mock_custom_calls"] = True
+        options = get_compile_options(
+            num_replicas=1,
+            num_partitions=count,
+            device_assignment=np.array([devices]),
+            env_options_overrides=overrides,
+            backend=client,
+        )
+        _let_open_shardings_propagate(module, options.executable_build_options)
+        build = client.compile_and_load if machine.is_present else client.compile
+        with without_xla_logs():
+            executable = build(module, xla_client.DeviceList(tuple(devices)), options)
+        return Compilation(
+            HloModule(executable.hlo_modules()[0].to_string()),
+            _dumped(folder, "-buffer-assignment.txt"),
+            _dumped(folder, "-live-range.txt"),
+            executable.get_compiled_memory_stats(),
+            _meshes(module),
+        )
+
+
+def input_index(parameter: Instruction) -> int | None:
+    """Which of the step's inputs a parameter of the program is. JAX drops those never used."""
+    found = _INPUT_NAME.fullmatch(parameter.op_name)
+    return int(found[1]) if found else None
+
+
+def _lower(step: Step, machine: Machine) -> Any:
+    """The step's StableHLO."""
+    callbacks = {each.eqn.primitive for each in step.graph.named(*CALLBACKS) if each.eqn}
+    fused = () if machine.is_present else step.graph.named(*versions.CUDNN_ATTENTION)
+    stand_ins = {each.eqn.primitive: _cudnn.stand_in for each in fused if each.eqn}
+    anchor = _anchor(step) if callbacks or stand_ins else None
+
+    def program(*inputs: Any) -> list[Any]:
+        results = jax.core.eval_jaxpr(step.body.jaxpr, step.body.consts, *inputs)
+        return [*results, np.int8(0)] if anchor else list(results)
+
+    program.__name__ = step.name
+    out_shardings = [leaf.sharding for leaf in step.results]
+    jitted = jax.jit(
+        program,
+        out_shardings=[*out_shardings, anchor] if anchor else out_shardings,
+        donate_argnums=[i for i, leaf in enumerate(step.inputs) if leaf.is_donated],
+        keep_unused=step.keep_unused,
+    )
+    inputs = [
+        jax.ShapeDtypeStruct(
+            leaf.aval.shape, leaf.aval.dtype, sharding=leaf.sharding, weak_type=leaf.aval.weak_type
+        )
+        for leaf in step.inputs
+    ]
+    with machine.libraries():
+        lowered = versions.lower_for(jitted.trace(*inputs), machine.platform, callbacks, stand_ins)
+    return lowered.compiler_ir("stablehlo")
+
+
+def _anchor(step: Step) -> Any:
+    """JAX lowers no callback on an abstract mesh. One more result, on some devices, lets it."""
+    for leaf in (*step.inputs, *step.results):
+        sharding = leaf.sharding
+        if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, AbstractMesh):
+            return GSPMDSharding.get_replicated(versions.cpu_devices(sharding.mesh.size))
+    return None
+
+
+def _let_open_shardings_propagate(module: Any, build_options: Any) -> None:
+    """As under `jit`, the compiler chooses the sharding of what was given none."""
+
+    def are_open(types: Sequence[Any], attribute: str) -> list[bool]:
+        if attribute not in main.attributes:
+            return [True] * len(types)
+        return [".sharding = " not in str(each) for each in main.attributes[attribute]]
+
+    main = next(op for op in module.body.operations if op.operation.name == "func.func")
+    inputs, results = (
+        are_open(main.type.inputs, "arg_attrs"),
+        are_open(main.type.results, "res_attrs"),
+    )
+    build_options.allow_spmd_sharding_propagation_to_parameters = inputs
+    build_options.allow_spmd_sharding_propagation_to_output = results
+
+
+def _meshes(module: Any) -> list[dict[str, int]]:
+    declared = (op for op in module.body.operations if op.operation.name == "sdy.mesh")
+    axes = (_MESH_AXIS.findall(str(op.attributes["mesh"])) for op in declared)
+    return [{name: int(size) for name, size in mesh} for mesh in axes if mesh]
+
+
+def _dump_options(folder: str) -> dict[str, Any]:
+    """All are set, so that the user's own `XLA_FLAGS` for dumps change nothing."""
+    return {
+        "xla_dump_to": folder,
+        "xla_dump_hlo_as_text": True,
+        "xla_dump_hlo_module_re": ".*",
+        "xla_dump_hlo_pass_re": "",
+        "xla_dump_disable_metadata": False,
+    }
+
+
+def _dumped(folder: str, ending: str) -> str:
+    # With a real GPU, the programs that the autotuner tries are dumped too, under later numbers.
+    files = sorted(Path(folder).glob(f"*after_optimizations{ending}"))
+    if not files:
+        raise CompilerTextError(f"It dumped no file *after_optimizations{ending}")
+    return files[0].read_text("utf-8", errors="replace")

@@ -1,0 +1,142 @@
+"""What each input of a step is for, by how the step uses it."""
+
+import collections
+import dataclasses
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from enum import StrEnum
+from typing import Any, Self
+
+import jax.numpy as jnp
+
+from jaxguard._ir.graph import reach
+from jaxguard._ir.nodes import Phase, Value
+from jaxguard._ir.primitives import SCATTERS, Kind
+from jaxguard.costs._steps import Leaf, Step
+
+# These give their first operand, changed in part or in shape.
+_UPDATES = SCATTERS | {"dynamic_update_slice", "squeeze", "reshape"}
+
+
+class Group(StrEnum):
+    """What a part of the peak holds."""
+
+    PARAMETERS = "parameters"
+    OPTIMIZER_STATE = "optimizer state"
+    OTHER_STATE = "other state"
+    BATCH = "batch"
+    OTHER_ARGUMENTS = "other arguments"
+    CONSTANTS = "constants"
+    RESULTS = "results"
+    TEMPORARIES = "temporaries"
+    RESERVED = "reserved"
+
+
+@dataclasses.dataclass(frozen=True)
+class Roles:
+    """The roles of a step's inputs.
+
+    Attributes:
+        groups: That of each input.
+        successors: For each input that is state, the result that takes its place.
+    """
+
+    groups: Sequence[Group]
+    successors: Mapping[int, int]
+
+    @classmethod
+    def of(cls, step: Step) -> Self:
+        outputs = range(len(step.results))
+        # A gradient has the path and the type of its parameter, but does not replace it.
+        gradients = {result for result in outputs if _is_gradient(step.graph.outputs[result])}
+        successors = _pair(step, [result for result in outputs if result not in gradients])
+        trained = successors.keys() | _pair(step, sorted(gradients)).keys()
+        differentiated = _feeding_a_derivative(step)
+        batch = _batch(step, trained) if differentiated and trained else set()
+
+        def group(place: int, value: Value) -> Group:
+            is_read = value in differentiated
+            if place not in trained:
+                return Group.BATCH if place in batch else Group.OTHER_ARGUMENTS
+            if is_read and jnp.issubdtype(value.dtype, jnp.inexact):
+                return Group.PARAMETERS
+            return Group.OPTIMIZER_STATE if differentiated and not is_read else Group.OTHER_STATE
+
+        return cls([group(*each) for each in enumerate(step.graph.inputs)], successors)
+
+
+def _pair(step: Step, results: Sequence[int]) -> dict[int, int]:
+    """Pair inputs with results of the same type, those with the longest common path first."""
+    pairs: dict[int, int] = {}
+    longest = max((len(leaf.keys) for leaf in step.inputs), default=0)
+    for length in range(longest - 1, 0, -1):
+        waiting = collections.defaultdict(list)
+        for place, leaf in enumerate(step.inputs):
+            if place not in pairs and len(leaf.keys) > length:
+                waiting[_signature(leaf, length)].append(place)
+        for result in results:
+            if candidates := waiting.get(_signature(step.results[result], length)):
+                pairs[candidates.pop(0)] = result
+        taken = set(pairs.values())
+        results = [result for result in results if result not in taken]
+    # With no path in common, a result that is no gradient must be an update of the input.
+    graph = step.graph
+    unpaired = {value: place for place, value in enumerate(graph.inputs) if place not in pairs}
+    for result in results:
+        output = graph.outputs[result]
+        for value in unpaired if _is_gradient(output) else _terms(output):
+            if value in unpaired and (value.shape, value.dtype) == (output.shape, output.dtype):
+                pairs[unpaired.pop(value)] = result
+                break
+    return pairs
+
+
+def _signature(leaf: Leaf, length: int) -> tuple[Any, ...]:
+    return leaf.keys[1:][-length:], leaf.aval.shape, leaf.aval.dtype
+
+
+def _is_gradient(result: Value) -> bool:
+    terms = list(_terms(result))
+    return any(term.is_backward for term in terms) and all(term.op != "input" for term in terms)
+
+
+def _terms(result: Value) -> Iterator[Value]:
+    """What a result is made of entry by entry, outside any derivative, nearest first."""
+
+    def operands(value: Value) -> Sequence[Value]:
+        if value.phase is not Phase.PLAIN:
+            return ()
+        if value.op in _UPDATES:
+            return value.inputs[:1]
+        if value.operation.kind not in (Kind.IDENTITY, Kind.ELEMENTWISE, Kind.CONTROL):
+            return ()
+        return [operand for operand in value.inputs if operand.shape or not value.shape]
+
+    return reach([result], operands)
+
+
+def _feeding_a_derivative(step: Step) -> set[Value]:
+    """What the differentiated function reads, without going round a loop to the next update."""
+
+    def operands(value: Value) -> Iterable[Value]:
+        return value.inputs[:1] if value.op == "carry" else value.inputs
+
+    operations = (each for each in step.graph.operations if each.phase is not Phase.PLAIN)
+    # A backward pass may add to sums that the optimizer keeps, which makes them no parameters.
+    reading = (
+        each for each in operations if each.phase is Phase.FORWARD or each.kind is Kind.CONTRACTION
+    )
+    return set(reach((value for each in reading for value in each.inputs), operands))
+
+
+def _batch(step: Step, state: Collection[int]) -> set[int]:
+    """The arguments that are no state, and all of whose arrays are equally long."""
+    arguments = collections.defaultdict(list)
+    for place, leaf in enumerate(step.inputs):
+        if leaf.keys:
+            arguments[leaf.keys[0]].append(place)
+    batch = set()
+    for places in arguments.values():
+        lengths = {step.inputs[place].aval.shape[:1] for place in places} - {()}
+        if len(lengths) == 1 and not any(place in state for place in places):
+            batch.update(places)
+    return batch
