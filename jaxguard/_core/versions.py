@@ -515,7 +515,8 @@ def _set_methods(methods: Mapping[str, object]) -> None:
 @functools.cache
 def cpu_devices(count: int) -> tuple[Any, ...]:
     """That many CPU devices to compile for. They are a client's own, so JAX's stay as they are."""
-    return tuple(xla_client.make_cpu_client(num_devices=count).devices())
+    client: Any = xla_client.make_cpu_client(num_devices=count)
+    return tuple(client.devices())
 
 
 def lower_for(

@@ -173,7 +173,7 @@ def _gathered(evidence: Evidence) -> Iterator[CostFinding]:
     largest: dict[Source | None, Exchange] = {}
     for exchange in sorted(evidence.exchanges, key=lambda each: each.collective.bytes):
         is_whole = exchange.group_size == evidence.device_count
-        if exchange.input in evidence.arguments:
+        if exchange.input is not None:
             is_whole = (
                 exchange.group_size * evidence.copies(exchange.input) == evidence.device_count
             )

@@ -73,7 +73,7 @@ def tally_flops(graph: Graph) -> Tally:
                 flops * shards * _repeats(operation.scope)
             )
     # Inner scopes come later, so each is complete when it is added to the one around it.
-    branches = collections.defaultdict(list)
+    branches: dict[int, list[Tally]] = collections.defaultdict(list)
     for scope in reversed(graph.scopes):
         siblings = branches[id(scope.operands)]
         siblings.append(tallies.pop(scope, collections.Counter()))

@@ -56,4 +56,4 @@ def attention_flops(attention: Operation) -> int:
     keys = key[2 if attention.params["layout"] == _HEADS_FIRST else 1]
     products = 5 if attention.name == CUDNN_ATTENTION_BACKWARD else 2
     is_causal = "CAUSAL" in attention.params["mask_type"].name
-    return products * math.prod(query) * keys * (1 if is_causal else 2)
+    return int(products * math.prod(query) * keys * (1 if is_causal else 2))

@@ -65,7 +65,8 @@ def described_devices(card: Card, count: int) -> tuple[Any, ...]:
         except NotImplementedError:
             _register_plugin()
             devices = tuple(describe().devices)
-    _cards[devices[0].client] = card
+    first: Any = devices[0]
+    _cards[first.client] = card
     return devices
 
 

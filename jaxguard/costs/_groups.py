@@ -38,7 +38,9 @@ def parse_groups(text: str, device_count: int) -> NDArray[np.int_]:
     [[0, 2], [1, 3]]
     """
     if _LISTED.fullmatch(text):
-        rows = [_numbers(row) for row in re.findall(r"\{([\d,]+)\}", text)] or [range(device_count)]
+        rows = [_numbers(row) for row in re.findall(r"\{([\d,]+)\}", text)] or [
+            list(range(device_count))
+        ]
         # Groups may differ in size. To repeat a member changes nothing about its axes.
         return np.array([np.resize(row, max(map(len, rows))) for row in rows])
     if found := _RESHAPED.fullmatch(text):

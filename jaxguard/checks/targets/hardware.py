@@ -1,6 +1,7 @@
 """What JAX lowers without complaint, but a platform's compiler or runtime then refuses."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -39,7 +40,7 @@ def _cpu_kernel(site: Enclosing, target: Target) -> Iterator[Obstacle]:
 
 
 def _bits_of_a_double(site: Enclosing, target: Target) -> Iterator[Obstacle]:
-    eqn = site[-1]
+    eqn: Any = site[-1]
     is_tried = target.platform == "tpu" and eqn.primitive.name in _NEED_THE_BITS
     if is_tried and eqn.invars[0].aval.dtype == np.float64:
         yield Obstacle(
