@@ -80,7 +80,7 @@ def tally_flops(graph: Graph) -> Tally:
         if isinstance(scope.control, Cond) and len(siblings) < len(scope.control.branches):
             continue
         outer = scope.parent if scope.parent and scope.parent.parent else None
-        tallies[outer].update(max(branches.pop(id(scope.operands)), key=collections.Counter.total))
+        tallies[outer].update(max(branches.pop(id(scope.operands)), key=lambda each: each.total()))
     return tallies[None]
 
 

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import TypeAlias
 
 from jaxguard._core import versions
+from jaxguard._core.files import is_user_file
 from jaxguard._core.findings import Source
-from jaxguard._core.source import is_user_file
 from jaxguard._ir.nodes import Phase
 from jaxguard.costs._buffers import Index
 from jaxguard.costs._compiling import input_index
