@@ -13,7 +13,7 @@ from jax.tree_util import PyTreeDef
 from jaxguard._core.body import Body
 from jaxguard._core.paths import leaf_path, named_arguments
 from jaxguard._core.spec import resolve_specs
-from jaxguard._core.versions import is_filter_jit, static_arguments
+from jaxguard._core.versions import is_filter_jit, split_compiler_options, static_arguments
 
 Keys: TypeAlias = tuple[Any, ...]
 """A key path, as `jax.tree.flatten_with_path` gives it."""
@@ -95,7 +95,7 @@ def trace(
         raise TypeError(f"the first argument must be the function, not a {type(fn).__name__}")
     if not isinstance(kwargs, Mapping | None):
         raise TypeError(f"kwargs is a dict of keyword arguments, not a {type(kwargs).__name__}")
-    kwargs = kwargs or {}
+    fn, kwargs = split_compiler_options(fn)[0], kwargs or {}
     arguments = named_arguments(fn, args, kwargs)
     numbers, names = static_arguments(fn)
     numbers += _positions(static_argnums, len(args))

@@ -116,6 +116,15 @@ def static_arguments(fn: Any) -> tuple[tuple[int, ...], tuple[str, ...]]:
     return (info.static_argnums, info.static_argnames) if info else ((), ())
 
 
+def split_compiler_options(fn: Any) -> tuple[Any, dict[str, Any]]:
+    """`fn` without its jit's compiler options, which JAX refuses inside a trace, and those."""
+    info = getattr(fn, "_jit_info", None)
+    if info is None or not info.compiler_options_kvs:
+        return fn, {}
+    jit = sys.modules["jax._src.pjit"]._cpp_pjit
+    return jit(fn._fun, info._replace(compiler_options_kvs=())), dict(info.compiler_options_kvs)
+
+
 def is_filter_jit(fn: Any) -> bool:
     """Whether `fn` came from `equinox.filter_jit`, which traces arrays only."""
     return type(fn).__module__ == "equinox._jit"
@@ -519,6 +528,13 @@ def cpu_devices(count: int) -> tuple[Any, ...]:
     return tuple(client.devices())
 
 
+def finish_registration(platform: str) -> None:
+    """Give a plugin that came after JAX's start what the others got then: its partitioners."""
+    bridge = sys.modules["jax._src.xla_bridge"]
+    for callback in bridge._plugin_callbacks:
+        callback(c_api=bridge._backend_factories[platform].c_api)
+
+
 def lower_for(
     traced: Any,
     platform: str,
@@ -553,6 +569,17 @@ def lower_for(
     )
     parameters = mlir.LoweringParameters(override_lowering_rules=rules or None)
     return traced.lower(lowering_platforms=(platform,), _private_parameters=parameters)
+
+
+def parameter_places(lowered: Any) -> list[int]:
+    """Which input each parameter of the program is. JAX drops those that are never used.
+
+    The tokens of ordered effects and the captured arrays come first, with negative places.
+    """
+    lowering = lowered._lowering
+    tokens = [-1] * len(lowering.compile_args["ordered_effects"])
+    kept = sorted(lowering.compile_args["kept_var_idx"])
+    return tokens + [place - len(lowering.const_args) for place in kept]
 
 
 CUDNN_ATTENTION_BACKWARD = "dot_product_attention_bwd_wrapper"

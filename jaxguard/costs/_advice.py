@@ -22,8 +22,8 @@ from jaxguard.costs._hlo import Instruction, arrays_in
 from jaxguard.costs._machines import Machine
 from jaxguard.costs._memory import Held, MemoryUse
 from jaxguard.costs._origins import phase_of
-from jaxguard.costs._roles import Group, Roles
-from jaxguard.costs._steps import Leaf, Step
+from jaxguard.costs._roles import Group, InputRoles
+from jaxguard.costs._steps import Leaf, TracedStep
 from jaxguard.costs._units import place, size
 
 # Less than this, or than this share of the peak, is not worth a note.
@@ -45,10 +45,10 @@ class CostFinding(Finding):
 class Evidence:
     """All that the advice rests on."""
 
-    step: Step
+    step: TracedStep
     machine: Machine
     device_count: int
-    roles: Roles
+    roles: InputRoles
     held: Sequence[Held]
     memory: Sequence[MemoryUse]
     exchanges: Sequence[Exchange]
@@ -173,7 +173,7 @@ def _gathered(evidence: Evidence) -> Iterator[CostFinding]:
     largest: dict[Source | None, Exchange] = {}
     for exchange in sorted(evidence.exchanges, key=lambda each: each.collective.bytes):
         is_whole = exchange.group_size == evidence.device_count
-        if exchange.input is not None:
+        if exchange.input is not None and exchange.input in evidence.arguments:
             is_whole = (
                 exchange.group_size * evidence.copies(exchange.input) == evidence.device_count
             )

@@ -93,6 +93,7 @@ def flops_by_line(tally: Tally) -> tuple[LineFlops, ...]:
     return tuple(
         LineFlops(source=source, flops=flops, matrix_flops=in_matrices[source])
         for source, flops in totals.most_common()
+        if flops
     )
 
 

@@ -41,7 +41,7 @@ class Holds(Enum):
 
 
 @dataclasses.dataclass(frozen=True)
-class Buffer:
+class PeakBuffer:
     """Some bytes of the peak, and the array that they are for. Padding has no `instruction`."""
 
     holds: Holds
@@ -79,7 +79,7 @@ class _Allocation:
         return Holds.RESULT if ", maybe-live-out" in self.traits else Holds.TEMPORARY
 
 
-def buffers_at_peak(compilation: Compilation) -> list[Buffer]:
+def buffers_at_peak(compilation: Compilation) -> list[PeakBuffer]:
     """Their bytes add up to the compiler's own figure, and the large constants."""
     allocations = _read_allocations(compilation.assignment)
     _hold_against_totals(allocations, compilation)
@@ -149,13 +149,13 @@ class _Schedule:
             raise CompilerTextError("This buffer has no live range", value.name)
         return self._ranges[value.name, value.index]
 
-    def buffer(self, holds: Holds, size: int, value: _Value) -> Buffer:
+    def buffer(self, holds: Holds, size: int, value: _Value) -> PeakBuffer:
         instruction = self.instructions.get(value.name)
         is_wrapped = instruction and instruction.wraps_result and instruction.name == value.name
-        return Buffer(holds, size, instruction, value.index[bool(is_wrapped) :], value.type)
+        return PeakBuffer(holds, size, instruction, value.index[bool(is_wrapped) :], value.type)
 
 
-def _whole(allocation: _Allocation, schedule: _Schedule) -> Buffer:
+def _whole(allocation: _Allocation, schedule: _Schedule) -> PeakBuffer:
     """An allocation that is there for one array, though temporaries may borrow it meanwhile."""
     holds = allocation.holds or Holds.TEMPORARY
     if holds is Holds.CONSTANT:
@@ -189,7 +189,7 @@ def _fullest_moment(blocks: Sequence[_Allocation], schedule: _Schedule) -> int:
     return fullest
 
 
-def _contents(block: _Allocation, moment: int, schedule: _Schedule) -> Iterator[Buffer]:
+def _contents(block: _Allocation, moment: int, schedule: _Schedule) -> Iterator[PeakBuffer]:
     """Give each byte to the value that has it at `moment`, or else nearest to that moment."""
 
     def distance(value: _Value) -> tuple[int, int]:
@@ -202,7 +202,7 @@ def _contents(block: _Allocation, moment: int, schedule: _Schedule) -> Iterator[
             holds = Holds.RESERVED if distance(value)[0] else Holds.TEMPORARY
             yield schedule.buffer(holds, taken, value)
     if padding := free.take(0, block.size):
-        yield Buffer(Holds.RESERVED, padding, None)
+        yield PeakBuffer(Holds.RESERVED, padding, None)
 
 
 class _FreeBytes:

@@ -16,19 +16,20 @@ import jax
 import numpy as np
 from jax.extend.backend import get_compile_options
 from jax.extend.sharding import GSPMDSharding
-from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import Mesh
 from jaxlib import xla_client
 
 from jaxguard._core import versions
+from jaxguard._ir.control import ShardMap
 from jaxguard.costs import _cudnn
 from jaxguard.costs._arithmetic import CALLBACKS
 from jaxguard.costs._devices import without_xla_logs
 from jaxguard.costs._hlo import CompilerTextError, HloModule, Instruction
 from jaxguard.costs._machines import Machine
-from jaxguard.costs._steps import Step
+from jaxguard.costs._steps import Leaf, TracedStep
 
+_NEED_DEVICES = (*CALLBACKS, *versions.CUDNN_ATTENTION, "custom_partitioning")
 _MESH_AXIS = re.compile(r'"([^"]*)"=(\d+)')
-_INPUT_NAME = re.compile(r"inputs\[(\d+)\]")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Compilation:
 
     Attributes:
         hlo: The optimized program.
+        inputs: The place among the step's inputs of each parameter that is one.
         assignment: The text of its buffer assignment.
         live_ranges: The text that says when each buffer is alive.
         stats: The compiler's own totals.
@@ -44,14 +46,16 @@ class Compilation:
     """
 
     hlo: HloModule
+    inputs: Mapping[Instruction, int]
     assignment: str
     live_ranges: str
     stats: Any
     meshes: Sequence[Mapping[str, int]]
 
 
-def compile_step(step: Step, machine: Machine) -> Compilation:
-    module = _lower(step, machine)
+def compile_step(step: TracedStep, machine: Machine) -> Compilation:
+    lowered = _lower(step, machine)
+    module = lowered.compiler_ir("stablehlo")
     count = int(module.operation.attributes["mhlo.num_partitions"])
     devices = machine.devices(count)
     client = devices[0].client
@@ -71,8 +75,10 @@ def compile_step(step: Step, machine: Machine) -> Compilation:
         build = client.compile_and_load if machine.is_present else client.compile
         with without_xla_logs():
             executable = build(module, xla_client.DeviceList(tuple(devices)), options)
+        hlo = HloModule(executable.hlo_modules()[0].to_string())
         return Compilation(
-            HloModule(executable.hlo_modules()[0].to_string()),
+            hlo,
+            _inputs(hlo, versions.parameter_places(lowered), len(step.inputs)),
             _dumped(folder, "-buffer-assignment.txt"),
             _dumped(folder, "-live-range.txt"),
             executable.get_compiled_memory_stats(),
@@ -80,18 +86,18 @@ def compile_step(step: Step, machine: Machine) -> Compilation:
         )
 
 
-def input_index(parameter: Instruction) -> int | None:
-    """Which of the step's inputs a parameter of the program is. JAX drops those never used."""
-    found = _INPUT_NAME.fullmatch(parameter.op_name)
-    return int(found[1]) if found else None
+def _inputs(hlo: HloModule, places: Sequence[int], count: int) -> dict[Instruction, int]:
+    parameters = hlo.entry.parameters
+    if len(parameters) < len(places):
+        raise CompilerTextError(f"It has {len(parameters)} parameters for {len(places)} inputs")
+    return {parameters[n]: place for n, place in enumerate(places) if place in range(count)}
 
 
-def _lower(step: Step, machine: Machine) -> Any:
-    """The step's StableHLO."""
+def _lower(step: TracedStep, machine: Machine) -> Any:
     callbacks = {each.eqn.primitive for each in step.graph.named(*CALLBACKS) if each.eqn}
     fused = () if machine.is_present else step.graph.named(*versions.CUDNN_ATTENTION)
     stand_ins = {each.eqn.primitive: _cudnn.stand_in for each in fused if each.eqn}
-    anchor = _anchor(step) if callbacks or stand_ins else None
+    anchor = _anchor(step)
 
     def program(*inputs: Any) -> list[Any]:
         results = jax.core.eval_jaxpr(step.body.jaxpr, step.body.consts, *inputs)
@@ -105,24 +111,44 @@ def _lower(step: Step, machine: Machine) -> Any:
         donate_argnums=[i for i, leaf in enumerate(step.inputs) if leaf.is_donated],
         keep_unused=step.keep_unused,
     )
-    inputs = [
-        jax.ShapeDtypeStruct(
-            leaf.aval.shape, leaf.aval.dtype, sharding=leaf.sharding, weak_type=leaf.aval.weak_type
-        )
-        for leaf in step.inputs
-    ]
+    inputs = list(map(_abstract, step.inputs))
     with machine.libraries():
-        lowered = versions.lower_for(jitted.trace(*inputs), machine.platform, callbacks, stand_ins)
-    return lowered.compiler_ir("stablehlo")
+        return versions.lower_for(jitted.trace(*inputs), machine.platform, callbacks, stand_ins)
 
 
-def _anchor(step: Step) -> Any:
-    """JAX lowers no callback on an abstract mesh. One more result, on some devices, lets it."""
-    for leaf in (*step.inputs, *step.results):
-        sharding = leaf.sharding
-        if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, AbstractMesh):
-            return GSPMDSharding.get_replicated(versions.cpu_devices(sharding.mesh.size))
-    return None
+def _abstract(leaf: Leaf) -> jax.ShapeDtypeStruct:
+    aval = versions.held_aval(leaf.aval)
+    return jax.ShapeDtypeStruct(
+        aval.shape,
+        aval.dtype,
+        sharding=leaf.sharding,
+        weak_type=aval.weak_type,
+        is_ref=aval is not leaf.aval,
+    )
+
+
+def _anchor(step: TracedStep) -> Any:
+    """Devices for one more result, where an abstract mesh alone would not do.
+
+    JAX counts no devices for a mesh that only the inside of a function names, and some primitives
+    it lowers only for real ones.
+    """
+    graph = step.graph
+    outside = [getattr(leaf.sharding, "mesh", None) for leaf in (*step.inputs, *step.results)]
+    inside = [scope.control.mesh for scope in graph.scopes if isinstance(scope.control, ShardMap)]
+    constraints = (each.params["sharding"] for each in graph.named("sharding_constraint"))
+    inside += [getattr(sharding, "mesh", None) for sharding in constraints]
+    meshes = [mesh for mesh in (*outside, *inside, jax.sharding.get_abstract_mesh()) if mesh]
+    sizes = [mesh.size for mesh in meshes if not mesh.empty]
+    is_real = any(isinstance(mesh, Mesh) for mesh in meshes) or _has_a_real_context()
+    if is_real or not sizes or (any(outside) and not graph.named(*_NEED_DEVICES)):
+        return None
+    return GSPMDSharding.get_replicated(versions.cpu_devices(sizes[0]))
+
+
+def _has_a_real_context() -> bool:
+    """`jax.set_mesh` shows its devices' kind even inside a trace, where it hides the devices."""
+    return jax.sharding.get_abstract_mesh().abstract_device is not None
 
 
 def _let_open_shardings_propagate(module: Any, build_options: Any) -> None:

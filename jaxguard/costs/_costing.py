@@ -11,17 +11,17 @@ from jax.sharding import AbstractMesh, NamedSharding
 from jaxguard._core.findings import Source
 from jaxguard._core.source import function_source
 from jaxguard._core.tracing import Trace, trace
-from jaxguard._core.versions import jit_name
+from jaxguard._core.versions import jit_name, split_compiler_options
 from jaxguard.costs import _arithmetic, _collectives, _memory
 from jaxguard.costs._advice import Evidence, advise
 from jaxguard.costs._buffers import buffers_at_peak
 from jaxguard.costs._cards import Card
 from jaxguard.costs._compiling import compile_step
 from jaxguard.costs._cost import Cost
-from jaxguard.costs._machines import Machine, resolve_machine
+from jaxguard.costs._machines import resolve_machine
 from jaxguard.costs._origins import Origins
-from jaxguard.costs._roles import Roles
-from jaxguard.costs._steps import Step
+from jaxguard.costs._roles import InputRoles
+from jaxguard.costs._steps import TracedStep
 from jaxguard.costs._work import memory_traffic
 
 
@@ -54,7 +54,9 @@ def cost(
     libraries = resolve_machine(on).libraries()  # So a misspelt card need not wait for a trace.
     with jax.sharding.use_abstract_mesh(_surrounding_mesh((args, kwargs))), libraries:
         call = trace(fn, args, kwargs, static_argnums, with_mutations=True)
-        return cost_of_trace(call, jit_name(fn), function_source(fn), on=on, memory=memory)
+        step = TracedStep.of(call, jit_name(fn), function_source(fn))
+        step = dataclasses.replace(step, compiler_options=split_compiler_options(fn)[1])
+        return _cost_of(step, on, memory)
 
 
 def cost_of_trace(
@@ -66,27 +68,26 @@ def cost_of_trace(
     memory: float | None = None,
 ) -> Cost:
     """`cost`, for the checker and the command, which have traced the function already."""
-    step = Step.of(call, name, source)
+    return _cost_of(TracedStep.of(call, name, source), on, memory)
+
+
+def _cost_of(step: TracedStep, on: str | Card | None, memory: float | None) -> Cost:
     machine = resolve_machine(on, step.device)
     if memory is not None:
         machine = dataclasses.replace(machine, memory=int(memory))
-    return _cost_of(step, machine)
-
-
-def _cost_of(step: Step, machine: Machine) -> Cost:
     if leaf := step.symbolic_input:
         raise ValueError(
             f"{leaf.path} has the shape {leaf.aval.shape}, but a compiler needs each size as a "
             "number: jaxguard.largest_batch searches over the size of a batch"
         )
     compilation = compile_step(step, machine)
-    hlo, roles = compilation.hlo, Roles.of(step)
-    origins = Origins(hlo)
+    hlo, roles = compilation.hlo, InputRoles.of(step)
+    origins = Origins(hlo, compilation.inputs)
     held = _memory.explain(buffers_at_peak(compilation), step, roles, origins)
-    memory = _memory.by_leaf_and_line(held)
+    uses = _memory.by_leaf_and_line(held)
     paths = [leaf.path for leaf in step.inputs]
     exchanges = list(_collectives.find_exchanges(hlo, origins, compilation.meshes, paths))
-    evidence = Evidence(step, machine, hlo.device_count, roles, held, memory, exchanges)
+    evidence = Evidence(step, machine, hlo.device_count, roles, held, uses, exchanges)
     tally = _arithmetic.tally_flops(step.graph)
     card, arithmetic_seconds, bandwidth_seconds = machine.card, None, None
     if card and card.flops:
@@ -99,7 +100,7 @@ def _cost_of(step: Step, machine: Machine) -> Cost:
         device_count=hlo.device_count,
         peak_bytes=evidence.peak,
         device_bytes=machine.memory,
-        memory=memory,
+        memory=uses,
         collectives=_collectives.merged(exchanges),
         callbacks=tuple(_arithmetic.find_callbacks(step.graph)),
         flops=_arithmetic.flops_by_line(tally),

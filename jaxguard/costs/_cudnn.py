@@ -44,7 +44,8 @@ def _regrouped(sums: jax.Array, examples: int, heads: int) -> jax.Array:
     """Keys may have fewer heads than queries, and a bias may have one example or one head."""
     for axis, size in enumerate((examples, heads)):
         if size >= sums.shape[axis]:
-            sums = jnp.repeat(sums, size // sums.shape[axis], axis)
+            copies = jnp.stack([sums] * (size // sums.shape[axis]), axis + 1)
+            sums = jax.lax.collapse(copies, axis, axis + 2)
         else:
             sums = sums.reshape(*sums.shape[:axis], size, -1, *sums.shape[axis + 1 :]).sum(axis + 1)
     return sums

@@ -19,6 +19,7 @@ import numpy as np
 from jax.experimental import topologies
 from jax.sharding import AxisType, Mesh
 
+from jaxguard._core import versions
 from jaxguard._core.extras import import_extra
 from jaxguard.costs._cards import Card, resolve_card, target_config
 
@@ -91,6 +92,7 @@ def _register_plugin() -> None:
     plugin = import_extra(_installed_plugin() or _PLUGINS[0], "cost")
     with mock.patch.dict(os.environ, JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1"):
         plugin.initialize()
+    versions.finish_registration("cuda")
 
 
 @contextlib.contextmanager

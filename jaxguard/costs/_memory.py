@@ -6,12 +6,11 @@ from collections.abc import Iterable, Sequence
 
 from jaxguard._core.findings import Source
 from jaxguard._ir.nodes import Phase
-from jaxguard.costs._buffers import Buffer, Holds
-from jaxguard.costs._compiling import input_index
-from jaxguard.costs._hlo import CompilerTextError, arrays_in
-from jaxguard.costs._origins import Origin, Origins
-from jaxguard.costs._roles import Group, Roles
-from jaxguard.costs._steps import Step
+from jaxguard.costs._buffers import Holds, PeakBuffer
+from jaxguard.costs._hlo import arrays_in
+from jaxguard.costs._origins import Maker, Origins
+from jaxguard.costs._roles import Group, InputRoles
+from jaxguard.costs._steps import TracedStep
 
 _GROUPS = {
     Holds.CONSTANT: Group.CONSTANTS,
@@ -46,25 +45,27 @@ class MemoryUse:
 class Held:
     """A buffer, and what it is to the user. `input` is the place of an argument."""
 
-    buffer: Buffer
+    buffer: PeakBuffer
     group: Group
-    origin: Origin = dataclasses.field(default_factory=Origin)
+    origin: Maker = dataclasses.field(default_factory=Maker)
     path: str | None = None
     input: int | None = None
 
 
-def explain(buffers: Iterable[Buffer], step: Step, roles: Roles, origins: Origins) -> list[Held]:
+def explain(
+    buffers: Iterable[PeakBuffer], step: TracedStep, roles: InputRoles, origins: Origins
+) -> list[Held]:
     result_paths = [leaf.path for leaf in step.results]
 
-    def explained(buffer: Buffer) -> Held:
+    def explained(buffer: PeakBuffer) -> Held:
         instruction = buffer.instruction
         if buffer.holds is Holds.ARGUMENT:
-            place = input_index(instruction) if instruction else None
+            place = origins.input_behind(instruction) if instruction else None
             if place is None:  # JAX may pass a captured array as an argument.
                 return Held(
                     buffer,
                     Group.CONSTANTS,
-                    origins.reader(instruction) if instruction else Origin(),
+                    origins.reader(instruction) if instruction else Maker(),
                 )
             return Held(buffer, roles.groups[place], path=step.inputs[place].path, input=place)
         group = _GROUPS[buffer.holds]
@@ -78,12 +79,7 @@ def explain(buffers: Iterable[Buffer], step: Step, roles: Roles, origins: Origin
         behind = None if origin.source else origins.input_behind(instruction)
         return Held(buffer, group, origin, None if behind is None else step.inputs[behind].path)
 
-    held = list(map(explained, buffers))
-    arguments = [each for each in held if each.buffer.holds is Holds.ARGUMENT]
-    has_named_inputs = any(each.input is not None for each in arguments)
-    if arguments and not has_named_inputs and any(x.is_live for x in step.graph.inputs):
-        raise CompilerTextError("Its parameters have lost their names")
-    return held
+    return list(map(explained, buffers))
 
 
 def by_leaf_and_line(held: Iterable[Held]) -> tuple[MemoryUse, ...]:

@@ -8,7 +8,7 @@ import collections
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TypeAlias
 
@@ -17,7 +17,6 @@ from jaxguard._core.files import is_user_file
 from jaxguard._core.findings import Source
 from jaxguard._ir.nodes import Phase
 from jaxguard.costs._buffers import Index
-from jaxguard.costs._compiling import input_index
 from jaxguard.costs._hlo import Computation, HloModule, Instruction, occurrences
 
 Array: TypeAlias = tuple[Instruction, Index]
@@ -40,7 +39,7 @@ _LONGEST_SEARCH = 200
 
 
 @dataclasses.dataclass(frozen=True)
-class Origin:
+class Maker:
     source: Source | None = None
     phase: Phase = Phase.PLAIN
 
@@ -55,8 +54,8 @@ def phase_of(instruction: Instruction) -> Phase:
 class Origins:
     """Follows the arrays of one program."""
 
-    def __init__(self, hlo: HloModule) -> None:
-        self._hlo = hlo
+    def __init__(self, hlo: HloModule, inputs: Mapping[Instruction, int]) -> None:
+        self._hlo, self._inputs = hlo, inputs
         self._callers: dict[Computation, Instruction] = {}
         self._loop_lines: set[Source | None] = set()
         self._line_of_frame = functools.cache(self._read_frame)
@@ -74,11 +73,11 @@ class Origins:
         source = self.line(instruction)
         return None if source in self._loop_lines else source
 
-    def maker(self, instruction: Instruction, index: Index = ()) -> Origin:
+    def maker(self, instruction: Instruction, index: Index = ()) -> Maker:
         """What computed this array. For zeros that a loop will fill, what the loop puts there."""
         return self._first_line((instruction, index), self._earlier, self._later)
 
-    def reader(self, instruction: Instruction, index: Index = ()) -> Origin:
+    def reader(self, instruction: Instruction, index: Index = ()) -> Maker:
         """What first uses this array."""
         return self._first_line((instruction, index), self._later, self._earlier)
 
@@ -90,8 +89,7 @@ class Origins:
             return list(self._earlier(array))[:1] if array[0].opcode in _MOVES or is_stacked else []
 
         *_, (last, _) = _search((instruction, ()), moved_from)
-        is_input = last.opcode == "parameter" and last.computation is self._hlo.entry
-        return input_index(last) if is_input else None
+        return self._inputs.get(last)
 
     def pieces(self, instruction: Instruction) -> list[Instruction]:
         """The arrays that the compiler has joined into this one, to send them at once."""
@@ -118,16 +116,16 @@ class Origins:
                 return 0
         return None
 
-    def _first_line(self, start: Array, *ways: Callable[[Array], Iterator[Array]]) -> Origin:
+    def _first_line(self, start: Array, *ways: Callable[[Array], Iterator[Array]]) -> Maker:
         fallback = None
         for way in ways:
             for instruction, index in _search(start, way):
                 source = self.line(instruction)
                 if source and self._computes((instruction, index), source):
-                    return Origin(source, phase_of(instruction))
+                    return Maker(source, phase_of(instruction))
                 if source and not fallback:
-                    fallback = Origin(source, phase_of(instruction))
-        return fallback or Origin()
+                    fallback = Maker(source, phase_of(instruction))
+        return fallback or Maker()
 
     def _computes(self, array: Array, source: Source) -> bool:
         instruction = array[0]

@@ -11,10 +11,11 @@ import jax.numpy as jnp
 from jaxguard._ir.graph import reach
 from jaxguard._ir.nodes import Phase, Value
 from jaxguard._ir.primitives import SCATTERS, Kind
-from jaxguard.costs._steps import Leaf, Step
+from jaxguard.costs._steps import Leaf, TracedStep
 
 # These give their first operand, changed in part or in shape.
-_UPDATES = SCATTERS | {"dynamic_update_slice", "squeeze", "reshape"}
+_WRITES = SCATTERS | {"dynamic_update_slice"}
+_UPDATES = _WRITES | {"squeeze", "reshape"}
 
 
 class Group(StrEnum):
@@ -32,7 +33,7 @@ class Group(StrEnum):
 
 
 @dataclasses.dataclass(frozen=True)
-class Roles:
+class InputRoles:
     """The roles of a step's inputs.
 
     Attributes:
@@ -44,13 +45,15 @@ class Roles:
     successors: Mapping[int, int]
 
     @classmethod
-    def of(cls, step: Step) -> Self:
+    def of(cls, step: TracedStep) -> Self:
         outputs = range(len(step.results))
         # A gradient has the path and the type of its parameter, but does not replace it.
         gradients = {result for result in outputs if _is_gradient(step.graph.outputs[result])}
         successors = _pair(step, [result for result in outputs if result not in gradients])
-        trained = successors.keys() | _pair(step, sorted(gradients)).keys()
         differentiated = _feeding_a_derivative(step)
+        if not differentiated:
+            successors = {i: out for i, out in successors.items() if _is_surely_state(step, i, out)}
+        trained = successors.keys() | _pair(step, sorted(gradients)).keys()
         batch = _batch(step, trained) if differentiated and trained else set()
 
         def group(place: int, value: Value) -> Group:
@@ -64,7 +67,7 @@ class Roles:
         return cls([group(*each) for each in enumerate(step.graph.inputs)], successors)
 
 
-def _pair(step: Step, results: Sequence[int]) -> dict[int, int]:
+def _pair(step: TracedStep, results: Sequence[int]) -> dict[int, int]:
     """Pair inputs with results of the same type, those with the longest common path first."""
     pairs: dict[int, int] = {}
     longest = max((len(leaf.keys) for leaf in step.inputs), default=0)
@@ -88,6 +91,13 @@ def _pair(step: Step, results: Sequence[int]) -> dict[int, int]:
                 pairs[unpaired.pop(value)] = result
                 break
     return pairs
+
+
+def _is_surely_state(step: TracedStep, place: int, result: int) -> bool:
+    """Outside training, a lone array is no state just because a result is computed from it."""
+    leaf = step.inputs[place]
+    is_written_in_place = step.graph.outputs[result].op in _WRITES
+    return leaf.is_donated or len(leaf.keys) > 1 or is_written_in_place
 
 
 def _signature(leaf: Leaf, length: int) -> tuple[Any, ...]:
@@ -114,7 +124,7 @@ def _terms(result: Value) -> Iterator[Value]:
     return reach([result], operands)
 
 
-def _feeding_a_derivative(step: Step) -> set[Value]:
+def _feeding_a_derivative(step: TracedStep) -> set[Value]:
     """What the differentiated function reads, without going round a loop to the next update."""
 
     def operands(value: Value) -> Iterable[Value]:
@@ -128,7 +138,7 @@ def _feeding_a_derivative(step: Step) -> set[Value]:
     return set(reach((value for each in reading for value in each.inputs), operands))
 
 
-def _batch(step: Step, state: Collection[int]) -> set[int]:
+def _batch(step: TracedStep, state: Collection[int]) -> set[int]:
     """The arguments that are no state, and all of whose arrays are equally long."""
     arguments = collections.defaultdict(list)
     for place, leaf in enumerate(step.inputs):

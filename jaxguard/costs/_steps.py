@@ -39,7 +39,7 @@ class Leaf:
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
+class TracedStep:
     """One program. `inputs` and `results` line up with the `invars` and `outvars` of `body`."""
 
     name: str
@@ -132,7 +132,11 @@ def _leaves(tree: Leaves, atoms: Sequence[Any], shardings: Sequence[Any]) -> lis
 
 def _sharding(given: Any) -> Sharding | None:
     """An array on the default device is left open: JAX moves it to wherever the others are."""
-    sharding = TensorMeta.of(given).sharding
+    sharding = (
+        getattr(given, "sharding", None)
+        if isinstance(given, jax.Ref)
+        else TensorMeta.of(given).sharding
+    )
     if sharding is None or isinstance(sharding, NamedSharding):
         return sharding
     default = jax.local_devices()[0]

@@ -40,7 +40,8 @@ def test_state_that_is_not_donated(on):
     assert before.peak_bytes - after.peak_bytes > note.bytes / 2
 
 
-def test_a_gradient_is_no_state():
+def test_neither_a_gradient_nor_any_result_of_the_same_shape_is_state():
+    assert jg.cost(jnp.sin, array(MIB)).findings == ()
     params, _, x = train_arguments()
     for gradients, args in [(jax.grad(mlp_loss), (params, x)), (accumulating, microbatches(None))]:
         result = jg.cost(gradients, *args)

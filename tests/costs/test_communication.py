@@ -8,6 +8,7 @@ import numpy as np
 import optax
 import pytest
 from hypothesis import given, strategies as st
+from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AbstractMesh, AxisType, PartitionSpec as P
 
 import jaxguard as jg
@@ -71,6 +72,19 @@ def test_a_weight_that_a_scan_gathers_is_named_with_the_line_that_needs_it(on):
     (gather,) = result.collectives
     assert (gather.kind, gather.path, gather.source.function) == ("all-gather", "weights", "layer")
     assert (gather.bytes, gather.count) == (128 * 128 * 4, 6)
+
+
+def test_a_custom_partitioning_is_honoured(on):
+    @custom_partitioning
+    def kernel(x):
+        return jnp.sin(x)
+
+    def partition(mesh, arguments, result):
+        return mesh, jnp.sin, result.sharding, (arguments[0].sharding,)
+
+    kernel.def_partition(partition=partition, sharding_rule="i j -> i j")
+    result = jg.cost(kernel, array(512, 512, on=mesh(data=4), spec=["data"]), on=on)
+    assert (result.device_count, result.collectives) == (4, ())
 
 
 def test_explicit_axes(on):

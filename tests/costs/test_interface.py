@@ -137,7 +137,7 @@ def test_mistakes_are_named(mistake, message):
         ("replica_groups=", "replica_groups=new"),
         ("replica_groups=", "groups="),
         ("file_location_id", "location"),
-        ('op_name="inputs', 'name="inputs'),
+        (" parameter(", " argument("),
         ("body=", "loop="),
     ],
 )

@@ -119,6 +119,42 @@ def test_equinox_donations_count():
     assert not model.weight.is_deleted()
 
 
+def test_arguments_keep_their_names_beside_references():
+    def step(unused, params, x):
+        total = jax.new_ref(jnp.zeros_like(params))
+        jax.vjp(lambda params: jnp.sum(x @ params), params)[1].with_refs(total)(1.0)
+        counter[...] += 1
+        return jax.freeze(total)
+
+    counter = jax.new_ref(jnp.zeros(3))
+    sizes = {u.path: u.bytes for u in jg.cost(step, array(5), array(64, 32), array(8, 64)).memory}
+    assert (sizes["x"], sizes["result"], "unused" in sizes) == (8 * 64 * 4, 64 * 32 * 4, False)
+
+
+def test_a_jits_compiler_options_count():
+    with pytest.raises(jax.errors.JaxRuntimeError, match="no_such_option"):
+        jg.cost(jax.jit(jnp.cos, compiler_options={"no_such_option": True}), array(8))
+
+
+def test_a_mesh_that_only_the_function_names(on):
+    total = jax.shard_map(
+        lambda x: jax.lax.psum(x, "data"), mesh=mesh(data=8), in_specs=P("data"), out_specs=P()
+    )
+    result = jg.cost(total, array(8, MIB), on=on)
+    assert (result.device_count, result.collectives[0].bytes) == (8, 4 * MIB)
+
+
+def test_what_is_offloaded_to_the_host_does_not_count(cuda_plugin):
+    def peak(policy):
+        layer = jax.checkpoint(lambda x, w: (jnp.sin(x @ w), None), policy=policy)
+        gradient = jax.grad(lambda w, x: jax.lax.scan(layer, x, w)[0].sum())
+        return jg.cost(gradient, array(64, 64, 64), array(4096, 64), on="h100").peak_bytes
+
+    policies = jax.checkpoint_policies
+    offloaded = peak(policies.offload_dot_with_no_batch_dims("device", "pinned_host"))
+    assert peak(policies.dots_saveable) - offloaded > 56 * MIB
+
+
 def test_a_jits_own_shardings_count():
     rows = NamedSharding(mesh(data=8), P("data"))
     result = jg.cost(jax.jit(jnp.cos, in_shardings=rows, out_shardings=rows), array(8, MIB))
