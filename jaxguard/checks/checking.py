@@ -33,12 +33,12 @@ def is_observed() -> bool:
 
 @contextlib.contextmanager
 def observing(
-    shape_listener: contextlib.AbstractContextManager[Listener],
+    shape_listener: contextlib.AbstractContextManager[Listener], *, is_drop_in: bool = False
 ) -> Iterator[tuple[Listener, rounding.Signals]]:
     """Hear what only the trace itself tells: of shapes, and of numbers that are rounded away."""
     token = _observed.set(True)
     try:
-        with shape_listener as heard, rounding.listening() as signals:
+        with shape_listener as heard, rounding.listening(warns_of_casts=is_drop_in) as signals:
             yield heard, signals
     finally:
         _observed.reset(token)

@@ -112,7 +112,7 @@ class Checker(abc.ABC):
             for command in commands:
                 command.add(report.findings)
             return report
-        with observing(shapes.noting_bounds()) as (bounds, signals):
+        with observing(shapes.noting_bounds(), is_drop_in=True) as (bounds, signals):
             traced = jitted.trace(*args, **kwargs)
         if traced.jaxpr not in self._checked:
             call = JittedCall(jitted, args, kwargs, traced, self.jitted_at)

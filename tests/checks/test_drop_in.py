@@ -157,6 +157,16 @@ def a_function_has_no_weak_references(jit, body):
 
 
 @scenario
+def numpy_warns_while_tracing(jit, body):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("always", RuntimeWarning)
+        jit(lambda x: (body(x).astype(jnp.float16) + 1e30, np.exp(np.float32(100))))(X)
+    assert len(caught) == 2
+    return [(str(each.message), each.filename, each.lineno) for each in caught]
+
+
+@scenario
 def it_looks_the_same(jit, body):
     fn = jit(body)
     return type(fn), fn.__name__, fn.__wrapped__ is body, inspect.signature(fn), copy.copy(fn)(X)

@@ -11,6 +11,7 @@ import functools
 import inspect
 import math
 import traceback
+import types
 import warnings
 import weakref
 from collections.abc import Iterable, Iterator
@@ -32,21 +33,25 @@ _originals: dict[int, float] = {}
 
 
 @contextlib.contextmanager
-def listening() -> Iterator[Signals]:
+def listening(*, warns_of_casts: bool) -> Iterator[Signals]:
+    """NumPy's own warnings are passed on: those from inside JAX only with `warns_of_casts`."""
     signals: Signals = collections.defaultdict(set)
 
-    def hear(event: str, _flags: int) -> None:
+    def hear(line: str) -> None:
         _, *stack = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
         caller = next(frame for frame in stack if not is_jax_file(frame.f_code.co_filename))
-        if caller is not stack[0]:
+        is_cast = caller is not stack[0]
+        if is_cast:
             span = expressions.span_of((caller.f_code, caller.f_lasti))
             signals[span].update(_scalars(stack[0].f_locals.values()))
-        elif event == "overflow":  # The user's own arithmetic, of which NumPy would have warned.
-            warnings.warn("overflow encountered", RuntimeWarning, stacklevel=2)
+        message = line.removeprefix("Warning: ").strip()
+        if message.startswith("overflow") and (warns_of_casts or not is_cast):
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     defaults, settings = {"under": "ignore", "over": "warn"}, dict(np.geterr())
-    events: Any = {name: "call" for name, mode in defaults.items() if settings[name] == mode}
-    with np.errstate(call=hear, **events) if np.geterrcall() is None else contextlib.nullcontext():
+    events: Any = {name: "log" for name, mode in defaults.items() if settings[name] == mode}
+    log: Any = types.SimpleNamespace(write=hear)
+    with np.errstate(call=log, **events) if np.geterrcall() is None else contextlib.nullcontext():
         yield signals
 
 

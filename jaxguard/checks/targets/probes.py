@@ -109,7 +109,7 @@ def _obstacle(site: Enclosing, reason: str, target: Target) -> Obstacle:
     elif name.endswith("callback") or name == "debug_print":
         message, notes = f"jax.export cannot serialise {name}, which calls back into Python", ()
         remedy = "return the values instead, and handle them outside the exported function"
-        if any(GUARD_SCOPE in str(eqn.source_info.name_stack) for eqn in site):
+        if any(GUARD_SCOPE in versions.scope_names(eqn) for eqn in site):
             remedy = "this callback is how jg.guard warns of skipped steps: pass it warn=False"
     else:
         message = f"jax.export cannot serialise {name}"
