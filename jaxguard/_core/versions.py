@@ -535,6 +535,11 @@ def finish_registration(platform: str) -> None:
         callback(c_api=bridge._backend_factories[platform].c_api)
 
 
+def device_list(devices: Iterable[Any]) -> Any:
+    """Devices as a client's `compile` takes them."""
+    return xla_client.DeviceList(tuple(devices))
+
+
 def lower_for(
     traced: Any,
     platform: str,

@@ -17,7 +17,6 @@ import numpy as np
 from jax.extend.backend import get_compile_options
 from jax.extend.sharding import GSPMDSharding
 from jax.sharding import Mesh
-from jaxlib import xla_client
 
 from jaxguard._core import versions
 from jaxguard._ir.control import ShardMap
@@ -74,7 +73,7 @@ def compile_step(step: TracedStep, machine: Machine) -> Compilation:
         _let_open_shardings_propagate(module, options.executable_build_options)
         build = client.compile_and_load if machine.is_present else client.compile
         with without_xla_logs():
-            executable = build(module, xla_client.DeviceList(tuple(devices)), options)
+            executable = build(module, versions.device_list(devices), options)
         hlo = HloModule(executable.hlo_modules()[0].to_string())
         return Compilation(
             hlo,
