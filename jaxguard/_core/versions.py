@@ -33,7 +33,7 @@ Result = TypeVar("Result")
 
 # Under JAX's upgrade flags, and for a few of its newest functions, one primitive wraps many.
 _WRAPPER = "call_hi_primitive"
-WRAPPING_PRIMITIVES = frozenset({_WRAPPER})
+WRAPPING_PRIMITIVES = frozenset({_WRAPPER, "vprim"})
 _OLDER_NAMES = {
     "CheckpointName": "name",
     "CheckpointNameFwd": "name",
@@ -48,6 +48,8 @@ _OLDER_NAMES = {
 def primitive_name(eqn: JaxprEqn) -> str:
     """The name of the primitive. One that replaces an older one goes by that one's name."""
     name = eqn.primitive.name
+    if name == "vprim":  # Equinox's, for one of its own under `vmap`.
+        return str(eqn.params["prim"].name)
     if name != _WRAPPER:
         return name
     name = type(eqn.params["_prim"]).__name__
@@ -150,7 +152,7 @@ def transformations(eqn: JaxprEqn, holder: JaxprEqn | None = None) -> list[str]:
 
 
 def _can_recompute(eqn: JaxprEqn, holder: JaxprEqn | None, following: Sequence[Any]) -> bool:
-    if holder is not None and holder.primitive.name == "remat2":
+    if holder is not None and holder.params.get("differentiated"):  # The backward half of a remat.
         return True
     # Under `jax_remat3` the scope is around a call, or on 0.10 around the equations of its body.
     if not following:
@@ -224,6 +226,7 @@ NEW_AXIS_FRAMES = frozenset({"rewriting_take", "expand_dims", "broadcast_to", "o
 ZERO_GRADIENT_FRAMES = frozenset({"instantiate_zeros", "zeros_like_aval"})
 CUSTOM_RULE_FRAMES = frozenset(
     {"process_custom_jvp_call", "process_custom_vjp_call", "_flatten_fwd"}
+    | {"custom_jvp3.__call__", "custom_vjp3.__call__"}  # Under the upgrade flags.
 )
 BACKWARD_RULE_FRAMES = frozenset({"_flatten_bwd"})
 CLIPPING_FRAMES = frozenset({"dynamic_slice", "dynamic_update_slice"})
@@ -236,7 +239,7 @@ TABULATING_CALLERS = [("equinox", "RotaryPositionalEmbedding.")]
 """Equinox computes this layer's table while it traces."""
 PROMOTING_CALLERS = [("flax", "promote_dtype")]
 """Flax casts to the promoted type, so what looks explicit to JAX is a promotion to its user."""
-ASSERTING_CALLERS = [("equinox", "_error.")]
+ASSERTING_FUNCTIONS = frozenset({("equinox", "_error"), ("equinox", "branched_error_if_impl")})
 """`eqx.error_if` calls back only to raise."""
 
 

@@ -104,6 +104,8 @@ CALLS = CUSTOM_RULES | {
     "xla_metadata_call",
 }
 CONTROL_PRIMITIVES = CALLS | {"cond", "scan", "shard_map", "while"}
+_COMMONEST = frozenset({"broadcast_in_dim", "convert_element_type", "dot_general", "integer_pow"})
+_COMMONEST |= {"mul", "reduce_sum", "reshape", "sqrt", "transpose"}
 
 
 def control_of(eqn: JaxprEqn) -> Control | None:
@@ -143,12 +145,17 @@ def walk(jaxpr: Any) -> Iterator[tuple[JaxprEqn, Enclosing]]:
     def visit(jaxpr: Jaxpr, enclosing: Enclosing) -> Iterator[tuple[JaxprEqn, Enclosing]]:
         for eqn in jaxpr.eqns:
             yield eqn, enclosing
-            for inner in inner_jaxprs(eqn) if eqn.params else ():
+            for inner in inner_jaxprs(eqn) if _may_hold_jaxprs(eqn) else ():
                 if inner not in seen:
                     seen.add(inner)
                     yield from visit(inner, (*enclosing, eqn))
 
     return visit(Body.of(jaxpr).jaxpr, ())
+
+
+def _may_hold_jaxprs(eqn: JaxprEqn) -> bool:
+    """Searching the parameters is most of what a walk costs, and most primitives need none."""
+    return bool(eqn.params) and eqn.primitive.name not in _COMMONEST
 
 
 def _in_three(items: Sequence[T], first: int, second: int) -> tuple[list[T], list[T], list[T]]:

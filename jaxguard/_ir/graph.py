@@ -12,6 +12,7 @@ Control flow adds these operations to JAX's primitives:
 | `scan_in`, `scan_out` | what a scan takes one slice of, or one slice of what it returns |
 | `merge` | the index of a cond, and what each branch returns |
 | `shard`, `unshard` | what enters a shard_map, or one shard of what leaves it |
+| `overwritten` | what a reference held, and the operands of a kernel that may write to it |
 | `call` | the operands of a `Subgraph`: a jaxpr that the graph does not go into here |
 """
 
@@ -30,7 +31,7 @@ from jaxguard._core.body import Body
 from jaxguard._core.markers import is_aside, marker_p
 from jaxguard._ir import primitives
 from jaxguard._ir.control import Call, Cond, Control, Scan, ShardMap, While, control_of
-from jaxguard._ir.nodes import Operation, Scope, Subgraph, Value, Wire, next_order
+from jaxguard._ir.nodes import Bundle, Constant, Operation, Scope, Subgraph, Value, Wire, next_order
 from jaxguard._ir.primitives import Kind
 
 # What `jnp.where` means depends on its caller, so each call of a shared jaxpr is followed. Shared
@@ -74,6 +75,7 @@ class Graph:
         self._sizes: dict[Jaxpr, int] = {}
         self._repeated = 0 if _shared is None else _MOST_REPEATED  # One budget serves them all.
         self._unfollowed = 0
+        self._bundled: set[str] = set()
         self._effects: list[Operation] = []
         # A reference goes by the value that it was made as. This is what each holds by now.
         self._contents: dict[Value, Value] = {}
@@ -104,57 +106,66 @@ class Graph:
     def values(self, *ops: str) -> list[Value]:
         """The values that these operations gave, in program order."""
         if ops not in self._selections:  # Many rules ask the same.
-            self._selections[ops] = [value for each in self.named(*ops) for value in each.results]
+            found: list[Any] = self.named(*ops)
+            if not self._bundled.isdisjoint(ops):
+                found = [value for operation in found for value in operation.results]
+            self._selections[ops] = found
         return self._selections[ops].copy()
 
     def dissolve(self) -> None:
         """Break all cycles, so that the graph is freed at once and needs no collector."""
         for operation in self.operations:
-            for value in operation.results:
-                value.users.clear()
-                value.inputs = ()
-            operation.results.clear()
             operation.inputs = ()
+            if isinstance(operation, Bundle):
+                for result in operation.results:
+                    result.inputs = ()
+                operation.results.clear()
         for scope in self.scopes:
             vars(scope).clear()
         while self._subgraphs:
             self._subgraphs.popitem()[1].dissolve()
 
     def _mark_live(self) -> None:
-        pending = [value.operation for value in (*self.outputs, *self.written.values())]
+        pending: list[Operation] = list(self._effects)
+        needed = [*self.outputs, *self.written.values()]
         for effect in self._effects:
             # Whether an effect happens is decided by the branches and loops around it.
-            pending += [
-                scope.condition.operation for scope in effect.scope.chain if scope.condition
-            ]
-            pending.append(effect)
-        while pending:
-            operation = pending.pop()
-            if not operation.is_live:
-                operation.is_live = True
-                for operand in operation.inputs:
-                    pending.append(operand.operation)
-                for operand in operation.implicit:
-                    pending.append(operand.operation)
+            needed += [scope.condition for scope in effect.scope.chain if scope.condition]
+            needed += effect.results
+        for value in needed:
+            value.is_live = True
+        pending += needed
+        for operation in pending:
+            operands = operation.inputs
+            for operand in [*operands, *operation.implicit] if operation.implicit else operands:
+                if not operand.is_live:
+                    operand.is_live = True
+                    pending.append(operand)
 
-    def _add(self, operation: Operation, aval: Any) -> Value:
-        self.operations.append(operation)
-        return Value(operation, aval)
+    def _add(self, value: Value) -> Value:
+        self.operations.append(value)
+        return value
+
+    def _bundle(self, bundle: Bundle) -> list[Value]:
+        self.operations.append(bundle)
+        self._bundled.add(bundle.name)
+        return list(bundle.results)
 
     def _wire(
         self, name: str, inputs: list[Value], aval: Any, scope: Scope, eqn: Any, **params: Any
     ) -> Value:
-        return self._add(Wire(name, inputs, eqn, scope, **params), aval)
+        return self._add(Wire(name, inputs, eqn, scope, aval, **params))
 
     def _input(self, aval: Any, scope: Scope) -> Value:
-        value = self._add(Operation("input", (), None, scope), versions.held_aval(aval))
+        value = self._add(Value("input", (), None, scope, versions.held_aval(aval)))
         if value.aval is not aval:
             self._contents[value] = value
         return value
 
     def _constant(self, data: Any, aval: Any, scope: Scope) -> Value:
-        value = self._add(Operation("constant", (), None, scope), aval)
+        value = Constant("constant", (), None, scope, aval)
         value.data = data
+        self.operations.append(value)
         return value
 
     def _enter(self, body: Body, operands: Sequence[Value], scope: Scope) -> list[Value]:
@@ -178,10 +189,13 @@ class Graph:
                 known.update(zip(eqn.outvars, self._special(eqn, inputs, scope), strict=False))
                 if is_aside(eqn) and type(atoms[0]) is not Literal:
                     known[atoms[0]] = known[eqn.outvars[0]]  # Later uses go through the marker.
-                continue
-            operations.append(operation := Operation(name, inputs, eqn, scope))
-            for var in eqn.outvars:
-                known[var] = Value(operation, var.aval)
+            elif len(eqn.outvars) == 1:
+                (var,) = eqn.outvars
+                known[var] = value = Value(name, inputs, eqn, scope, var.aval)
+                operations.append(value)
+            else:
+                results = self._bundle(Bundle(name, inputs, eqn, scope))
+                known.update(zip(eqn.outvars, results, strict=True))
 
         if self._verbatim:
             self.variables += known.items()
@@ -201,18 +215,18 @@ class Graph:
             self.marks.append((eqn, inputs[0]))
         if name in primitives.ALIASES and not self._verbatim:
             return inputs
-        return self._opaque(Operation(name, self._read(inputs), eqn, scope), inputs)
+        return self._opaque(Bundle(name, self._read(inputs), eqn, scope), inputs)
 
-    def _opaque(self, operation: Operation, operands: Sequence[Value]) -> list[Value]:
+    def _opaque(self, bundle: Bundle, operands: Sequence[Value]) -> list[Value]:
         """Add an operation that may have effects, and may write to any reference that it gets."""
-        eqn: Any = operation.eqn
-        self.operations.append(operation)
-        if eqn.effects and operation.name not in _COLLECTIVES:
-            self._effects.append(operation)
-        results = [Value(operation, var.aval) for var in eqn.outvars]
+        eqn: Any = bundle.eqn
+        results = self._bundle(bundle)
+        if eqn.effects and bundle.name not in _COLLECTIVES:
+            self._effects.append(bundle)
         for reference in self._references(operands):
-            written = Operation("swap", [*operation.inputs], eqn, operation.scope)
-            self._contents[reference] = self._add(written, reference.aval)
+            old, scope = self._contents[reference], bundle.scope
+            written = Value("overwritten", [old, *bundle.inputs], eqn, scope, reference.aval)
+            self._contents[reference] = self._add(written)
         return results
 
     def _references(self, values: Iterable[Value]) -> list[Value]:
@@ -225,7 +239,7 @@ class Graph:
         self, name: str, eqn: JaxprEqn, inputs: list[Value], scope: Scope
     ) -> list[Value]:
         def add(name: str, operands: Sequence[Value], aval: Any) -> Value:
-            return self._add(Operation(name, operands, eqn, scope), aval)
+            return self._add(Value(name, operands, eqn, scope, aval))
 
         if name in ("new_ref", "empty_ref"):
             reference = add(name, (), versions.held_aval(eqn.outvars[0].aval))
@@ -249,7 +263,7 @@ class Graph:
     def _control(
         self, eqn: JaxprEqn, control: Control, operands: list[Value], outer: Scope
     ) -> Sequence[Value]:
-        repeated = sum([self._sizes.get(body.jaxpr, 0) for body in control.bodies])
+        repeated = sum(self._sizes.get(body.jaxpr, 0) for body in control.bodies)
         is_large = repeated > _ALWAYS_FOLLOWED
         is_plain_call = type(control) is Call
         stays_whole = self._verbatim and is_plain_call
@@ -293,7 +307,7 @@ class Graph:
         scope.results = results = self._enter(call.body, scope.operands, scope)
         if scope.library is scope:
             for result in results:
-                if result.operation.scope.library is scope:
+                if result.scope.library is scope:
                     result.returned_by = scope
         return results
 
@@ -392,16 +406,16 @@ class Graph:
         loop.end = next_order()
         results = [*results, *self._read(references)]
         for value, following in zip(carry, results, strict=True):
-            value.inputs = value.operation.inputs = [*value.inputs, following]
+            value.inputs = [*value.inputs, following]
             following.users.append(value)
         exits = []
         for value, following in zip(carry, results, strict=True):
-            leaving = Wire("exit", [following], loop.eqn, outer, loop=loop)  # type: ignore[arg-type]
+            leaving = self._wire("exit", [following], value.aval, outer, loop.eqn, loop=loop)
             if loop.condition:
                 leaving.implicit = [value.inputs[0], loop.condition]
             elif not loop.trips:
                 leaving.implicit = [value.inputs[0]]
-            exits.append(self._add(leaving, value.aval))
+            exits.append(leaving)
         return self._store(references, exits)
 
     def _store(self, references: list[Value], values: list[Value]) -> list[Value]:

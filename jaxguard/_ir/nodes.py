@@ -1,7 +1,7 @@
 """What the graph is made of: operations, the values that they give, and the scopes around them.
 
-A training step has tens of thousands of each, so making one does the least that it can. Phases and
-source lines are read when someone asks.
+A training step has tens of thousands of each, so making one does the least that it can. An
+operation with one result is that result, in one object. Phases and source lines are read on demand.
 """
 
 import dataclasses
@@ -159,28 +159,24 @@ class Operation:
     Attributes:
         name: The primitive's.
         inputs: Its operands.
-        results: The values that it gives.
         eqn: The equation, if it comes from one.
         scope: The call, branch or loop that it lies in.
         order: Its place in the program.
-        is_live: Whether a result of the program or an effect needs it. XLA drops the rest.
     """
 
-    __slots__ = ("_phase", "eqn", "inputs", "is_live", "name", "order", "results", "scope")
+    __slots__ = ("_phase", "eqn", "inputs", "name", "order", "scope")
+    name: str
+    inputs: Sequence["Value"]
+    eqn: JaxprEqn | None
+    scope: Scope
+    order: int
+    _phase: Phase | None
     implicit: Sequence["Value"] = ()
     """What else it depends on: see `Wire`."""
 
-    def __init__(
-        self, name: str, inputs: Sequence["Value"], eqn: JaxprEqn | None, scope: Scope
-    ) -> None:
-        self.name = name
-        self.inputs = inputs
-        self.results: list[Value] = []
-        self.eqn = eqn
-        self.scope = scope
-        self.order = next_order()
-        self.is_live = False
-        self._phase: Phase | None = None
+    @property
+    def results(self) -> Sequence["Value"]:
+        raise NotImplementedError
 
     @property
     def kind(self) -> primitives.Kind:
@@ -194,8 +190,10 @@ class Operation:
     def phase(self) -> Phase:
         if self._phase is None:
             scope, eqn = self.scope, self.eqn
-            is_own = eqn is not None and eqn is not scope.eqn
-            self._phase = phase_within(scope.phase, eqn, scope.eqn) if is_own else scope.phase  # type: ignore[arg-type]
+            if eqn is None or eqn is scope.eqn:
+                self._phase = scope.phase
+            else:
+                self._phase = phase_within(scope.phase, eqn, scope.eqn)
         return self._phase
 
     @property
@@ -209,118 +207,63 @@ class Operation:
         application = Application(self.params, shapes, self.results[result].shape, result)
         return list(primitives.entry(self.name).axis_rule(application))
 
-    def __repr__(self) -> str:
-        return f"{self.name}({', '.join(map(repr, self.inputs))})"
 
-
-class Wire(Operation):
-    """An operation of the graph's own, which takes a value into or out of control flow.
-
-    Attributes:
-        implicit: For the `exit` of a loop that may not run at all, the initial value. After it, for
-            that of a while, the condition.
-    """
-
-    __slots__ = ("_params", "implicit")
-
-    def __init__(
-        self, name: str, inputs: Sequence["Value"], eqn: JaxprEqn, scope: Scope, **params: Any
-    ) -> None:
-        super().__init__(name, inputs, eqn, scope)
-        self._params = params
-        self.implicit = ()
-
-    @property
-    def params(self) -> Mapping[str, Any]:
-        return self._params
-
-
-class Subgraph(Operation):
-    """A `call` that the graph does not go into. Its operands are the inputs of `graph`."""
-
-    __slots__ = ("graph",)
-    graph: "Graph"
-
-
-class Value:
+class Value(Operation):
     """One array, and the operation that gave it.
 
     Attributes:
-        operation: What gave it. `op`, `inputs`, `scope` and `order` are the operation's.
+        op: The operation's `name`.
         users: The values that have it as an operand.
         aval: Its abstract value, with its `shape` and `dtype`.
-        data: A constant's contents.
+        is_live: Whether a result of the program or an effect needs it. XLA drops the rest.
         returned_by: The call of one of JAX's own functions whose result it is.
+        data: A constant's contents.
     """
 
-    __slots__ = (
-        "aval",
-        "data",
-        "dtype",
-        "inputs",
-        "op",
-        "operation",
-        "returned_by",
-        "shape",
-        "users",
-    )
+    __slots__ = ("aval", "dtype", "is_live", "returned_by", "shape", "users")
+    op: str = vars(Operation)["name"]  # The same slot.
+    data: Any = None
 
-    def __init__(self, operation: Operation, aval: Any) -> None:
-        self.operation = operation
-        self.op = operation.name
-        self.inputs = operation.inputs
-        self.users: list[Value] = []
+    def __init__(
+        self, name: str, inputs: Sequence["Value"], eqn: JaxprEqn | None, scope: Scope, aval: Any
+    ) -> None:
+        self.name = name
+        self.inputs = inputs
+        self.eqn = eqn
+        self.scope = scope
+        self.order = next_order()
+        self._phase = None
         self.aval = aval
         try:
             self.shape: tuple[Any, ...] = aval.shape
             self.dtype: Any = aval.dtype
         except AttributeError:  # A token.
             self.shape, self.dtype = (), None
-        self.data: Any = None
+        self.is_live = False
         self.returned_by: Scope | None = None
-        operation.results.append(self)
-        for operand in operation.inputs:
+        self.users: list[Value] = []
+        for operand in inputs:
             operand.users.append(self)
 
     @property
-    def eqn(self) -> JaxprEqn | None:
-        return self.operation.eqn
+    def operation(self) -> Operation:
+        """What the graph lists for it: itself, unless it is one of several results."""
+        return self
 
     @property
-    def scope(self) -> Scope:
-        return self.operation.scope
-
-    @property
-    def order(self) -> int:
-        return self.operation.order
-
-    @property
-    def params(self) -> Mapping[str, Any]:
-        return self.operation.params
-
-    @property
-    def source(self) -> Source | None:
-        """The user's line."""
-        return self.operation.source
-
-    @property
-    def phase(self) -> Phase:
-        return self.operation.phase
+    def results(self) -> Sequence["Value"]:
+        return (self,)
 
     @property
     def is_backward(self) -> bool:
         """Whether it belongs to a backward pass, what remat computes again included."""
-        phase = self.operation.phase
+        phase = self._phase or self.phase
         return phase is Phase.BACKWARD or phase is Phase.RECOMPUTED
 
     @property
     def is_forward(self) -> bool:
         """Whether it belongs to the forward pass of a function that is differentiated."""
-        return self.operation.phase is Phase.FORWARD
-
-    @property
-    def is_live(self) -> bool:
-        return self.operation.is_live
+        return (self._phase or self.phase) is Phase.FORWARD
 
     @property
     def is_mapped(self) -> bool:
@@ -335,9 +278,76 @@ class Value:
             return True
         return self.eqn is not None and label in versions.scope_names(self.eqn)
 
-    def links(self) -> list[Link]:
-        """How the axes of its operands become its own."""
-        return self.operation.links(self.operation.results.index(self))
-
     def __repr__(self) -> str:
         return str(TensorMeta(self.dtype, self.shape))
+
+
+class Constant(Value):
+    """A literal, or an array that the function closes over. The graph sets its `data`."""
+
+    __slots__ = ("data",)
+
+
+class Wire(Value):
+    """An operation of the graph's own, which takes a value into or out of control flow.
+
+    Attributes:
+        implicit: For the `exit` of a loop that may not run at all, the initial value. After it, for
+            that of a while, the condition.
+    """
+
+    __slots__ = ("_params", "implicit")
+
+    def __init__(
+        self, name: str, inputs: list[Value], eqn: Any, scope: Scope, aval: Any, **params: Any
+    ) -> None:
+        super().__init__(name, inputs, eqn, scope, aval)
+        self._params = params
+        self.implicit = ()
+
+    @property
+    def params(self) -> Mapping[str, Any]:
+        return self._params
+
+
+class Bundle(Operation):
+    """An operation with any number of results, each of which is a `Result`."""
+
+    __slots__ = ("_results",)
+
+    def __init__(self, name: str, inputs: Sequence[Value], eqn: JaxprEqn, scope: Scope) -> None:
+        self.name = name
+        self.inputs = inputs
+        self.eqn = eqn
+        self.scope = scope
+        self.order = next_order()
+        self._phase = None
+        self._results = [Result(self, var.aval) for var in eqn.outvars]
+
+    @property
+    def results(self) -> list["Result"]:
+        return self._results
+
+
+class Subgraph(Bundle):
+    """A `call` that the graph does not go into. Its operands are the inputs of `graph`."""
+
+    __slots__ = ("graph",)
+    graph: "Graph"
+
+
+class Result(Value):
+    """One of the results of a `Bundle`."""
+
+    __slots__ = ("_bundle",)
+
+    def __init__(self, bundle: Bundle, aval: Any) -> None:
+        super().__init__(bundle.name, bundle.inputs, bundle.eqn, bundle.scope, aval)
+        self._bundle = bundle
+
+    @property
+    def operation(self) -> Operation:
+        return self._bundle
+
+    def links(self, result: int = 0) -> list[Link]:
+        return self._bundle.links(self._bundle.results.index(self))

@@ -129,6 +129,7 @@ _ROWS: Mapping[Kind, list[tuple[axes.AxisRule, str | frozenset[str]]]] = {
         (axes.trailing(2), "tridiagonal"),
         (axes.trailing(1), "tridiagonal_solve lu_pivots_to_permutation"),
         # A solve is judged by what it promises, however its jaxprs get there.
+        (axes.unknown, "linear_solve"),  # Lineax's.
         (axes.unknown, "custom_linear_solve CustomRoot Einsum ragged_dot_general scaled_dot"),
     ],
     Kind.INDEXING: [
@@ -171,6 +172,7 @@ _ROWS: Mapping[Kind, list[tuple[axes.AxisRule, str | frozenset[str]]]] = {
     ],
     Kind.REFERENCE: [
         (axes.unknown, "new_ref empty_ref free_ref freeze get swap addupdate accum_grad_in_ref"),
+        (axes.unknown, "overwritten"),
     ],
     Kind.FOREIGN: [
         (axes.unknown, "pure_callback io_callback buffer_callback ffi_call call_exported"),

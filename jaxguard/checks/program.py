@@ -50,7 +50,7 @@ class Program:
         `jax.grad` leaves the loss itself unused, so a forward pass is never dead.
         """
         found = self.graph.values(*ops)
-        return [value for value in found if value.operation.is_live or value.is_forward]
+        return [value for value in found if value.is_live or value.is_forward]
 
     @functools.cached_property
     def ranges(self) -> Ranges:

@@ -238,3 +238,19 @@ class TestOwnRules:
     def test_a_kind_is_no_plain_string(self):
         with pytest.raises(TypeError, match="StrEnum"):
             rule("no_sorting")
+
+
+def test_a_fault_in_a_package_has_its_line_there_and_the_users_call(tmp_path):
+    (folder := tmp_path / "site-packages").mkdir()
+    text = "def errors(a, b):\n    first = (a - b).mean()\n    return first + (a * b - b).mean()\n"
+    (file := folder / "losses.py").write_text(text)
+    errors = runpy.run_path(str(file))["errors"]
+
+    def loss(pred, y):
+        return errors(pred, y)
+
+    for fn in (loss, errors):
+        found = jg.check(fn, *ARGS).warnings
+        assert [(f.library.file, f.library.line) for f in found] == [(str(file), 2), (str(file), 3)]
+        assert {f.source.file for f in found} == {__file__}
+        assert f"inside the library, at {file}:2 in errors" in str(found[0])

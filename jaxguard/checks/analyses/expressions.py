@@ -10,6 +10,7 @@ import itertools
 import linecache
 import operator
 from collections.abc import Callable
+from types import CodeType
 from typing import Any, TypeAlias
 
 from jaxguard._core.versions import Frame
@@ -28,7 +29,13 @@ _OPERATORS: dict[type[ast.AST], Callable[..., float]] = {
 
 def span_of(frame: Frame) -> Span:
     code, offset = frame
-    return code.co_filename, *next(itertools.islice(code.co_positions(), offset // 2, None))
+    return code.co_filename, *_position(code, offset)
+
+
+@functools.lru_cache(maxsize=1024)
+def _position(code: CodeType, offset: int) -> tuple[Any, ...]:
+    """Equal functions of two files have equal code, so the file is no part of what is cached."""
+    return next(itertools.islice(code.co_positions(), offset // 2, None))
 
 
 def keywords(frame: Frame) -> set[str | None]:
@@ -39,7 +46,12 @@ def keywords(frame: Frame) -> set[str | None]:
 
 def written_numbers(frame: Frame) -> list[float]:
     """The literals, or the arithmetic on literals, that the expression's operands can be."""
-    match _parse(_text(span_of(frame))):
+    return _operand_numbers(_text(span_of(frame)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _operand_numbers(text: str) -> list[float]:
+    match _parse(text):
         case ast.BinOp(left=left, right=right):
             operands = [left, right]
         case ast.AugAssign(value=value):

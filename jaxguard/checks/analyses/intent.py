@@ -117,6 +117,7 @@ def _is_anywhere_under(value: Value, functions: frozenset[str]) -> bool:
     # A traceback ends at the function that was traced, so those of the scopes tell the rest.
     for eqn in filter(None, (value.eqn, *value.scope.enclosing)):
         for code, _ in equation_frames(eqn):
-            if code.co_name in functions and is_jax_file(code.co_filename):
+            is_named = code.co_name in functions or code.co_qualname in functions
+            if is_named and is_jax_file(code.co_filename):
                 return True
     return False

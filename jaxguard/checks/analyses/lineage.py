@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxguard._ir.nodes import Value
 from jaxguard.checks.analyses import ops, search
@@ -11,6 +11,7 @@ from jaxguard.checks.analyses.ranges import Ranges
 _WRITES = ops.SCATTERS | {"dynamic_update_slice", "sub", "swap", "addupdate"}
 _FROM_EITHER = frozenset({"add", "max", "min", "concatenate", "clamp"})
 _FROM_THE_FIRST = ops.COPIES | _WRITES | {"carry", "complex", "real"}
+_HAVING_PARENTS = _FROM_EITHER | _FROM_THE_FIRST | ops.CHOICES | {"mul", "div", "add_any"}
 
 
 class Lineage(NamedTuple):
@@ -61,45 +62,40 @@ class Slot(NamedTuple):
         return self.lineage.weight >= 1 - 2 * ops.epsilon(self.new.dtype)
 
 
-class _Trail(NamedTuple):
-    """A step of the search, which knows the one before."""
-
-    value: Value
-    later: "_Trail | None"
-    weight: float
-    is_changed: bool
-
-    def lineage(self) -> Lineage:
-        steps, trail = [], self
-        while trail.later:
-            steps.append(trail.value)
-            trail = trail.later
-        search.spend(len(steps))
-        return Lineage((trail.value, *reversed(steps)), self.weight)
-
-
 def lineages(new: Value, ranges: Ranges, carry: Value | None = None) -> dict[Value, Lineage]:
     """The shortest lineage from each input that `new` descends from, or else from one `carry`.
 
     Of `where(ok, old + step, old)` it is the one through the sum.
     """
-    queue, seen = [_Trail(new, None, 1.0, False)], {(new, False)}
-    found: dict[Value, _Trail] = {}
-    for trail in queue:
-        value = trail.value
-        is_sought = value is carry if carry else value.op == "input"
-        if is_sought and (trail.is_changed or value not in found):
-            found[value] = trail
-        if carry and value.order <= carry.order:  # It was there before the turn began.
+    # Each entry is a value, its weight, whether arithmetic lies on the way, and the entry before.
+    # These are plain tuples, because every result of the program is searched.
+    queue: list[tuple[Value, float, bool, Any]] = [(new, 1.0, False, None)]
+    seen, found = {(new, False)}, {}
+    for entry in queue:
+        value, weight, is_changed, _ = entry
+        op = value.op
+        is_sought = op == "input" if carry is None else value is carry
+        if is_sought and (is_changed or value not in found):
+            found[value] = entry
+        if op not in _HAVING_PARENTS or (carry and value.order <= carry.order):
             continue
-        is_changed = trail.is_changed or value.op in ops.BINARY
+        is_changed = is_changed or op in ops.BINARY
         parents, share = _parents(value, ranges)
         for parent in parents:
             if parent.op != "constant" and (parent, is_changed) not in seen:
                 seen.add((parent, is_changed))
-                queue.append(_Trail(parent, trail, trail.weight * share, is_changed))
+                queue.append((parent, weight * share, is_changed, entry))
     search.spend(len(queue))
-    return {old: trail.lineage() for old, trail in found.items()}
+    return {old: _retraced(entry) for old, entry in found.items()}
+
+
+def _retraced(entry: Any) -> Lineage:
+    steps, weight = [], entry[1]
+    while entry:
+        steps.append(entry[0])
+        entry = entry[3]
+    search.spend(len(steps))
+    return Lineage(tuple(reversed(steps)), weight)
 
 
 def carry_slot(carry: Value, ranges: Ranges) -> Slot:
@@ -134,15 +130,18 @@ def _scaled(product: Value, ranges: Ranges) -> tuple[Sequence[Value], float]:
     operand, factor = product.inputs
     if product.op == "mul" and (operand.op == "constant" or not ops.is_scalar(factor)):
         operand, factor = factor, operand
-    if not ops.is_scalar(factor):
+    if factor.op == "constant" and not factor.shape and ops.is_float(factor.dtype):
+        low = high = float(factor.data)
+    elif ops.is_scalar(factor):
+        low, high, _ = ranges[factor]
+    else:
         return (), 0
-    low, high, _ = ranges[factor]
     if low == high > 0:
         share = min(low, 1 / low) if product.op == "mul" else min(1 / low, 1)
     elif low != high and operand.shape:
         share = min(high, 0.5)  # A rate that is not known may keep much or little.
     else:
         share = 0
-    if share <= 0 or product.is_backward:
+    if not share > 0 or product.is_backward:
         return (), 0
     return (operand,), share

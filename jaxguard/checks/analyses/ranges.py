@@ -17,6 +17,11 @@ class Ranges(Forward[Range]):
         super().__init__(assumed)
         self._unwrapped: dict[Value, Range] = {}
 
+    def __getitem__(self, value: Value) -> Range:
+        if value.op == "constant" and value not in self._facts:  # Most questions are about these.
+            self._facts[value] = transfer.contents(value)
+        return super().__getitem__(value)
+
     def unwrapped(self, value: Value) -> Range:
         """What the range would be if the dtype had no limits."""
         stored = self[value]

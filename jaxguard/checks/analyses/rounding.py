@@ -68,6 +68,13 @@ def collapses(number: float, dtype: Any) -> bool:
     return is_special and math.isfinite(number) and result != number
 
 
+def may_be_rounded(constant: Value, user: Value, signals: Signals) -> bool:
+    """A quick test, which most constants fail."""
+    if signals or id(constant.data) in _originals:
+        return True
+    return _may_be_written(float(constant.data), constant.dtype, user)
+
+
 def original_number(constant: Value, user: Value, signals: Signals) -> float | None:
     """The number that collapsed to the scalar `constant`, an operand of `user`."""
     key, dtype = id(constant.data), constant.dtype

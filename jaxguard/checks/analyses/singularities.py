@@ -41,8 +41,13 @@ def can_fail(value: Value, ranges: Ranges, margin: float = _SMALLEST_NORMAL) -> 
     operand = critical_operand(value)
     if value.op == "integer_pow" and value.params["y"] >= 0:
         return False
-    if value.op in GROWING and operand.op == "sub" and search.is_maximum(operand.inputs[1]):
+    if _is_shifted_exp(value):
         return False
+    if any(
+        step.op == "reduce_sum" and _is_shifted_exp(step.inputs[0])
+        for step in search.upstream(operand, ops.COPIES)
+    ):
+        return False  # One of its terms is 1.
     low, high, _ = ranges[operand]
     if value.op in GROWING:
         return high > math.log(jnp.finfo(value.dtype).max, GROWING[value.op])
@@ -54,6 +59,14 @@ def can_fail(value: Value, ranges: Ranges, margin: float = _SMALLEST_NORMAL) -> 
     if exponent is not None and exponent >= 1:
         return exponent % 1 != 0 and low < 0
     return low <= POLES[value.op] + margin
+
+
+def _is_shifted_exp(value: Value) -> bool:
+    """Whether it is `exp(x - max(x))`, as in a softmax."""
+    value = ops.original(value)
+    if value.op not in GROWING or value.inputs[0].op != "sub":
+        return False
+    return search.is_maximum(value.inputs[0].inputs[1])
 
 
 def variables(value: Value, ranges: Ranges) -> list[Value]:

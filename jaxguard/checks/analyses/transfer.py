@@ -29,7 +29,7 @@ def operands(value: Value) -> Sequence[Value]:
 def result(value: Value, given: Sequence[Range]) -> Range:
     op = value.op
     if op == "constant":
-        return _contents(value)
+        return contents(value)
     if not given:
         return _without_operands(value)
     if op in intervals.RULES:
@@ -66,11 +66,11 @@ def _below(length: object, origin: Value | str) -> Range:
     return positions(0, length - 1, origin) if isinstance(length, int) else Range(0, math.inf)
 
 
-def _contents(constant: Value) -> Range:
+def contents(constant: Value) -> Range:
     array, dtype = constant.data, constant.dtype
-    if not (ops.is_float(dtype) or ops.is_integer(dtype) or dtype == np.bool_):
-        return intervals.ANYTHING
     number = float if ops.is_float(dtype) else int
+    if number is int and not (ops.is_integer(dtype) or dtype == np.bool_):
+        return intervals.ANYTHING
     if not constant.shape:
         low = high = number(array)
     elif array.size and getattr(array, "is_fully_addressable", True):

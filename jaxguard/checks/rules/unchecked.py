@@ -26,13 +26,13 @@ report = jg.check(jnp.sort, jnp.ones(4))
 from collections.abc import Iterator
 
 from jaxguard._core import versions
+from jaxguard._core.files import framework_of
 from jaxguard._core.findings import Severity
 from jaxguard._core.markers import GUARD_SCOPE
 from jaxguard._ir import primitives
 from jaxguard._ir.nodes import Value
 from jaxguard._ir.primitives import Kind
-from jaxguard.checks.analyses import intent
-from jaxguard.checks.analyses.places import place
+from jaxguard.checks.analyses.places import place, stack
 from jaxguard.checks.program import Program
 from jaxguard.checks.registry import RuleKind, Suspicion, rule
 
@@ -55,7 +55,10 @@ def find(program: Program) -> Iterator[Suspicion]:
 
 
 def _hides_nothing(value: Value) -> bool:
-    return value.is_under(GUARD_SCOPE) or intent.is_called_by(value, versions.ASSERTING_CALLERS)
+    if value.is_under(GUARD_SCOPE):
+        return True
+    callers = {(framework_of(line.file), line.function) for line in stack(value)}
+    return not callers.isdisjoint(versions.ASSERTING_FUNCTIONS)
 
 
 def _note(value: Value | None, message: str) -> Suspicion:

@@ -137,7 +137,10 @@ def test_float8_has_no_infinity(bug):
     return (lambda x: x * (1000.0 if bug else 100.0)), jax.ShapeDtypeStruct((4,), jnp.float8_e4m3fn)
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="a backward rule leaves no traceback")
+@pytest.mark.skipif(
+    jax.__version_info__ < (0, 12) or jax.config.jax_custom_vjp3,
+    reason="a backward rule leaves no traceback",
+)
 @pair(KIND, written=1e-8)
 def test_epsilon_in_a_backward_rule(bug):
     def backward(root, cotangent):

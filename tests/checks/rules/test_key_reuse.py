@@ -365,3 +365,14 @@ def test_a_helper_that_draws_twice_is_blamed_on_its_second_call():
     line = sample.__code__.co_firstlineno
     assert finding.source.line == line + 2
     assert f"already used at {__file__}:{line + 1} " in finding.message
+
+
+@pair(KIND)
+def test_a_fixed_key_may_define_a_problem_but_not_a_batch(bug):
+    def step(state, data):
+        rows = random.permutation(random.key(0), 8)[:4]  # here
+        if bug:
+            return {"w": state["w"] - jax.grad(lambda w: (data[rows] @ w).sum())(state["w"])}
+        return {"evaluations": state["evaluations"] + 1}, data[rows].sum()
+
+    return step, {"w": f32(3)} if bug else {"evaluations": i32()}, f32(8, 3)

@@ -296,3 +296,13 @@ def test_a_declaration_that_cannot_be_used():
         jg.jit(state=0)
     with pytest.raises(ValueError, match="both as state and as data"):
         jg.jit(state="x", data=["x"])
+
+
+@pair(KIND, attribute="structure", severity="note")
+def test_an_empty_field_of_a_sampler_is_filled_once(bug):
+    def move(state, x):
+        momentum = _grad(state["at"], x)
+        at = jnp.where(momentum.sum() > 0, state["at"] + momentum, state["at"])
+        return {"at": at, "momentum": momentum}
+
+    return move, {"at": f32(4), "momentum": None if bug else f32(4)}, f32(2, 4)

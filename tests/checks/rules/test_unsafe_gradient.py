@@ -277,3 +277,12 @@ def test_divisions_that_a_backward_rule_only_recomputes():
         return while_loop(lambda c: c[0] < count, body, (0, y), max_steps=8, kind="checkpointed")[1]
 
     return jax.grad(loss), f32(), i32()
+
+
+@clean
+def test_a_softmax_written_out_before_a_mask():
+    def loss(logits, keep):
+        weights = jnp.exp(logits - logits.max(-1, keepdims=True))
+        return jnp.where(keep, weights / weights.sum(-1, keepdims=True), 0)
+
+    return _grad(loss), f32(4, 4), flags(4, 4)

@@ -2,7 +2,8 @@
 
 Feeding it to the next call traces and compiles the step again, for good if it keeps changing. A new
 dtype also changes the numerics, and a donated buffer cannot be reused. A Python number that comes
-back as an array costs one more compile and nothing else, so that is a note.
+back as an array costs one more compile and nothing else, so that is a note. So is a `None` that is
+filled in, unless the state is being trained.
 
 Left alone: results that are no updates of an argument, such as a loss to which a setting is added,
 and a batch that comes back prepared. See [state and data](checks.md#state-and-data). Shardings are
@@ -29,7 +30,7 @@ report = jg.check(step, {"mean": jnp.zeros(4)}, jnp.ones((8, 4)))
 """
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -72,10 +73,10 @@ class _Change(NamedTuple):
 
 @rule(RuleKind.STATE_DRIFT)
 def find(program: Program) -> Iterator[Suspicion]:
-    settling = []
+    settling, asked_for = [], _constraints(program)
     for subtree in program.subtrees:
         for (i, j), slot in subtree.slots.items():
-            change = _change(i, j, program) if _is_state(slot, subtree) else None
+            change = _change(i, j, program, asked_for) if _is_state(slot, subtree) else None
             if change and _settles(slot, change):
                 settling.append(_drift(program.path(slot.old), change, severity=Severity.NOTE))
             elif change:
@@ -123,7 +124,7 @@ def _settles(slot: Slot, change: _Change) -> bool:
     return change.attribute == "weak type"
 
 
-def _change(i: int, j: int, program: Program) -> _Change | None:
+def _change(i: int, j: int, program: Program, asked_for: Mapping[Value, Any]) -> _Change | None:
     """The gravest difference between an input and an output."""
     jaxpr = program.trace.body.jaxpr
     old, new = jaxpr.invars[i].aval, jaxpr.outvars[j].aval
@@ -138,7 +139,7 @@ def _change(i: int, j: int, program: Program) -> _Change | None:
     if not after.mesh.explicit_axes:  # On Auto axes only the array and a constraint tell.
         given = program.trace.inputs[i]
         before = None if isinstance(given, jax.core.Tracer) else getattr(given, "sharding", None)
-        after = _constraint(program.graph.outputs[j], program)
+        after = asked_for.get(program.graph.outputs[j])
     are_known = isinstance(before, NamedSharding) and isinstance(after, NamedSharding)
     if are_known and _partitions(before) != _partitions(after):
         return _Change("sharding", before.spec, after.spec)
@@ -147,14 +148,15 @@ def _change(i: int, j: int, program: Program) -> _Change | None:
     return None
 
 
-def _constraint(result: Value, program: Program) -> Any:
-    """The sharding that the program asks for, if it does."""
+def _constraints(program: Program) -> dict[Value, Any]:
+    """The shardings that the program asks for."""
+    asked_for = {v: v.params["sharding"] for v in program.graph.values("sharding_constraint")}
     for jit in program.outermost_jits:
         eqn: Any = jit.eqn
         for value, sharding in zip(jit.results, eqn.params["out_shardings"], strict=True):
-            if value is result and isinstance(sharding, NamedSharding):
-                return sharding
-    return result.params["sharding"] if result.op == "sharding_constraint" else None
+            if isinstance(sharding, NamedSharding):
+                asked_for[value] = sharding
+    return asked_for
 
 
 def _partitions(sharding: NamedSharding) -> dict[int, tuple[Any, ...]]:
@@ -201,7 +203,16 @@ def _restructured(subtree: Subtree, program: Program) -> Iterator[Suspicion]:
         yield _drift(path, _Change("structure", "a leaf", "absent"))
     elif gained := [keys for keys in has - had if not _is_rejoined(subtree.result + keys, program)]:
         path = arguments.path(subtree.argument + min(gained, key=str))
-        yield _drift(path, _Change("structure", "absent", "a leaf"))
+        # A sampler's empty field is filled once. An optimizer's first step also computes otherwise.
+        is_harmless = old.num_nodes >= new.num_nodes and not _is_trained(subtree, program)
+        severity = Severity.NOTE if is_harmless else Severity.WARNING
+        yield _drift(path, _Change("structure", "absent", "a leaf"), severity=severity)
+
+
+def _is_trained(subtree: Subtree, program: Program) -> bool:
+    """Whether a step that differentiates updates some of it whatever happens."""
+    updates = [slot.lineage for slot in subtree.slots.values() if slot.lineage and slot.is_update]
+    return program.differentiates and any(not each.has(*ops.CHOICES) for each in updates)
 
 
 def _is_rejoined(result: Keys, program: Program) -> bool:

@@ -68,6 +68,10 @@ class _Crossing(NamedTuple):
 @rule(RuleKind.OUTER_BROADCAST)
 def find(program: Program) -> Iterator[Suspicion]:
     for value in program.graph.values(*ops.BINARY, "select_n"):
+        # Nearly all arithmetic ends here: one of two operands has every entry of its own.
+        last, shape = value.inputs[-1], value.shape
+        if len(shape) < 2 or (value.op != "select_n" and not _may_be_flat(last)):
+            continue
         for crossing in _crossings(value):
             if value.is_backward or not (value.is_live or value.is_forward):
                 break
@@ -93,8 +97,6 @@ def _finding(value: Value, crossing: _Crossing, program: Program) -> OuterBroadc
 
 def _crossings(value: Value) -> Iterator[_Crossing]:
     shape = value.shape
-    if len(shape) < 2:
-        return
     arrays = [operand for operand in value.inputs if _may_be_flat(operand)]
     for first, second in itertools.combinations(arrays, 2):
         for i, j in itertools.permutations(range(len(shape)), 2):

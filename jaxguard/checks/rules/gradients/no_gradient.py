@@ -76,6 +76,8 @@ def find(program: Program) -> Iterator[Suspicion]:
             owners.update(program.namesakes(index))
         if _is_rescaled(zero) and len(owners) == 1 and not search.is_read(parameter):
             continue  # A parameter would have moments, or be read by the loss.
+        if influence.is_smooth(parameter) and not search.is_read(parameter):
+            continue  # The loss's data is computed from it, as from an environment's state.
         if not any(map(influence.is_frozen, owners)):
             yield _finding(parameter, zero, program, influence)
 

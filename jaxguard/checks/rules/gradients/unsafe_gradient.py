@@ -106,7 +106,9 @@ def _singularities(program: Program) -> Iterator[_Hazard]:
     ranges = program.ranges
     for value in program.graph.values(*singularities.SINGULAR):
         operand = singularities.critical_operand(value)
-        if ops.is_literal(operand) or not ops.is_float(value.dtype) or not value.is_forward:
+        if operand.op == "constant" and not operand.shape:
+            continue
+        if not value.is_forward or not ops.is_float(value.dtype) or ops.is_literal(operand):
             continue
         # JAX's other functions guard their own derivatives.
         function = intent.jax_function(value)

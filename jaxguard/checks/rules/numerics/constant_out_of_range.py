@@ -99,6 +99,8 @@ def _literals(program: Program) -> Iterator[_Collapse]:
         value, user = float(constant.data), constant.users[0]
         if value not in _SPECIAL and not math.isnan(value):
             continue
+        if not rounding.may_be_rounded(constant, user, program.signals):
+            continue
         if not (user.is_live or user.is_forward):
             continue
         number = rounding.original_number(constant, user, program.signals)
@@ -114,7 +116,7 @@ def _casts(program: Program) -> Iterator[_Collapse]:
         if operand.shape:
             may_round = operand.op in _HOLDERS and ops.is_half(cast.dtype)
         else:
-            may_round = ops.is_float(cast.dtype)
+            may_round = ops.is_float(cast.dtype) and cast.dtype != operand.dtype
         if not may_round or cast.is_backward:
             continue
         for number in _fills(operand, program):

@@ -35,6 +35,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from jaxguard._core import versions
+from jaxguard._ir.control import Scan
 from jaxguard._ir.nodes import Phase, Scope, Value
 from jaxguard.checks.analyses import intent, keys, ops, places, search
 from jaxguard.checks.analyses.keys import Changes, KeyNumbers, Use, Variation, earliest
@@ -236,7 +237,7 @@ def _repeated(draws: Sequence[Use], program: Program) -> Iterator[_Reuse]:
                 yield reuse(
                     draw, f"{path} comes back unadvanced, so every step draws the same", remedy
                 )
-            elif is_step:
+            elif is_step and _is_noise_of_a_step(draw, program):
                 remedy = "pass the key in, and give each step a new one"
                 yield reuse(draw, "the key is a constant, so every step draws the same", remedy)
         elif _is_shared_by_rows(draw):
@@ -247,14 +248,26 @@ def _repeated(draws: Sequence[Use], program: Program) -> Iterator[_Reuse]:
             yield reuse(draw, "every shard draws from the same key, for data of its own", remedy)
 
 
+def _is_noise_of_a_step(draw: Use, program: Program) -> bool:
+    """Whether it is a loss's noise, or moves the state. Elsewhere it may define a fixed problem."""
+    state = {slot.new for slot in program.state}
+    for result in draw.results:
+        for value in search.downstream(result, ops.ENTRYWISE | ops.PICKS | {"carry", "merge"}):
+            if value in state or any(user.is_forward for user in value.users):
+                return True
+    return False
+
+
 def _differentiated_bodies(program: Program) -> dict[Scope, int]:
     """The function of each loop in a forward pass."""
     bodies = {}
     for loop in program.graph.scopes:
-        if not (loop.is_loop and loop.control) or loop.library or loop.phase is not Phase.FORWARD:
+        if not isinstance(loop.control, Scan) or loop.library or loop.phase is not Phase.FORWARD:
             continue
-        functions = map(intent.traced_function, loop.control.bodies[-1].jaxpr.eqns)
-        if loop.trips != 1 and (function := next(filter(None, functions), None)):
+        functions = map(intent.traced_function, loop.control.body.jaxpr.eqns)
+        function = next(filter(None, functions), None)
+        # A library may build a loop from equations that were traced outside it.
+        if function and function != intent.traced_function(loop.eqn) and loop.trips != 1:
             bodies[loop] = function
     return bodies
 
