@@ -11,7 +11,7 @@ _INSTALL_FOLDERS = frozenset({"site-packages", "dist-packages"})
 _OWN_ROOT = f"{Path(__file__).parents[1]}{os.sep}"
 _PYTHON_ROOTS = (f"{sysconfig.get_path('stdlib')}{os.sep}", "<frozen ")
 # Packages of layers and optimizers, on which other packages are built.
-_FRAMEWORKS = ("chex", "equinox", "flax", "haiku", "jaxguard", "jaxtyping", "keras", "optax")
+_FRAMEWORKS = ("chex", "equinox", "flax", "haiku", "jaxtyping", "keras", "optax")
 
 
 @functools.cache
@@ -39,8 +39,10 @@ def is_jax_file(file: str) -> bool:
 
 @functools.cache
 def is_plumbing_file(file: str) -> bool:
-    """Whether it is JAX's or Python's, so that no finding is about a line of it."""
-    return is_jax_file(file) or (file.startswith(_PYTHON_ROOTS) and not _is_installed(file))
+    """Whether it is JAX's, Python's or jaxguard's, so that no finding is about a line of it."""
+    if is_jax_file(file) or file.startswith(_OWN_ROOT):
+        return True
+    return file.startswith(_PYTHON_ROOTS) and not _is_installed(file)
 
 
 @functools.cache

@@ -101,6 +101,12 @@ def _closed(constvars: Any, consts: Any, invars: Any, outvars: Any, eqns: Any, e
     return ClosedJaxpr(Jaxpr(constvars, invars, outvars, eqns, effects, names), consts)
 
 
+def bind_again(eqn: JaxprEqn, operands: Sequence[Any]) -> Any:
+    """What the primitive of `eqn` gives for other operands, with its parameters and its context."""
+    with eqn.ctx.manager:
+        return eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+
+
 def held_aval(aval: Any) -> Any:
     """The type of what a reference holds. Any other type stays as it is."""
     return aval.inner_aval if isinstance(aval, jax.ref.AbstractRef) else aval

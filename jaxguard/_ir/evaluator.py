@@ -146,8 +146,7 @@ class Evaluator(Generic[V]):
 
 def bind(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
     """Apply an equation's primitive to other operands."""
-    with eqn.ctx.manager:
-        results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+    results = versions.bind_again(eqn, operands)
     return list(results) if eqn.primitive.multiple_results else [results]
 
 

@@ -55,9 +55,10 @@ def can_fail(value: Value, ranges: Ranges, margin: float = _SMALLEST_NORMAL) -> 
         return max(-low, high) >= 1
     if value.op in DIVISIONS:
         return low <= margin and high >= -margin
-    exponent = ranges.constant(value.inputs[1]) if value.op == "pow" else None
-    if exponent is not None and exponent >= 1:
-        return exponent % 1 != 0 and low < 0
+    if value.op == "pow":
+        exponent = ranges[value.inputs[1]]
+        if exponent.high >= 1:  # Of one that may be anything, nothing can be said.
+            return exponent.low == exponent.high and exponent.low % 1 != 0 and low < 0
     return low <= POLES[value.op] + margin
 
 

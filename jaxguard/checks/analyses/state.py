@@ -91,11 +91,11 @@ class StateFinder:
     def _match(self) -> Iterator[Subtree]:
         found = dict(self._lineages())
         taken_inputs, taken_outputs = set[int](), set[int]()
-        for candidate in itertools.chain(self._by_evidence(found), self._by_declaration()):
+        candidates = [*self._by_evidence(found), *self._by_declaration()]
+        for candidate in itertools.chain(self._exact(candidates), candidates):
             if candidate.old in taken_inputs or candidate.new in taken_outputs:
                 continue
-            old = _leaves_under(candidate.argument, self.old_keys, candidate.old)
-            new = _leaves_under(candidate.result, self.new_keys, candidate.new)
+            old, new = self._leaves(candidate)
             if taken_inputs.intersection(old.values()) or taken_outputs.intersection(new.values()):
                 continue
             pairs = [(place, new[keys]) for keys, place in old.items() if keys in new]
@@ -110,6 +110,18 @@ class StateFinder:
             }
             if slots:
                 yield Subtree(candidate.argument, candidate.result, slots)
+
+    def _exact(self, candidates: Sequence[_Candidate]) -> Iterator[_Candidate]:
+        """A tree with the same leaves wins over a likeness, such as a sampler's proposal."""
+        for candidate in candidates:
+            if candidate.argument != self.old_keys[candidate.old]:
+                old, new = self._leaves(candidate)
+                if len(old) > 1 and old.keys() == new.keys():
+                    yield candidate
+
+    def _leaves(self, candidate: _Candidate) -> tuple[dict[Keys, int], dict[Keys, int]]:
+        old = _leaves_under(candidate.argument, self.old_keys, candidate.old)
+        return old, _leaves_under(candidate.result, self.new_keys, candidate.new)
 
     def _lineages(self) -> Iterator[tuple[tuple[int, int], Lineage]]:
         places = {value: i for i, value in enumerate(self.graph.inputs)}

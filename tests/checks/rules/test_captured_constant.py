@@ -67,3 +67,13 @@ def test_tables_that_follow_from_the_shapes():
         return jnp.where(np.tril(np.ones((512, 512), bool)), rotated @ rotated.T, -1e9)
 
     return fn, f32(512, 128)
+
+
+@pair(KIND)
+def test_tokens_but_not_a_lookup_table(bug):
+    table = jnp.arange(2**15) % 7
+
+    def fn(w, rows):
+        return jax.grad(lambda w: w[table[rows]].sum())(w) if bug else table[rows]  # here
+
+    return fn, f32(7), i32(4)

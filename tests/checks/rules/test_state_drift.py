@@ -306,3 +306,13 @@ def test_an_empty_field_of_a_sampler_is_filled_once(bug):
         return {"at": at, "momentum": momentum}
 
     return move, {"at": f32(4), "momentum": None if bug else f32(4)}, f32(2, 4)
+
+
+@clean
+def test_a_sampler_that_also_returns_its_proposal():
+    def move(state, x):
+        proposal = {name: w + _grad(w, x) for name, w in state.items()}
+        new = {name: jnp.where(x[0] > 0, proposal[name], w) for name, w in state.items()}
+        return new, proposal | {"momentum": x[0]}
+
+    return move, {"at": f32(4), "slope": f32(4)}, f32(2, 4)

@@ -286,3 +286,35 @@ def test_a_softmax_written_out_before_a_mask():
         return jnp.where(keep, weights / weights.sum(-1, keepdims=True), 0)
 
     return _grad(loss), f32(4, 4), flags(4, 4)
+
+
+@pair(KIND)
+def test_the_distance_of_two_embeddings_but_not_an_error(bug):
+    def loss(w, x, y):
+        return jnp.linalg.norm(x @ w - (y @ w if bug else y), axis=-1)  # here
+
+    return _grad(loss), f32(4, 4), f32(8, 4), f32(8, 4)
+
+
+@clean
+def test_the_insides_of_jaxs_functions_that_are_not_jitted():
+    return _grad(jax.scipy.special.betaln), f32(4), f32(4)
+
+
+@clean
+def test_a_norm_whose_zero_is_moved_by_a_flag():
+    def safe_norm(x):
+        is_zero = jnp.allclose(x, 0)
+        return jnp.linalg.norm(x + is_zero * 1.0) * (1 - is_zero)
+
+    return _grad(safe_norm), f32(3)
+
+
+@clean
+def test_functions_that_are_defined_in_pieces():
+    def density(scale, x, edge, power, keep):
+        inside = jnp.where(x > edge, -x / scale - jnp.log(scale), -x)
+        curve = jnp.where(x < edge, x**power, 1 - (1 - x) ** power)
+        return inside + curve + jnp.where(keep, jnp.ones((8, 4)) * x / scale, 0)
+
+    return _grad(density), f32(4), f32(4), f32(4), f32(4), flags(8, 4)

@@ -1,7 +1,8 @@
 """The function closes over arrays of 64 KiB or more, one or many together.
 
 They are frozen into the compiled program: later changes to them are ignored, compiling is slower,
-and every compiled version holds its own copy.
+and every compiled version holds its own copy. Integers that no loss reads, such as a game's lookup
+tables, are a note up to 16 MiB.
 
 Left alone: small constants, whatever the step computes with `jnp`, a causal mask from NumPy, and
 traced values that a loop body or an inner function closes over.
@@ -26,16 +27,18 @@ report = jg.check(lambda table, ids: table[ids], table, jnp.arange(8))
 import dataclasses
 from collections.abc import Iterator
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxguard._core import versions
+from jaxguard._core.findings import Severity
 from jaxguard._ir.nodes import Value
 from jaxguard.checks.analyses import intent, ops, search
 from jaxguard.checks.analyses.places import place, written_at
 from jaxguard.checks.program import Program
 from jaxguard.checks.registry import RuleKind, Suspicion, rule
 
-_LARGE = 64 * 1024
+_LARGE, _HUGE = 64 * 1024, 16 * 1024**2
 _OTHERS_SHOWN = 3
 
 
@@ -64,6 +67,7 @@ def find(program: Program) -> Iterator[Suspicion]:
     lines = dict.fromkeys(written_at(_first_use(array)) for array in [largest, *large])
     yield CapturedConstant(
         kind=RuleKind.CAPTURED_CONSTANT,
+        severity=Severity.WARNING if _matter(captured) else Severity.NOTE,
         message=f"the function closes over {nbytes / 1024:,.0f} KiB: {what}",
         notes=(
             "they are frozen into the compiled program, which ignores later changes to them",
@@ -78,6 +82,17 @@ def find(program: Program) -> Iterator[Suspicion]:
 
 def _total(arrays: list[Value]) -> int:
     return sum(map(ops.nbytes, arrays))
+
+
+def _matter(arrays: list[Value]) -> bool:
+    """Weights and data go stale. A table of integers, such as a game's moves, only takes room."""
+    changeable = [x for x in arrays if jnp.issubdtype(x.dtype, jnp.inexact) or _is_trained_on(x)]
+    return _total(changeable) >= _LARGE or _total(arrays) >= _HUGE
+
+
+def _is_trained_on(array: Value) -> bool:
+    batches = search.downstream(array, ops.ENTRYWISE | ops.PICKS)
+    return any(user.is_forward for batch in batches for user in batch.users)
 
 
 def _follows_from_shapes(constant: Value) -> bool:

@@ -212,7 +212,7 @@ def _restructured(subtree: Subtree, program: Program) -> Iterator[Suspicion]:
 def _is_trained(subtree: Subtree, program: Program) -> bool:
     """Whether a step that differentiates updates some of it whatever happens."""
     updates = [slot.lineage for slot in subtree.slots.values() if slot.lineage and slot.is_update]
-    return program.differentiates and any(not each.has(*ops.CHOICES) for each in updates)
+    return program.differentiates and any(not each.has(*ops.CHOICES, "carry") for each in updates)
 
 
 def _is_rejoined(result: Keys, program: Program) -> bool:

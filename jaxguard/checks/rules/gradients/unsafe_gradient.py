@@ -6,8 +6,8 @@ not, so an epsilon after the root comes too late.
 
 Left alone: inputs that were made safe first, by an inner `where`, a clip or an epsilon; operations
 that no cotangent passes through; a `where` that gives an infinity or NaN instead, as a density does
-outside its support; a norm that is only a divisor; the root of a whole batch's mean; and the spread
-of a layer's weights.
+outside its support; a norm that is only a divisor; the root of a whole batch's mean; the norm of a
+prediction's error; and the spread of a layer's weights.
 
 Bad:
 
@@ -116,6 +116,8 @@ def _singularities(program: Program) -> Iterator[_Hazard]:
             continue
         if _is_made_safe(value, operand, ranges) or not singularities.can_fail(value, ranges):
             continue
+        if value.op.startswith("atan2") and _is_made_safe(value, value.inputs[0], ranges):
+            continue  # It fails only where both operands are zero.
         hazard = _hazard(value, operand, ranges)
         if (
             hazard
@@ -130,7 +132,10 @@ def _hazard(value: Value, operand: Value, ranges: Ranges) -> _Hazard | None:
     name = "a division" if value.op in ("div", "integer_pow") else f"`{value.op}`"
     later = _later(value)
     for selection in _selections(value, later, ranges):
-        if _hides(selection, value, later, ranges):
+        if not _hides(selection, value, later, ranges):
+            continue
+        # One call made both if they lie inside a function of JAX's, which answers for itself.
+        if intent.call_site(selection.select) != intent.call_site(value):
             message = f"`where` hides the value of {name}, but not its derivative"
             return _Hazard(value, message, _SAFE_FIRST)
     if value.op in ("log", "log2") and _is_floored(value, ranges) and ranges[operand].low <= 0:
@@ -172,9 +177,10 @@ def _is_offset(term: Value, ranges: Ranges) -> bool:
     """Whether it is an epsilon, or a mask such as `eye(n)` or `count == 0`."""
     if 0 < (ranges.constant(term) or 0) <= _LARGEST_EPSILON:
         return True
-    parts = term.inputs if term.op in ("mul", "sub") else [term]
+    scaled = ops.original(term)
+    parts = scaled.inputs if scaled.op in ("mul", "sub") else [term]
     is_mask = all(part.op == "constant" or ops.original(part).dtype == bool for part in parts)
-    return is_mask and bool(term.shape)
+    return is_mask and (bool(term.shape) or any(ops.original(x).dtype == bool for x in parts))
 
 
 def _later(value: Value) -> dict[Value, None]:
@@ -212,7 +218,7 @@ def _hides(selection: _Selection, value: Value, later: dict[Value, None], ranges
         list(singularities.tests(selection.condition)),
     )
     if any(side in later for test in tests for side in test.inputs):
-        return any(map(singularities.nan_tested, tests))  # Or else it is a leaky ReLU.
+        return any(_mends_nans(test, value, ranges) for test in tests)  # Or it is a leaky ReLU.
     if _is_screened(operand, tests, ranges):
         return False
     factors = singularities.factors(operand, ranges)
@@ -223,6 +229,14 @@ def _hides(selection: _Selection, value: Value, later: dict[Value, None], ranges
     if any(map(_is_self_difference, factors)):  # Its diagonal, or one side of that, is masked.
         return any(part.op == "iota" for test in tests for part in search.expression(test))
     return _hides_padding(selection, tests, value, ranges)
+
+
+def _mends_nans(test: Value, value: Value, ranges: Ranges) -> bool:
+    """Whether `test` looks for an infinity or a NaN that `value` can bring."""
+    tested = singularities.nan_tested(test)
+    if tested is None or (value.op == "sqrt" and ranges[value.inputs[0]].low >= 0):
+        return False
+    return value in singularities.factors(tested, ranges) or value in tested.inputs
 
 
 def _is_screened(operand: Value, tests: Sequence[Value], ranges: Ranges) -> bool:
@@ -240,9 +254,7 @@ def _is_screened(operand: Value, tests: Sequence[Value], ranges: Ranges) -> bool
 def _looks_at(test: Value, factors: Sequence[Value], ranges: Ranges) -> bool:
     subjects, sides = set(map(singularities.subject, factors)), singularities.sides(test, ranges)
     if len(sides) == 2:  # `a > b` tests `a - b`.
-        return singularities.combination("sub", *sides) in subjects or subjects.issuperset(
-            map(singularities.subject, sides)
-        )
+        return singularities.combination("sub", *sides) in subjects
     return singularities.subject(sides[0]) in subjects
 
 
@@ -271,18 +283,25 @@ def _hides_padding(
     selection: _Selection, tests: Sequence[Value], value: Value, ranges: Ranges
 ) -> bool:
     """A mask from the batch is padding. One from chance or position hides nothing."""
-    sides = [side for test in tests for side in singularities.sides(test, ranges)]
-    if not any(ops.original(side).op in ("input", "slice") for side in sides):
+    _, *cases = selection.select.inputs
+    kept, fill = cases[selection.case], cases[1 - selection.case]
+    if not ops.is_literal(fill) or not any(_is_mask(test, ranges) for test in tests):
         return False
-    operand, kept = (
-        singularities.critical_operand(value),
-        selection.select.inputs[1 + selection.case],
-    )
+    operand = singularities.critical_operand(value)
     if value.op in GROWING:
         parts = search.expression(operand)
         is_ratio = operand.op == "sub" and any(part.op == "log" for part in parts)
         return ops.original(kept) is value and not is_ratio
-    return not ops.is_scalar(operand)
+    # A scale that all rows share is the same in the padding as elsewhere.
+    return ops.size(ops.original(operand).shape) == ops.size(value.shape) > 1
+
+
+def _is_mask(test: Value, ranges: Ranges) -> bool:
+    """Whether it is an argument, or compares one with a length or a constant."""
+    sides = [ops.original(side) for side in singularities.sides(test, ranges)]
+    if len(sides) == 2 and ops.is_float(sides[0].dtype):
+        return False
+    return any(side.op in ("input", "slice") for side in sides)
 
 
 def _is_self_difference(value: Value) -> bool:
@@ -309,12 +328,27 @@ def _is_root_of_zero(root: Value, operand: Value, ranges: Ranges) -> bool:
         if is_divisor and intent.call_site(user) != intent.call_site(root):
             return False  # At zero the value is NaN too, which nobody overlooks.
 
+    if any(map(_is_error, singularities.factors(operand, ranges))):
+        return False
+
     # A whole batch's mean error, or a whole model's norm, is never exactly zero.
     made_by = ops.original(operand).op
     if made_by not in ("div", "add"):
         return True
     is_mean_of_each_model = made_by == "div" and len(root.shape) == 1 and root.is_mapped
     return ops.size(root.shape) > 1 and not is_mean_of_each_model
+
+
+def _is_error(value: Value) -> bool:
+    """Whether it is what a model predicts less a given target. No fit is exact."""
+    if value.op != "sub" or any(map(ops.is_scalar, value.inputs)):
+        return False
+    sides = [ops.original(side) for side in value.inputs]
+    for prediction, target in (sides, sides[::-1]):
+        is_given = not target.is_forward or target.op == "input"
+        if is_given and any(part.op in ops.MATMULS for part in search.expression(prediction)):
+            return prediction.is_forward
+    return False
 
 
 def _is_spread_of_weights(root: Value, operand: Value) -> bool:
