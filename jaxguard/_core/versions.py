@@ -172,10 +172,15 @@ def scope_names(eqn: JaxprEqn) -> list[str]:
     return [entry.name for entry in stack if type(entry).__name__ != "Transform"]
 
 
-def source_context(eqn: JaxprEqn) -> contextlib.AbstractContextManager[Any]:
-    """Equations made in this context get the traceback and the name stack of `eqn`."""
+@contextlib.contextmanager
+def source_context(eqn: JaxprEqn) -> Iterator[None]:
+    """Equations made in this context get the traceback, the scopes and the context of `eqn`."""
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    return source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
+    with (
+        source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
+        eqn.ctx.manager,
+    ):
+        yield
 
 
 def equation_frames(eqn: JaxprEqn) -> Iterable[Frame]:

@@ -71,7 +71,7 @@ class _Harvester(Evaluator[Any]):
         if control_of(eqn) is None or not _has_probes(eqn):
             return self.primitive(eqn, operands)
         inner = dataclasses.replace(self, columns=_columns_in(inner_jaxprs(eqn), self.assigned))
-        with as_written(eqn), eqn.ctx.manager:
+        with as_written(eqn):
             *results, rows = Evaluator.equation(inner, eqn, operands)
         self._tables.append((inner.columns, rows[0]))
         return results

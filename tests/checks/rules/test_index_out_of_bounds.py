@@ -229,3 +229,8 @@ def test_indices_that_jaxs_functions_drop_by_contract():
 @pair(KIND)
 def test_a_read_that_nothing_uses(bug):
     return (lambda x: [x[9], x[0]][not bug]), f32(4)
+
+
+@pair(KIND, index=8)
+def test_a_winning_class_but_not_the_square_after_a_match(bug):
+    return (lambda x, names: names[x.argmax()] if bug else x[x.argmax() + 1]), f32(9), f32(8)

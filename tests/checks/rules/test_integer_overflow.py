@@ -241,3 +241,12 @@ def test_integer_that_a_training_step_is_given(bug):
 @pair(KIND)
 def test_a_power_is_judged_by_its_result(bug):
     return (lambda depth: 2 ** jnp.clip(depth, 0, 40 if bug else 10)), i32()
+
+
+@clean
+def test_an_environment_with_narrow_state():
+    def move(state):
+        left, time = state["left"] - state["demand"], state["time"] + 1
+        return state | {"left": left, "time": time}, time >= 100
+
+    return move, {"left": i16(4), "demand": i16(4), "time": i16()}

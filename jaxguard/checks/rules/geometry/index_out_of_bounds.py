@@ -1,8 +1,8 @@
 """An index is provably out of range.
 
 JAX raises nothing: a read is clamped or filled, and a write is dropped. The proof comes from
-constants, `arange`, `linspace`, `randint`, `argmax`, `axis_index` and loop counters, and sums and
-products of them.
+constants, `arange`, `linspace`, `randint`, `axis_index` and loop counters, from sums and products
+of them, and from an `argmax` that is used as it is.
 
 Left alone: indices that are data, clipped indices, an explicit `mode` or `fill_value`, a read that
 a condition on the same index skips or masks, and what JAX's own functions do with their indices,
@@ -36,6 +36,7 @@ from jax.lax import GatherScatterMode
 from jaxguard._core import versions
 from jaxguard._ir.nodes import Value
 from jaxguard.checks.analyses import expressions, intent, ops, search
+from jaxguard.checks.analyses.intervals import Range
 from jaxguard.checks.analyses.places import place
 from jaxguard.checks.program import Program
 from jaxguard.checks.registry import RuleKind, Suspicion, rule
@@ -91,7 +92,7 @@ def _worst_index(window: _Window, size: Any, program: Program) -> int | None:
     if not isinstance(size, int) or not isinstance(window.length, int):
         return None
     bounds = program.ranges[window.start]
-    if not bounds.is_proven:
+    if not bounds.is_proven or _is_beside_a_search(window, bounds, program):
         return None
     if bounds.high + window.length > size:
         return int(bounds.high + window.length - 1)
@@ -100,6 +101,14 @@ def _worst_index(window: _Window, size: Any, program: Program) -> int | None:
     # Where JAX wraps negative indices, it has already added the size.
     is_wrapped = any(step.op == "select_n" for step in search.chain(window.start))
     return int(bounds.low - size if is_wrapped else bounds.low)
+
+
+def _is_beside_a_search(window: _Window, bounds: Range, program: Program) -> bool:
+    """Any class can win an `argmax`. But what lies next to a match may be known to exist."""
+    for source in bounds.sources or ():
+        if isinstance(source.value, Value) and source.value.op in ("argmax", "argmin"):
+            return window.length > 1 or program.ranges[source.value][:2] != bounds[:2]
+    return False
 
 
 def _windows(access: Value) -> list[_Window]:

@@ -6,8 +6,8 @@ the state, and what is computed from them, over a run of a million steps. An int
 training step is given counts as the step's number, and so does one that is declared as `state`.
 
 Left alone: hashes, whose result is mixed with `^` or reduced with `%` or `&`; counters that are
-reset or reduced; a 32-bit counter that adds one; a difference that a comparison guards; and shifts
-that pack, rotate or reach the sign bit.
+reset or reduced, or that end an episode; a 32-bit counter that adds one; a difference that a
+comparison guards; and shifts that pack, rotate or reach the sign bit.
 
 Bad:
 
@@ -122,13 +122,20 @@ class _Run:
 
     def __init__(self, program: Program) -> None:
         self._growth = {x: 1.0 for x in program.graph.inputs if _is_step_number(x, program)}
+        self._state: dict[Value, Range] = {}
         for subtree in program.subtrees:
             for old, new, lineage in subtree.slots.values():
-                if subtree.is_fed_back and ops.is_integer(old.dtype) and ops.is_integer(new.dtype):
-                    self._growth[old] = _growth(lineage, program.ranges) if lineage else 0
+                if not (subtree.is_fed_back and ops.is_integer(old.dtype)):
+                    continue
+                # A board or a stock is kept in few bits because it is small, unlike pixels.
+                self._state[old] = intervals.of_dtype(old.dtype)
+                is_counter = ops.is_integer(new.dtype) and not _ends_an_episode(old, new, program)
+                self._growth[old] = (
+                    _growth(lineage, program.ranges) if lineage and is_counter else 0
+                )
 
     def until(self, steps: int) -> Ranges:
-        assumed = {}
+        assumed = dict(self._state)
         for counter, growth in self._growth.items():
             highest = min(int(steps * growth), intervals.of_dtype(counter.dtype).high)
             if growth:
@@ -148,6 +155,15 @@ def _is_step_number(argument: Value, program: Program) -> bool:
         return declared
     # A step that trains something gets an integer for its schedule, or for its key.
     return program.differentiates and any(subtree.is_fed_back for subtree in program.subtrees)
+
+
+def _ends_an_episode(old: Value, new: Value, program: Program) -> bool:
+    """Whether an environment holds this count against a limit, and so is soon reset."""
+    if program.differentiates:  # A training step does that to end its warm-up.
+        return False
+    users = [*search.uses(old), *search.uses(new)]
+    limits = [user for user in users if user.op in ("gt", "ge", "eq")]
+    return any(limit.is_live for limit in limits)
 
 
 def _growth(lineage: Lineage, ranges: Ranges) -> float:
