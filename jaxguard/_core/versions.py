@@ -140,6 +140,7 @@ def is_filter_jit(fn: Any) -> bool:
 
 # What JAX calls its transformations in a name stack.
 FORWARD_PASS, BACKWARD_PASS, RECOMPUTED, MAPPED = "jvp", "transpose", "rematted_computation", "vmap"
+_TRANSFORM = type(source_info_util.new_name_stack().transform(MAPPED).stack[0])
 
 
 def transformations(eqn: JaxprEqn, holder: JaxprEqn | None = None) -> list[str]:
@@ -150,7 +151,7 @@ def transformations(eqn: JaxprEqn, holder: JaxprEqn | None = None) -> list[str]:
     """
     found, stack = [], eqn.source_info.name_stack.stack
     for place, entry in enumerate(stack):
-        if type(entry).__name__ == "Transform":
+        if type(entry) is _TRANSFORM:
             found.append(entry.name)
         elif entry.name == RECOMPUTED and _can_recompute(eqn, holder, stack[place + 1 :]):
             found.append(RECOMPUTED)
@@ -169,7 +170,7 @@ def _can_recompute(eqn: JaxprEqn, holder: JaxprEqn | None, following: Sequence[A
 def scope_names(eqn: JaxprEqn) -> list[str]:
     """The named scopes around `eqn`, inside its own jaxpr."""
     stack = eqn.source_info.name_stack.stack
-    return [entry.name for entry in stack if type(entry).__name__ != "Transform"]
+    return [entry.name for entry in stack if type(entry) is not _TRANSFORM]
 
 
 @contextlib.contextmanager

@@ -75,6 +75,7 @@ class Graph:
         self._sizes: dict[Jaxpr, int] = {}
         self._repeated = 0 if _shared is None else _MOST_REPEATED  # One budget serves them all.
         self._unfollowed = 0
+        self._bundles: list[Bundle] = []
         self._bundled: set[str] = set()
         self._effects: list[Operation] = []
         # A reference goes by the value that it was made as. This is what each holds by now.
@@ -116,10 +117,10 @@ class Graph:
         """Break all cycles, so that the graph is freed at once and needs no collector."""
         for operation in self.operations:
             operation.inputs = ()
-            if isinstance(operation, Bundle):
-                for result in operation.results:
-                    result.inputs = ()
-                operation.results.clear()
+        for bundle in self._bundles:
+            for result in bundle.results:
+                result.inputs = ()
+            bundle.results.clear()
         for scope in self.scopes:
             vars(scope).clear()
         while self._subgraphs:
@@ -137,7 +138,9 @@ class Graph:
         pending += needed
         for operation in pending:
             operands = operation.inputs
-            for operand in [*operands, *operation.implicit] if operation.implicit else operands:
+            if operation.name == "exit":
+                operands = [*operands, *operation.implicit]
+            for operand in operands:
                 if not operand.is_live:
                     operand.is_live = True
                     pending.append(operand)
@@ -148,6 +151,7 @@ class Graph:
 
     def _bundle(self, bundle: Bundle) -> list[Value]:
         self.operations.append(bundle)
+        self._bundles.append(bundle)
         self._bundled.add(bundle.name)
         return list(bundle.results)
 

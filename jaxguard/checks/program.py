@@ -83,7 +83,8 @@ class Program:
     @functools.cached_property
     def differentiates(self) -> bool:
         """Whether any part of it is under `grad`, `vjp` or `jvp`."""
-        return any(operation.phase is not Phase.PLAIN for operation in self.graph.operations)
+        computed = (operation for operation in self.graph.operations if operation.eqn)
+        return any(operation.phase is not Phase.PLAIN for operation in computed)
 
     @functools.cached_property
     def input_keys(self) -> list[Keys]:

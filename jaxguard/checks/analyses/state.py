@@ -24,6 +24,8 @@ from jaxguard.checks.analyses.lineage import Lineage, Slot, lineages
 from jaxguard.checks.analyses.ranges import Ranges
 from jaxguard.checks.analyses.roles import is_declared_state
 
+_TIE_BREAK = 1e-4
+
 
 class FedBack(IntEnum):
     """How well it is known that the next call gets a result as its argument."""
@@ -65,6 +67,14 @@ class _Candidate(NamedTuple):
     result: Keys
 
 
+class _Pairing(NamedTuple):
+    """A candidate, with the places of the leaves on both sides by the rest of their paths."""
+
+    candidate: _Candidate
+    old: dict[Keys, int]
+    new: dict[Keys, int]
+
+
 @dataclasses.dataclass
 class StateFinder:
     """Matches results with arguments.
@@ -91,11 +101,14 @@ class StateFinder:
     def _match(self) -> Iterator[Subtree]:
         found = dict(self._lineages())
         taken_inputs, taken_outputs = set[int](), set[int]()
-        candidates = [*self._by_evidence(found), *self._by_declaration()]
-        for candidate in itertools.chain(self._exact(candidates), candidates):
-            if candidate.old in taken_inputs or candidate.new in taken_outputs:
-                continue
-            old, new = self._leaves(candidate)
+        trees = list(self._trees_by_evidence(found))
+        # A tree with the same leaves wins over a likeness, such as a sampler's proposal.
+        trees.sort(key=lambda tree: len(tree.old) == 1 or tree.old.keys() != tree.new.keys())
+        others = itertools.chain(
+            self._leaves_by_evidence(found, taken_outputs), self._by_declaration()
+        )
+        free = (c for c in others if c.old not in taken_inputs and c.new not in taken_outputs)
+        for candidate, old, new in itertools.chain(trees, map(self._with_leaves, free)):
             if taken_inputs.intersection(old.values()) or taken_outputs.intersection(new.values()):
                 continue
             pairs = [(place, new[keys]) for keys, place in old.items() if keys in new]
@@ -111,17 +124,10 @@ class StateFinder:
             if slots:
                 yield Subtree(candidate.argument, candidate.result, slots)
 
-    def _exact(self, candidates: Sequence[_Candidate]) -> Iterator[_Candidate]:
-        """A tree with the same leaves wins over a likeness, such as a sampler's proposal."""
-        for candidate in candidates:
-            if candidate.argument != self.old_keys[candidate.old]:
-                old, new = self._leaves(candidate)
-                if len(old) > 1 and old.keys() == new.keys():
-                    yield candidate
-
-    def _leaves(self, candidate: _Candidate) -> tuple[dict[Keys, int], dict[Keys, int]]:
+    def _with_leaves(self, candidate: _Candidate) -> _Pairing:
         old = _leaves_under(candidate.argument, self.old_keys, candidate.old)
-        return old, _leaves_under(candidate.result, self.new_keys, candidate.new)
+        new = _leaves_under(candidate.result, self.new_keys, candidate.new)
+        return _Pairing(candidate, old, new)
 
     def _lineages(self) -> Iterator[tuple[tuple[int, int], Lineage]]:
         places = {value: i for i, value in enumerate(self.graph.inputs)}
@@ -136,19 +142,23 @@ class StateFinder:
                 if _share_a_key(self.old_keys[i], self.new_keys[j]) or not _is_bias(lineage):
                     yield (i, j), lineage
 
-    def _by_evidence(self, found: Mapping[tuple[int, int], Lineage]) -> Iterator[_Candidate]:
-        """The subtrees with the most evidence first, and then single leaves."""
-        voters, evidence = collections.defaultdict(list), {}
-        for (i, j), (steps, weight) in found.items():
+    def _trees_by_evidence(self, found: Mapping[tuple[int, int], Lineage]) -> Iterator[_Pairing]:
+        """The pairs of subtrees in which lineages connect equal paths, the best supported first."""
+        totals: dict[tuple[Keys, Keys], float] = collections.defaultdict(float)
+        first: dict[tuple[Keys, Keys], tuple[int, int]] = {}
+        for (i, j), lineage in found.items():
             roots = _roots(self.old_keys[i], self.new_keys[j])
-            voters[roots].append((i, j))
-            # Ties go to the same keys, then to the same type, and then to the nearer one.
-            has_keys, has_type = roots[0] != self.old_keys[i], steps[0].aval == steps[-1].aval
-            evidence[i, j] = weight * (1 + 2e-4 * has_keys + 1e-4 * has_type - 1e-6 * len(steps))
-        totals = {roots: sum(evidence[pair] for pair in pairs) for roots, pairs in voters.items()}
+            has_keys = len(roots[0]) < len(self.old_keys[i])
+            totals[roots] += _evidence(lineage) * (1 + 2 * _TIE_BREAK * has_keys)
+            first.setdefault(roots, (i, j))
         for roots in sorted(totals, key=totals.__getitem__, reverse=True):
-            yield _Candidate(*voters[roots][0], *roots)
-        for i, j in sorted(evidence, key=evidence.__getitem__, reverse=True):
+            yield self._with_leaves(_Candidate(*first[roots], *roots))
+
+    def _leaves_by_evidence(
+        self, found: Mapping[tuple[int, int], Lineage], taken_outputs: Container[int]
+    ) -> Iterator[_Candidate]:
+        left = [(i, j) for i, j in found if j not in taken_outputs]
+        for i, j in sorted(left, key=lambda pair: _evidence(found[pair]), reverse=True):
             yield _Candidate(i, j, self.old_keys[i], self.new_keys[j])
 
     def _by_declaration(self) -> Iterator[_Candidate]:
@@ -219,6 +229,13 @@ class StateFinder:
                 last_input, last_output = max(subtree.slots)
                 next_places = last_input + 1, last_output + 1
             yield dataclasses.replace(subtree, fed_back=fed_back)
+
+
+def _evidence(lineage: Lineage) -> float:
+    """Ties go to the same keys, then to the same type, and then to the nearer one."""
+    new, old = lineage.steps[0], lineage.steps[-1]
+    has_type = new.shape == old.shape and new.dtype == old.dtype
+    return lineage.weight * (1 + _TIE_BREAK * (has_type - len(lineage.steps) / 100))
 
 
 def _is_count(value: Value) -> bool:
