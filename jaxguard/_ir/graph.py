@@ -127,20 +127,23 @@ class Graph:
             self._subgraphs.popitem()[1].dissolve()
 
     def _mark_live(self) -> None:
-        pending: list[Operation] = list(self._effects)
         needed = [*self.outputs, *self.written.values()]
         for effect in self._effects:
             # Whether an effect happens is decided by the branches and loops around it.
             needed += [scope.condition for scope in effect.scope.chain if scope.condition]
-            needed += effect.results
+            needed += [*effect.inputs, *effect.results]
         for value in needed:
             value.is_live = True
-        pending += needed
-        for operation in pending:
-            operands = operation.inputs
-            if operation.name == "exit":
-                operands = [*operands, *operation.implicit]
-            for operand in operands:
+
+        # One pass in reverse order is quicker than a search, and misses only what loops lead to.
+        for operation in reversed(self.operations):
+            if operation.is_live:
+                for operand in operation.inputs:
+                    operand.is_live = True
+        wires = [wire for wire in self.values("carry", "exit") if wire.is_live]
+        pending = [*wires, *(wire.inputs[-1] for wire in wires)]
+        for value in pending:
+            for operand in (*value.inputs, *value.implicit):
                 if not operand.is_live:
                     operand.is_live = True
                     pending.append(operand)
@@ -414,12 +417,12 @@ class Graph:
             following.users.append(value)
         exits = []
         for value, following in zip(carry, results, strict=True):
-            leaving = self._wire("exit", [following], value.aval, outer, loop.eqn, loop=loop)
+            leaving = Wire("exit", [following], loop.eqn, outer, value.aval, loop=loop)
             if loop.condition:
                 leaving.implicit = [value.inputs[0], loop.condition]
             elif not loop.trips:
                 leaving.implicit = [value.inputs[0]]
-            exits.append(leaving)
+            exits.append(self._add(leaving))
         return self._store(references, exits)
 
     def _store(self, references: list[Value], values: list[Value]) -> list[Value]:

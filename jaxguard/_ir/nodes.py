@@ -162,6 +162,7 @@ class Operation:
         eqn: The equation, if it comes from one.
         scope: The call, branch or loop that it lies in.
         order: Its place in the program.
+        is_live: Whether a result of the program or an effect needs its results. XLA drops the rest.
     """
 
     __slots__ = ("_phase", "eqn", "inputs", "name", "order", "scope")
@@ -170,6 +171,7 @@ class Operation:
     eqn: JaxprEqn | None
     scope: Scope
     order: int
+    is_live: bool
     _phase: Phase | None
     implicit: Sequence["Value"] = ()
     """What else it depends on: see `Wire`."""
@@ -215,7 +217,6 @@ class Value(Operation):
         op: The operation's `name`.
         users: The values that have it as an operand.
         aval: Its abstract value, with its `shape` and `dtype`.
-        is_live: Whether a result of the program or an effect needs it. XLA drops the rest.
         returned_by: The call of one of JAX's own functions whose result it is.
         data: A constant's contents.
     """
@@ -327,6 +328,10 @@ class Bundle(Operation):
     @property
     def results(self) -> list["Result"]:
         return self._results
+
+    @property
+    def is_live(self) -> bool:  # type: ignore[override]
+        return any(result.is_live for result in self._results)
 
 
 class Subgraph(Bundle):

@@ -14,10 +14,15 @@ import jax
 
 from jaxguard._core import versions
 
-Hook: TypeAlias = Callable[[Any, tuple[Any, ...], dict[str, Any]], None]
-"""It gets the plain jitted function, and the arguments that this is about to get."""
+Hook: TypeAlias = Callable[[Any, tuple[Any, ...], dict[str, Any]], jax.stages.Traced | None]
+"""It gets the plain jitted function and its arguments, and gives their trace if it made that."""
 
-_TRACING_METHODS = ("trace", "lower", "eval_shape")
+# What each of jit's methods makes of a trace.
+_TRACING_METHODS: Mapping[str, Callable[[Any], Any]] = {
+    "trace": lambda traced: traced,
+    "lower": lambda traced: traced.lower(),
+    "eval_shape": lambda traced: traced.out_info,
+}
 
 
 def hooked(
@@ -76,8 +81,8 @@ def _hooked_method(plain: Any, name: str, hook: Hook) -> Callable[..., Any]:
     def hooked_method(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         try:
-            hook(plain, args, kwargs)
-            return method(*args, **kwargs)
+            traced = hook(plain, args, kwargs)
+            return method(*args, **kwargs) if traced is None else _TRACING_METHODS[name](traced)
         except Exception as error:
             _drop_own_frames(error)
             raise

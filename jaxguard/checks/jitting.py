@@ -15,6 +15,7 @@ from typing import Any, Protocol, TypeAlias, overload
 
 import jax
 import numpy as np
+from jax.stages import Traced
 
 from jaxguard import shapes
 from jaxguard._core import versions
@@ -99,19 +100,23 @@ class Checker(abc.ABC):
     def settings(self) -> Settings: ...
 
     @abc.abstractmethod
-    def __call__(self, jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None: ...
+    def __call__(
+        self, jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Traced | None: ...
 
-    def check(self, jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Report:
+    def check(
+        self, jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Report, Traced | None]:
         """Only what the user's function raises gets out of here."""
         __tracebackhide__ = True
         if is_observed():  # The outer function's check covers this one.
-            return Report()
+            return Report(), None
         if not is_cacheable(jitted, args, kwargs):  # Our trace would be one more run of the body.
             reason = "the static part of an argument differs each time that it is flattened"
             report = self._unchecked(jitted, f"{reason}, so JAX compiles at every call")
             for command in commands:
                 command.add(report.findings)
-            return report
+            return report, None
         with observing(shapes.noting_bounds(), is_drop_in=True) as (bounds, signals):
             traced = jitted.trace(*args, **kwargs)
         if traced.jaxpr not in self._checked:
@@ -119,8 +124,7 @@ class Checker(abc.ABC):
             self._checked[traced.jaxpr] = report = self._report(call, bounds, signals)
             for command in commands:
                 command.hear(call, report)
-            return report
-        return self._checked[traced.jaxpr]
+        return self._checked[traced.jaxpr], traced
 
     def _report(
         self, call: JittedCall, bounds: shapes.NotedBounds, signals: rounding.Signals
@@ -169,10 +173,9 @@ class CommandChecker(Checker):
     def settings(self) -> Settings:
         return commands[-1].settings()
 
-    def __call__(self, jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __call__(self, jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced | None:
         __tracebackhide__ = True
-        if commands:
-            self.check(jitted, args, kwargs)
+        return self.check(jitted, args, kwargs)[1] if commands else None
 
 
 class _Enforcer(Checker):
@@ -189,9 +192,9 @@ class _Enforcer(Checker):
     def report(self) -> Report:
         return Report(self._found.values())
 
-    def __call__(self, jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __call__(self, jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced | None:
         __tracebackhide__ = True
-        report = self.check(jitted, args, kwargs)
+        report, traced = self.check(jitted, args, kwargs)
         new = [finding for finding in report.findings if cause(finding) not in self._found]
         # A warning that the user's filter makes an error is not stored, so it raises at every call.
         for finding in Report(new).warnings:
@@ -199,3 +202,4 @@ class _Enforcer(Checker):
             warnings.warn_explicit(f"\n{finding}", GuardWarning, place.file, place.line)
         self._found.update((cause(finding), finding) for finding in new)
         report.raise_errors()
+        return traced

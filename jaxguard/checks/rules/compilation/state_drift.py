@@ -128,6 +128,8 @@ def _change(i: int, j: int, program: Program, asked_for: Mapping[Value, Any]) ->
     """The gravest difference between an input and an output."""
     jaxpr = program.trace.body.jaxpr
     old, new = jaxpr.invars[i].aval, jaxpr.outvars[j].aval
+    if old is new and not asked_for:  # JAX keeps one object for equal types.
+        return None
     if not isinstance(old, jax.core.ShapedArray) or not isinstance(new, jax.core.ShapedArray):
         return None
     if old.shape != new.shape:

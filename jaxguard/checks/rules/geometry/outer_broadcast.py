@@ -68,9 +68,10 @@ class _Crossing(NamedTuple):
 @rule(RuleKind.OUTER_BROADCAST)
 def find(program: Program) -> Iterator[Suspicion]:
     for value in program.graph.values(*ops.BINARY, "select_n"):
-        # Nearly all arithmetic ends here: one of two operands has every entry of its own.
-        last, shape = value.inputs[-1], value.shape
-        if len(shape) < 2 or (value.op != "select_n" and not _may_be_flat(last)):
+        # Nearly all arithmetic ends here: an operand is a scalar, or has every entry of its own.
+        if len(value.shape) < 2:
+            continue
+        if value.op != "select_n" and not all(map(_may_be_flat, value.inputs)):
             continue
         for crossing in _crossings(value):
             if value.is_backward or not (value.is_live or value.is_forward):

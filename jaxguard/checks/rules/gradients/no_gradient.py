@@ -128,7 +128,7 @@ def _zeros(program: Program) -> Iterator[Value]:
         return
     outputs = {ops.original(output) for output in program.graph.outputs if not output.shape}
     for value in program.graph.values("constant"):  # A scalar's is a bare literal.
-        if value.shape or not ops.is_float(value.dtype) or float(value.data):
+        if value.shape or not ops.is_float(value.dtype) or float(value.data) != 0:
             continue
         if value in outputs or _enters_an_optimizer(value) or _is_rescaled(value):
             yield value

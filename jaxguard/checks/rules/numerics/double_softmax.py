@@ -56,10 +56,11 @@ def find(program: Program) -> Iterator[Suspicion]:
 
 
 def _is_softmax(quotient: Value) -> bool:
-    numerator, total = map(ops.original, quotient.inputs)
-    if numerator.op != "exp" or total.op != "reduce_sum":
+    numerator = ops.original(quotient.inputs[0])
+    if numerator.op != "exp":
         return False
-    return ops.original(total.inputs[0]) is numerator
+    total = ops.original(quotient.inputs[1])
+    return total.op == "reduce_sum" and ops.original(total.inputs[0]) is numerator
 
 
 def _starts_log_sigmoid(user: Value, probabilities: Value) -> bool:
