@@ -95,7 +95,7 @@ def main():
         beside_the_compile("1 layer", *unrolled(64, 1, 64, 8), on, rounds=5)
         beside_the_compile("12 unrolled layers", *unrolled(256, 12, 128, 8), on, rounds=3)
     for on in cards:
-        step = fit_7b.make_step(fit_7b.layer)
+        step = fit_7b.make_step(jax.checkpoint(fit_7b.layer))
         beside_the_compile("7B, scanned, 8 devices", step, fit_7b.arguments(), on, rounds=3)
     if sys.platform == "linux":
         print("\nthe peak beside the resident memory of a real call on the CPU", flush=True)

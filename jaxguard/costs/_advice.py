@@ -28,6 +28,7 @@ from jaxguard.costs._units import place, size
 
 # Less than this, or than this share of the peak, is not worth a note.
 _LEAST_BYTES, _LEAST_SHARE = 2**18, 0.01
+_MOST_LINES = 6
 _PREALLOCATED_SHARE = 0.75
 # A fully sharded model gathers each weight in turn. One that is this much of the peak stands out.
 _GATHERED_WEIGHT_SHARE = 0.25
@@ -71,10 +72,10 @@ class Evidence:
         shapes = (self.step.inputs[index].aval.shape for index in self.parameters)
         return {math.prod(shape[start:]) for shape in shapes for start in (0, 1)}
 
-    def copies(self, place: int) -> int:
+    def copies(self, index: int) -> int:
         """How many devices hold each entry of an argument."""
-        whole = math.prod(self.step.inputs[place].aval.shape)
-        part = _entries(self.arguments[place])
+        whole = math.prod(self.step.inputs[index].aval.shape)
+        part = _entries(self.arguments[index])
         # A key has one more axis in the compiled program.
         return min(self.device_count * part // max(whole, 1), self.device_count)
 
@@ -170,31 +171,40 @@ def _replicated(evidence: Evidence) -> Iterator[CostFinding]:
 
 
 def _gathered(evidence: Evidence) -> Iterator[CostFinding]:
-    largest: dict[Source | None, Exchange] = {}
-    for exchange in sorted(evidence.exchanges, key=lambda each: each.collective.bytes):
-        is_whole = exchange.group_size == evidence.device_count
-        if exchange.input is not None and exchange.input in evidence.arguments:
-            is_whole = (
-                exchange.group_size * evidence.copies(exchange.input) == evidence.device_count
-            )
-        if (
-            exchange.collective.kind == "all-gather"
-            and is_whole
-            and not _is_meant(exchange, evidence)
-        ):
-            largest[exchange.collective.source] = exchange
-    for source, exchange in largest.items():
-        gather = exchange.collective
+    """Each argument gets a note of its own. Computed arrays share one, as they share a cause."""
+    by_leaf = collections.defaultdict(list)
+    for exchange in sorted(evidence.exchanges, key=lambda each: -each.collective.bytes):
+        if _gathers_whole(exchange, evidence) and not _is_meant(exchange, evidence):
+            by_leaf[exchange.collective.path].append(exchange)
+    has_sharded_weights = any(
+        evidence.copies(i) < evidence.device_count for i in evidence.parameters
+    )
+    for path, (largest, *others) in by_leaf.items():
+        gather = largest.collective
+        remedy = "shard an axis along which this line does not mix entries, and keep it sharded"
+        if path is None and has_sharded_weights:
+            # Left to itself, the compiler may shard activations as the weights are.
+            remedy = "shard the activations by example, with jax.lax.with_sharding_constraint"
+        lines = dict.fromkeys(place(each.collective.source) for each in others)
+        lines.pop(place(gather.source), None)
         yield CostFinding(
             kind=CostKind.GATHERED_ARRAY,
-            message=f"{gather.path or 'a sharded array'} is gathered whole, and takes "
+            message=f"{path or 'a sharded array'} is gathered whole, and takes "
             f"{size(gather.bytes)} on each device",
-            path=gather.path,
-            source=source,
-            help="if that is not meant, shard an axis along which this line does not mix entries, "
-            "and keep its result sharded",
-            bytes=gather.bytes - gather.bytes // exchange.group_size,
+            path=path,
+            source=gather.source,
+            notes=(f"more is gathered at {', '.join(list(lines)[:_MOST_LINES])}",) if lines else (),
+            help=f"if that is not meant, {remedy}",
+            bytes=gather.bytes - gather.bytes // largest.group_size,
         )
+
+
+def _gathers_whole(exchange: Exchange, evidence: Evidence) -> bool:
+    if exchange.collective.kind != "all-gather":
+        return False
+    sent = exchange.input
+    copies = evidence.copies(sent) if sent is not None and sent in evidence.arguments else 1
+    return exchange.group_size * copies == evidence.device_count
 
 
 def _is_meant(gather: Exchange, evidence: Evidence) -> bool:

@@ -59,10 +59,7 @@ def compile_step(step: TracedStep, machine: Machine) -> Compilation:
     devices = machine.devices(count)
     client = devices[0].client
     with tempfile.TemporaryDirectory(prefix="jaxguard-") as folder:
-        overrides = {**step.compiler_options, **_dump_options(folder)}
-        if not machine.is_present and machine.platform == "cuda":
-            # Kernels from libraries that are not here, and callbacks, still get their buffers.
-            overrides["xla_gpu_mock_custom_calls"] = True
+        overrides = {**step.compiler_options, **_shortcuts(machine), **_dump_options(folder)}
         options = get_compile_options(
             num_replicas=1,
             num_partitions=count,
@@ -171,6 +168,21 @@ def _meshes(module: Any) -> list[dict[str, int]]:
     declared = (op for op in module.body.operations if op.operation.name == "sdy.mesh")
     axes = (_MESH_AXIS.findall(str(op.attributes["mesh"])) for op in declared)
     return [{name: int(size) for name, size in mesh} for mesh in axes if mesh]
+
+
+def _shortcuts(machine: Machine) -> dict[str, Any]:
+    """What a program can do without, if it will never run."""
+    is_described_card = machine.platform == "cuda" and not machine.is_present
+    if machine.platform != "cpu" and not is_described_card:  # An autotuner times the kernels.
+        return {}
+    return {
+        # Machine code is made after the buffers are assigned, so it need not be fast.
+        "xla_backend_optimization_level": 0,
+        "xla_llvm_disable_expensive_passes": True,
+        "xla_gpu_disable_gpuasm_optimizations": True,
+        # Callbacks, and the kernels of libraries that are not here, still get their buffers.
+        "xla_gpu_mock_custom_calls": True,
+    }
 
 
 def _dump_options(folder: str) -> dict[str, Any]:

@@ -110,6 +110,28 @@ def test_a_sharded_array_that_is_gathered_whole(on):
     assert before.peak_bytes - after.peak_bytes >= note.bytes
 
 
+def test_activations_that_the_compiler_shards_like_the_weights(on):
+    devices = mesh(data=8)
+    params = {"embedding": array(2048, 256, on=devices, spec=[None, "data"])}
+    tokens = array(64, 128, dtype="int32", on=devices, spec=["data"])
+
+    def cost(constrain):
+        def loss(params, tokens):
+            x = constrain(params["embedding"][tokens])
+            logits = constrain(x @ params["embedding"].T)
+            return optax.softmax_cross_entropy_with_integer_labels(logits, tokens).mean()
+
+        shardings = jax.tree.map(lambda x: x.sharding, params)
+        return jg.cost(jax.jit(jax.grad(loss), out_shardings=shardings), params, tokens, on=on)
+
+    before = cost(lambda x: x)
+    after = cost(lambda x: jax.lax.with_sharding_constraint(x, P("data")))
+    note = notes(before)["gathered_array"]
+    assert "activations by example" in note.help
+    assert before.peak_bytes - after.peak_bytes > note.bytes / 2
+    assert after.findings == ()
+
+
 def stacked_loss(weights, x):
     return jnp.mean(jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, weights)[0])
 
