@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import optax
 
 import jaxguard as jg
-from benchmarks.timing import shuffled_rounds
 from examples import fit_7b, transformer
 
 optimizer = optax.adamw(1e-3)
@@ -58,11 +57,19 @@ def beside_the_compile(name, step, args, on, rounds):
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             jg.cost(step, *args)
 
-    seconds = shuffled_rounds({"plain": plain, "cost": cost}, rounds, lambda _: jax.clear_caches())
-    base, ours = min(seconds["plain"]), min(seconds["cost"])
-    print(
-        f"  {name:24} {on or 'here':5} {base:7.2f} s, cost adds {ours / base - 1:4.0%}", flush=True
-    )
+    seconds = {plain: [], cost: []}
+    for run in [plain, cost] * rounds:
+        jax.clear_caches()
+        start = processor_seconds()
+        run()
+        seconds[run].append(processor_seconds() - start)
+    base, ours = min(seconds[plain]), min(seconds[cost])
+    print(f"  {name:24} {on or 'here':5} {base:6.2f} s, cost takes {ours / base:.2f}x", flush=True)
+
+
+def processor_seconds():
+    """With those of child processes, since the GPU compiler calls ptxas."""
+    return sum(os.times()[:4])
 
 
 def resident(field):
@@ -90,7 +97,7 @@ def main():
         subprocess.run([sys.executable, fit_7b.__file__], check=True, stdout=subprocess.DEVNULL)
         peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20
         print(f"\nexamples/fit_7b.py: {time.perf_counter() - start:.0f} s, {peak:.2f} GiB")
-    print("\ncost beside jit(step).lower(...).compile(), the best of each")
+    print("\ncost beside jit(step).lower(...).compile(), in processor time, the best of each")
     for on in [None, *cards]:
         beside_the_compile("1 layer", *unrolled(64, 1, 64, 8), on, rounds=5)
         beside_the_compile("12 unrolled layers", *unrolled(256, 12, 128, 8), on, rounds=3)

@@ -25,6 +25,7 @@ class CostListener:
     on: str | None
     stream: TextIO
     costs: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    is_usable: bool | None = None
 
     def __call__(self, call: "JittedCall") -> None:
         import jax
@@ -34,6 +35,8 @@ class CostListener:
         from jaxguard.checks import RuleKind
 
         if outermost_trace() is not None:  # The call is only a part of a `grad` or a `vmap`.
+            return
+        if not self._can_compile():
             return
         name = call.traced.fun_name
         try:
@@ -51,6 +54,19 @@ class CostListener:
             )
             self.interception.add([note], traces=0)
             complain(note.message)
+
+    def _can_compile(self) -> bool:
+        """`--on` cannot be tried before the script starts, since that would import JAX."""
+        from jaxguard import costs
+
+        if self.is_usable is None:
+            try:
+                costs.cost(lambda: 0, on=self.on)
+                self.is_usable = True
+            except (ValueError, RuntimeError, ModuleNotFoundError) as error:
+                complain(f"--cost: {error}")
+                self.is_usable = False
+        return self.is_usable
 
     def _report(self, cost: "Cost") -> None:
         from jaxguard.checks.silencing import commented_kinds

@@ -12,7 +12,7 @@ from jaxguard._core.errors import GuardError
 from jaxguard.cli import scripts
 from jaxguard.cli._costs import CostListener
 from jaxguard.cli.interception import Interception, kinds
-from jaxguard.cli.output import complain, conclude
+from jaxguard.cli.output import UNUSABLE, complain, conclude
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -77,6 +77,8 @@ def run(arguments: argparse.Namespace) -> int:
             interception.add(failure.findings)
         for fault in interception.settings().faults:
             exit_code = complain(fault.message)
+        if listener.is_usable is False:
+            exit_code = UNUSABLE
         _flush_stdout()
         report = interception.report()
         more = {"costs": listener.costs} if wants_cost else {}

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxguard._core.findings import Source
+from jaxguard._core.source import equation_stack
 from jaxguard._core.versions import CUDNN_ATTENTION
 from jaxguard._ir import primitives
 from jaxguard._ir.control import Cond
@@ -69,7 +70,7 @@ def tally_flops(graph: Graph) -> Tally:
             own.update(tally_flops(operation.graph))
         elif flops := _flops(operation):
             shards = math.prod(operation.scope.mesh_axes.values())
-            own[operation.source, _matrix_bits(operation)] += (
+            own[line_of(operation), _matrix_bits(operation)] += (
                 flops * shards * _repeats(operation.scope)
             )
     # Inner scopes come later, so each is complete when it is added to the one around it.
@@ -119,9 +120,16 @@ def find_callbacks(graph: Graph) -> Iterator[Callback]:
                 kind=operation.name,
                 bytes=sum(map(_bytes, (*operation.inputs, *operation.results))),
                 count=count,
-                source=operation.source,
+                source=line_of(operation),
                 in_conditional=in_conditional,
             )
+
+
+def line_of(operation: Operation) -> Source | None:
+    """The user's, or a library's where the whole step is a library's."""
+    if operation.eqn is None:
+        return operation.source
+    return operation.source or next(equation_stack(*operation.scope.enclosing, operation.eqn), None)
 
 
 def _repeats(scope: Scope) -> int:

@@ -8,6 +8,7 @@ from jaxguard._core.findings import Source
 from jaxguard._ir.graph import Graph, reach
 from jaxguard._ir.nodes import Phase, Value
 from jaxguard._ir.primitives import Kind
+from jaxguard.costs._arithmetic import line_of
 
 _PASSING = (Kind.IDENTITY, Kind.ELEMENTWISE, Kind.LAYOUT)
 
@@ -42,8 +43,8 @@ def find_kept_scores(graph: Graph) -> Iterator[KeptScores]:
         if follows_product and feeds_product and any(map(_is_kept, stages)):
             loops = (loop for loop in exponential.scope.loops if loop.phase is Phase.FORWARD)
             yield KeptScores(
-                exponential.source,
-                frozenset(stage.source for stage in stages),
+                line_of(exponential.operation),
+                frozenset(line_of(stage.operation) for stage in stages),
                 math.prod(exponential.shape),
                 math.prod(loop.trips or 1 for loop in loops),
             )

@@ -5,6 +5,7 @@ directly. So a mesh of CPUs can stand for one of cards, and none of JAX's caches
 would give no buffer assignment, and an entry would keep a program that was never tuned.
 """
 
+import contextlib
 import dataclasses
 import re
 import tempfile
@@ -69,7 +70,7 @@ def compile_step(step: TracedStep, machine: Machine) -> Compilation:
         )
         _let_open_shardings_propagate(module, options.executable_build_options)
         build = client.compile_and_load if machine.is_present else client.compile
-        with without_xla_logs():
+        with contextlib.nullcontext() if machine.is_present else without_xla_logs():
             executable = build(module, versions.device_list(devices), options)
         hlo = HloModule(executable.hlo_modules()[0].to_string())
         return Compilation(

@@ -194,7 +194,10 @@ class Origins:
         for user in instruction.users:
             place = user.operands.index(instruction)
             if user.opcode == "get-tuple-element":
-                if index[:1] == (int(user.attribute("index") or 0),):
+                if index[:1] in (
+                    (),
+                    (int(user.attribute("index") or 0),),
+                ):  # No index is all parts.
                     yield user, index[1:]
             elif user.opcode == "tuple":
                 yield user, (place, *index)

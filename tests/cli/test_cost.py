@@ -57,3 +57,9 @@ def test_json_has_the_costs_on_a_card(tmp_path, cuda_plugin):
     assert {use["path"] for use in cost["memory"][:2]} == {"state['w']", "result['w']"}
     assert "undonated_state" in [finding["kind"] for finding in report["findings"]]
     assert done.returncode == 0
+
+
+def test_an_unknown_card_is_named_once_and_the_script_still_runs(tmp_path):
+    done = run(tmp_path, SCRIPT, "--cost", "--on", "h10")
+    assert (done.stderr.count("Did you mean 'h100'?"), done.stdout.count("stepped")) == (1, 2)
+    assert done.returncode == 2

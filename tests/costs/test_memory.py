@@ -87,6 +87,26 @@ def test_the_line_is_found_above_a_deep_library_stack(tmp_path):
     assert code(jg.cost(step, array(512)).memory[0]) == 'return library["deep"](x, 30)'
 
 
+def test_arrays_that_the_compiler_adds_go_to_a_line_near_them():
+    def pooled(x):
+        windows = (1, 2, 2, 1)
+        return jnp.sum(
+            jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, windows, windows, "VALID") ** 2
+        )
+
+    result = jg.cost(jax.grad(lambda x: pooled(jnp.tanh(x))), array(32, 26, 26, 32), on="cpu")
+    assert (
+        sum(use.bytes for use in result.memory if use.source or use.path) > 0.99 * result.peak_bytes
+    )
+
+
+def test_a_step_that_is_all_a_librarys_has_the_librarys_lines(tmp_path):
+    file, library = str(tmp_path / "site-packages" / "trainer.py"), {}
+    exec(compile("def step(x):\n    return x @ x.T", file, "exec"), library)
+    result = jg.cost(library["step"], array(256, 4))
+    assert result.memory[0].source == result.flops[0].source == jg.Source(file, 2, "step")
+
+
 def test_64_devices_can_be_described_from_one(on):
     x = array(2**16, 2**14, on=mesh(data=16, model=4), spec=["data", "model"])
     result = jg.cost(jnp.sin, x, on=on)
