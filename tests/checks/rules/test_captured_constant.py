@@ -5,6 +5,7 @@ import numpy as np
 from jax import lax, random
 
 from tests.checks.helpers import (
+    KEY,
     clean,
     f32,
     flags,
@@ -77,3 +78,14 @@ def test_tokens_but_not_a_lookup_table(bug):
         return jax.grad(lambda w: w[table[rows]].sum())(w) if bug else table[rows]  # here
 
     return fn, f32(7), i32(4)
+
+
+@pair(KIND)
+def test_a_data_set_in_batches_but_not_the_one_that_is_fitted_whole(bug):
+    data = jnp.ones((4096, 8))
+
+    def step(w, key):
+        batch = data[random.randint(key, (4,), 0, 4096)] if bug else data  # here
+        return w - jax.grad(lambda w: jnp.tanh(batch @ w).sum())(w)
+
+    return step, f32(8), KEY

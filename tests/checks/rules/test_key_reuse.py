@@ -376,3 +376,15 @@ def test_a_fixed_key_may_define_a_problem_but_not_a_batch(bug):
         return {"evaluations": state["evaluations"] + 1}, data[rows].sum()
 
     return step, {"w": f32(3)} if bug else {"evaluations": i32()}, f32(8, 3)
+
+
+@pair(KIND)
+def test_one_random_path_at_two_times(bug):
+    def path(key, t):
+        return random.normal(key) * jnp.sqrt(t)
+
+    return (
+        (lambda key, t: (jnp.add if bug else jnp.subtract)(path(key, t + 1), path(key, t))),
+        KEY,
+        f32(),
+    )

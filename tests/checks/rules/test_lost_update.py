@@ -179,3 +179,13 @@ def test_step_that_is_averaged_over_the_shards(bug):
         return w - lax.pmean((1e-4 if bug else 0.1) * grads[0], "data")  # here
 
     return on_shards(step, (P(), P("data")), P()), bf16(8), bf16(2, 8)
+
+
+@clean
+def test_an_unused_difference_beside_a_scalar_that_is_trained():
+    def step(level, x):
+        gradient = jax.grad(lambda level: jnp.sin(level * x))(level)
+        _ = level - gradient
+        return level - 0.1 * gradient
+
+    return step, f32(), f32()

@@ -1,8 +1,9 @@
 """The function closes over arrays of 64 KiB or more, one or many together.
 
 They are frozen into the compiled program: later changes to them are ignored, compiling is slower,
-and every compiled version holds its own copy. Integers that no loss reads, such as a game's lookup
-tables, are a note up to 16 MiB.
+and every compiled version holds its own copy. Up to 16 MiB it is only a note for integers that no
+loss reads, such as a game's lookup tables, and for a data set that is used whole by a function
+which takes no other data, as a sampler's is.
 
 Left alone: small constants, whatever the step computes with `jnp`, a causal mask from NumPy, and
 traced values that a loop body or an inner function closes over.
@@ -67,7 +68,7 @@ def find(program: Program) -> Iterator[Suspicion]:
     lines = dict.fromkeys(written_at(_first_use(array)) for array in [largest, *large])
     yield CapturedConstant(
         kind=RuleKind.CAPTURED_CONSTANT,
-        severity=Severity.WARNING if _matter(captured) else Severity.NOTE,
+        severity=Severity.WARNING if _matter(captured, program) else Severity.NOTE,
         message=f"the function closes over {nbytes / 1024:,.0f} KiB: {what}",
         notes=(
             "they are frozen into the compiled program, which ignores later changes to them",
@@ -84,10 +85,30 @@ def _total(arrays: list[Value]) -> int:
     return sum(map(ops.nbytes, arrays))
 
 
-def _matter(arrays: list[Value]) -> bool:
-    """Weights and data go stale. A table of integers, such as a game's moves, only takes room."""
-    changeable = [x for x in arrays if jnp.issubdtype(x.dtype, jnp.inexact) or _is_trained_on(x)]
-    return _total(changeable) >= _LARGE or _total(arrays) >= _HUGE
+def _matter(arrays: list[Value], program: Program) -> bool:
+    """Whether they take much room, or are of a kind that changes while the function is in use."""
+    if _total(arrays) >= _HUGE:
+        return True
+    # A table of integers, such as a game's moves, is fixed unless it is a data set's tokens.
+    arrays = [x for x in arrays if jnp.issubdtype(x.dtype, jnp.inexact) or _is_trained_on(x)]
+    if not _takes_data(program):
+        # They are the one data set that it fits or samples for, unless it draws batches from them.
+        arrays = list(filter(_is_looked_up, arrays))
+    return _total(arrays) >= _LARGE
+
+
+def _takes_data(program: Program) -> bool:
+    """Whether it has an array among its arguments that is neither state nor a key."""
+    state = {slot.old for slot in program.state}
+    for argument in program.graph.inputs:
+        is_data = argument.is_live and argument.shape and argument not in state
+        if is_data and not any(user.op.startswith("random_") for user in search.uses(argument)):
+            return True
+    return False
+
+
+def _is_looked_up(array: Value) -> bool:
+    return any(user.op in ("gather", "dynamic_slice") for user in search.uses(array))
 
 
 def _is_trained_on(array: Value) -> bool:

@@ -35,7 +35,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxguard._core.meta import is_concrete_array
-from jaxguard._ir.nodes import Operation, Value
+from jaxguard._ir.nodes import Operation, Phase, Value
 from jaxguard._ir.solver import Forward
 from jaxguard.checks.analyses import intervals, ops, rounding, search
 from jaxguard.checks.analyses.intervals import Range
@@ -93,13 +93,15 @@ def _dropped(program: Program) -> Iterator[Suspicion]:
     """New parameters that go nowhere, in a step that returns no other new ones."""
     if not program.differentiates:
         return
-    if any(
-        slot.is_update and slot.old.shape and search.is_read(slot.old) for slot in program.state
-    ):
+    updated = {slot.old for slot in program.state if slot.is_update}
+    # A scalar that the loss reads may be a step's number.
+    if any(old.shape and search.is_read(old) for old in updated):
         return
     for total in program.graph.values("add", "sub"):
         old, change = ops.original(total.inputs[0]), total.inputs[1]
-        if total.is_live or old.op != "input" or total.is_forward or any(search.uses(total)):
+        if total.is_live or old.op != "input" or old in updated:
+            continue
+        if total.phase is not Phase.PLAIN or any(search.uses(total)):
             continue
         if search.is_read(old) and any(part.is_backward for part in search.expression(change)):
             yield Suspicion(

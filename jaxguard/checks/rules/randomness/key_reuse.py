@@ -5,8 +5,9 @@ row of a `vmap`, on every shard of a `shard_map`, or in every step: the state re
 or it is made from a constant.
 
 Left alone: `fold_in` with different data, draws in branches that exclude each other, draws that
-nothing uses, one shuffle or choice for several arrays, and one key on all shards for a sample that
-meets replicated values, or that a whole batch shares.
+nothing uses, one shuffle or choice for several arrays, the difference of one random function at two
+points, and one key on all shards for a sample that meets replicated values, or that a whole batch
+shares.
 
 Bad:
 
@@ -105,7 +106,7 @@ def _used_twice(uses: Sequence[Use], numbers: KeyNumbers, program: Program) -> I
             # Two splits give the same keys, and those are compared where they are used.
             if not first.is_draw and not second.is_draw:
                 continue
-            if not _is_one_shuffle(first, second) and not _are_exclusive(first, second, program):
+            if not _is_meant(first, second) and not _are_exclusive(first, second, program):
                 yield _second_use(first, second, numbers)
                 break
 
@@ -133,15 +134,32 @@ def _second_use(first: Use, second: Use, numbers: KeyNumbers) -> _Reuse:
     )
 
 
-def _is_one_shuffle(first: Use, second: Use) -> bool:
-    """Whether both draw the same rows, so that the arrays of a batch stay together."""
-    if not (first.is_draw and second.is_draw):
+def _is_meant(first: Use, second: Use) -> bool:
+    """Whether two draws are supposed to give the same numbers."""
+    if not (first.is_draw and second.is_draw) or first.value.shape != second.value.shape:
         return False
     if intent.jax_function(first.value) != intent.jax_function(second.value):
         return False
-    if first.value.shape != second.value.shape:
+    # One shuffle for several arrays keeps the rows of a batch together.
+    if _draws_rows(first) and _draws_rows(second) and _inputs(first) != _inputs(second):
+        return True
+    return _are_subtracted(first, second)
+
+
+def _are_subtracted(first: Use, second: Use) -> bool:
+    """Whether one random function is taken at two points, as for a Brownian increment."""
+    if places.written_at(first.value) != places.written_at(second.value):
         return False
-    return _draws_rows(first) and _draws_rows(second) and _inputs(first) != _inputs(second)
+
+    def later(value: Value) -> list[Value]:
+        return [user for user in value.users if user.order > value.order and not user.is_backward]
+
+    ours, theirs = set(search.reach(first.results, later)), search.reach(second.results, later)
+    meeting = min(ours.intersection(theirs), key=lambda value: value.order, default=None)
+    if meeting is None or meeting.op != "sub":
+        return False
+    # Two bare samples would only cancel.
+    return {ops.original(side) for side in meeting.inputs}.isdisjoint(first.results)
 
 
 def _draws_rows(draw: Use) -> bool:
