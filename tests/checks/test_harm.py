@@ -226,8 +226,8 @@ def test_state_drift_traces_again_once_or_for_good(start, traces):
 
     def step(state):
         calls.append(None)
-        grown = jnp.append(state["x"], 0.0) if jnp.ndim(state["x"]) else state["x"] + np.float32(1)
-        return {"x": grown}
+        x = state["x"]
+        return {"x": jnp.append(x, jnp.sin(x[0])) if jnp.ndim(x) else x + np.float32(1)}
 
     state, jitted = {"x": start}, jax.jit(step)
     for _ in range(4):

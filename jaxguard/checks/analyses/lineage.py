@@ -104,10 +104,20 @@ def carry_slot(carry: Value, ranges: Ranges) -> Slot:
 
 
 def _combines(step: Value) -> bool:
-    if step.op in ops.CHOICES:
-        variables = [case for case in step.inputs[1:] if ops.original(case).op != "constant"]
-        return len(variables) > 1
-    return step.op in _WRITES or step.op in _FROM_EITHER
+    if step.op == "add" or step.op in _WRITES:
+        return True
+    if step.op not in _FROM_EITHER and step.op not in ops.CHOICES:
+        return False
+    # Clipping, masking and padding bring in nothing new.
+    operands = step.inputs[1:] if step.op in ops.CHOICES else step.inputs
+    wholes = {_whole(operand) for operand in operands}
+    return len([whole for whole in wholes if whole.op != "constant"]) > 1
+
+
+def _whole(part: Value) -> Value:
+    while part.op in ops.COPIES or part.op in ops.PICKS:
+        part = part.inputs[0]
+    return part
 
 
 def _parents(value: Value, ranges: Ranges) -> tuple[Sequence[Value], float]:

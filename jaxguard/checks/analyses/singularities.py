@@ -24,7 +24,8 @@ POLES = {
     "acosh": 1,
 }
 """They fail at this number, and below."""
-DIVISIONS = frozenset({"div", "integer_pow", "atan2", "atan2pi"})
+DIVISIONS = frozenset({"div", "integer_pow", "atan2", "atan2pi", "cbrt"})
+"""They fail at zero."""
 SINGULAR = (*GROWING, *BOUNDED, *POLES, *DIVISIONS)
 
 _LOGIC = frozenset({"and", "or", "not", "reduce_or", "reduce_and", "argmax"})

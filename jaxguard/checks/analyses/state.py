@@ -221,7 +221,8 @@ class StateFinder:
             if len(keys) == 1 and not slot.old.shape and slot.lineage and keys not in self.declared:
                 # `loss + offset` looks like `total + loss`, but a total follows the other state.
                 is_next = places == next_places and isinstance(subtree.result[-1], SequenceKey)
-                if not is_next and _is_offset(slot.lineage):
+                is_converted = _is_count(slot.old) and not _is_count(slot.new)
+                if not is_next and (is_converted or _is_offset(slot.lineage)):
                     fed_back = FedBack.UNKNOWN
             elif len(subtree.argument) == 2 and subtree.argument[1:] == subtree.result[1:]:
                 fed_back = by_argument[keys[0]]  # An item of one tuple.

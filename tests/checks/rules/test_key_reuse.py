@@ -388,3 +388,25 @@ def test_one_random_path_at_two_times(bug):
         KEY,
         f32(),
     )
+
+
+@pair(KIND)
+def test_one_flip_for_an_image_and_its_mask_but_not_two_flips_of_one(bug):
+    def flip(key, x, axis):
+        return jnp.where(random.bernoulli(key), jnp.flip(x, axis), x)
+
+    def augment(key, image, mask):
+        return (
+            flip(key, flip(key, image, 0), 1) if bug else (flip(key, image, 0), flip(key, mask, 0))
+        )
+
+    return augment, KEY, f32(4, 4), i32(4, 4)
+
+
+@pair(KIND)
+def test_draws_for_their_shapes_in_a_forward_pass(bug):
+    def loss(w, key):
+        noise = random.normal(key, (4,)) + random.uniform(key, (4,))  # here
+        return (w + (noise if bug else jnp.zeros_like(noise))).sum()
+
+    return jax.grad(loss), f32(4), KEY

@@ -214,3 +214,11 @@ def test_memory_of_linear_attention(bug):
         return lax.scan(read, jnp.zeros((4, 4), q.dtype if bug else jnp.float32), (q, k, v))[1]
 
     return attend, *[bf16(4096, 4)] * 3
+
+
+@clean
+def test_the_gradients_of_sorting():
+    def loss(x):
+        return jnp.median(x) + x[jnp.argsort(x)].sum() + lax.top_k(x, 512)[0].sum()
+
+    return jax.grad(loss), bf16(1024)

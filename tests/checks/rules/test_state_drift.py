@@ -316,3 +316,10 @@ def test_a_sampler_that_also_returns_its_proposal():
         return new, proposal | {"momentum": x[0]}
 
     return move, {"at": f32(4), "slope": f32(4)}, f32(2, 4)
+
+
+def test_clipping_padding_and_converting_are_no_updates():
+    assert_clean(lambda tree: {"g": jnp.clip(tree["g"].astype("float32"), -1, 1)}, {"g": bf16(4)})
+    assert_clean(lambda tree: {"x": jnp.concatenate([tree["x"], tree["x"][:1]])}, {"x": f32(4)})
+    assert_clean(lambda count: count + 0.5, i32())
+    assert_clean(lambda x, w: x + jnp.sign(_grad(x.astype("float32"), w)), u8(4), f32(2, 4))

@@ -318,3 +318,10 @@ def test_functions_that_are_defined_in_pieces():
         return inside + curve + jnp.where(keep, jnp.ones((8, 4)) * x / scale, 0)
 
     return _grad(density), f32(4), f32(4), f32(4), f32(4), flags(8, 4)
+
+
+@pair(KIND, operation="cbrt")
+def test_cube_root(bug):
+    return _grad(
+        lambda x: jnp.where(x != 0, jnp.cbrt(x), 0 if bug else -jnp.inf * jnp.ones(4))
+    ), f32(4)

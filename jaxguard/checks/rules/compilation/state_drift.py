@@ -34,6 +34,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.sharding import NamedSharding
 from jax.tree_util import PyTreeDef
 
@@ -114,7 +115,11 @@ def _is_state(slot: Slot, subtree: Subtree) -> bool:
     if subtree.fed_back is FedBack.LIKELY:
         # It may be a batch, whose pixels become floats and whose labels are replaced.
         return slot.is_update and ops.is_float(slot.old.dtype)
-    return subtree.is_fed_back
+    # An attack or a saliency map differentiates too, with respect to an image.
+    is_image = (
+        slot.old.dtype == np.uint8 and len(subtree.slots) == 1 and ops.is_float(slot.new.dtype)
+    )
+    return subtree.is_fed_back and not is_image
 
 
 def _settles(slot: Slot, change: _Change) -> bool:

@@ -203,12 +203,14 @@ def _selections(value: Value, later: dict[Value, None], ranges: Ranges) -> Itera
             continue
         _, *cases = select.inputs
         for case, other in ((0, cases[1]), (1, cases[0])):
-            if cases[case] in later and other not in later and not _is_not_finite(other):
+            if cases[case] in later and other not in later and not _is_not_finite(other, ranges):
                 yield _Selection(select, case)
 
 
-def _is_not_finite(value: Value) -> bool:
-    return ops.is_literal(value) and not math.isfinite(ops.original(value).data)
+def _is_not_finite(value: Value, ranges: Ranges) -> bool:
+    if ops.is_literal(value):  # A range cannot say NaN.
+        return not math.isfinite(ops.original(value).data)
+    return ranges[value].low == math.inf or ranges[value].high == -math.inf
 
 
 def _hides(selection: _Selection, value: Value, later: dict[Value, None], ranges: Ranges) -> bool:

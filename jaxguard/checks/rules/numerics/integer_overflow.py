@@ -161,7 +161,7 @@ def _ends_an_episode(old: Value, new: Value, program: Program) -> bool:
     """Whether an environment holds this count against a limit, and so is soon reset."""
     if program.differentiates:  # A training step does that to end its warm-up.
         return False
-    users = [*search.uses(old), *search.uses(new)]
+    users = [*search.uses(old), *search.uses(ops.original(new))]
     limits = [user for user in users if user.op in ("gt", "ge", "eq")]
     return any(limit.is_live for limit in limits)
 

@@ -29,7 +29,7 @@ report = jg.check(total, jnp.ones((1024, 4), jnp.bfloat16))
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -153,7 +153,7 @@ def _scatters(program: Program) -> Iterator[_Sum]:
         bounds = program.ranges[indices]
         if bounds.is_proven:  # Known positions spread evenly; data can pile up on one row.
             terms //= int(bounds.high - bounds.low) + 1
-        elif _has_a_row_number(indices):
+        elif _are_distinct(indices, terms):
             continue
         if terms >= _stall(total.dtype):
             yield _Sum(
@@ -161,10 +161,21 @@ def _scatters(program: Program) -> Iterator[_Sum]:
             )
 
 
-def _has_a_row_number(indices: Value) -> bool:
-    """Whether one of the indices is each write's own position, as in `x[arange(n), labels]`."""
-    parts = search.upstream(indices, ops.ENTRYWISE | ops.JOINS)
-    return any(part.op == "iota" for part in parts)
+def _are_distinct(indices: Value, writes: int) -> bool:
+    """Whether one of them is each write's own position, or they put positions in order."""
+
+    def parts(whole: Value) -> Sequence[Value]:
+        if whole.op == "sort":  # Each result is its operand, in another order.
+            return [whole.inputs[whole.operation.results.index(whole)]]
+        if whole.op == "slice":
+            return whole.inputs
+        return whole.inputs if whole.op in ops.ENTRYWISE or whole.op in ops.JOINS else ()
+
+    for part in search.reach([indices], parts):
+        # A router's top k are taken from few experts, and collide.
+        if part.op == "iota" or (part.op == "top_k" and part.shape[-1] == writes):
+            return True
+    return False
 
 
 def _pools(program: Program) -> Iterator[_Sum]:

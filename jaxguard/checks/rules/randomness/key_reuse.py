@@ -5,9 +5,9 @@ row of a `vmap`, on every shard of a `shard_map`, or in every step: the state re
 or it is made from a constant.
 
 Left alone: `fold_in` with different data, draws in branches that exclude each other, draws that
-nothing uses, one shuffle or choice for several arrays, the difference of one random function at two
-points, and one key on all shards for a sample that meets replicated values, or that a whole batch
-shares.
+nothing uses, one shuffle, choice or flip for several arrays, the difference of one random function
+at two points, and one key on all shards for a sample that meets replicated values, or that a whole
+batch shares.
 
 Bad:
 
@@ -58,7 +58,7 @@ class _Reuse(NamedTuple):
 
 @rule(RuleKind.KEY_REUSE)
 def find(program: Program) -> Iterator[Suspicion]:
-    uses = list(keys.key_uses(program.values(*keys.USES)))
+    uses = [use for use in keys.key_uses(program.values(*keys.USES)) if _has_effect(use)]
     draws, numbers = [use for use in uses if use.is_draw], KeyNumbers(program.ranges)
     if not draws:
         return
@@ -79,6 +79,23 @@ def find(program: Program) -> Iterator[Suspicion]:
             help=reuse.remedy,
             **(reuse.place or places.place(reuse.use.value)),
         )
+
+
+def _has_effect(use: Use) -> bool:
+    """`jax.grad` leaves the loss unused, so a sample also counts if it meets the model."""
+    for value in search.reach(use.results, lambda each: each.users):
+        if value.is_live:
+            return True
+        for operand in value.inputs:
+            if ops.is_float(operand.dtype) and _is_from_an_argument(operand):
+                return True
+    return False
+
+
+def _is_from_an_argument(value: Value) -> bool:
+    """Whether floats lead to it from one. A sample comes from its key through integers."""
+    earlier = search.reach([value], lambda each: [x for x in each.inputs if ops.is_float(x.dtype)])
+    return any(each.op == "input" for each in earlier)
 
 
 def _path(key: Value, program: Program) -> str | None:
@@ -143,13 +160,25 @@ def _is_meant(first: Use, second: Use) -> bool:
     # One shuffle for several arrays keeps the rows of a batch together.
     if _draws_rows(first) and _draws_rows(second) and _inputs(first) != _inputs(second):
         return True
-    return _are_subtracted(first, second)
+    if intent.caller(first.value) != intent.caller(second.value):
+        return False
+    # One expression that is run twice: for an image and its mask, or at two points.
+    return (_decides(first) and _decides(second)) or _are_subtracted(first, second)
+
+
+def _decides(draw: Use) -> bool:
+    """Whether it is one toss of a coin, on which a whole argument is changed or not."""
+    if any(result.shape for result in draw.results):
+        return False
+    for toss in search.downstream(draw.results[0], ops.ENTRYWISE - {"select_n"}):
+        for choice in toss.users:
+            if choice.op in ops.CHOICES and choice.inputs[0] is toss and choice.shape:
+                return any(ops.original(case).op == "input" for case in choice.inputs[1:])
+    return False
 
 
 def _are_subtracted(first: Use, second: Use) -> bool:
     """Whether one random function is taken at two points, as for a Brownian increment."""
-    if places.written_at(first.value) != places.written_at(second.value):
-        return False
 
     def later(value: Value) -> list[Value]:
         return [user for user in value.users if user.order > value.order and not user.is_backward]
