@@ -29,22 +29,20 @@ report = jg.check(jax.grad(entropy), jnp.ones(4))
 """
 
 import dataclasses
-import math
-import operator
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxguard._core import versions
 from jaxguard._ir.nodes import Phase, Value
-from jaxguard.checks.analyses import intent, ops, search, singularities
+from jaxguard.checks.analyses import hiding, intent, ops, search, singularities
 from jaxguard.checks.analyses.influence import has_derivative
 from jaxguard.checks.analyses.places import place
 from jaxguard.checks.analyses.ranges import Ranges
-from jaxguard.checks.analyses.singularities import BOUNDED, DIVISIONS, GROWING, POLES
+from jaxguard.checks.analyses.singularities import BOUNDED, GROWING
 from jaxguard.checks.program import Program
 from jaxguard.checks.registry import RuleKind, Suspicion, rule
 
-_PASSING_ON = ops.ENTRYWISE | {"reduce_sum"}
 _LARGEST_EPSILON = 1e-2
 _SAFE_FIRST = "make the input safe first, as in `jnp.where(ok, f(jnp.where(ok, x, 1)), 0)`"
 
@@ -58,17 +56,6 @@ class _Hazard(NamedTuple):
     value: Value
     message: str
     remedy: str
-
-
-class _Selection(NamedTuple):
-    """A `where` that can discard a value, and the case that holds that value."""
-
-    select: Value
-    case: int
-
-    @property
-    def condition(self) -> Value:
-        return self.select.inputs[0]
 
 
 @rule(RuleKind.UNSAFE_GRADIENT)
@@ -97,13 +84,19 @@ def _is_on_a_smooth_path(value: Value) -> bool:
     if users and not any(map(has_derivative, users)):
         return False
     earlier = search.reach([value], lambda each: filter(has_derivative, each.inputs))
-    return any(
-        each.op == "input" or not (each.is_forward or each.op == "constant") for each in earlier
-    )
+    # What is differentiated may also have been computed before the forward pass began.
+    return any(each.op != "constant" and not each.is_forward for each in earlier)
 
 
 def _singularities(program: Program) -> Iterator[_Hazard]:
     ranges = program.ranges
+
+    @functools.cache
+    def before_a_where() -> set[Value]:
+        """One search back from all of them spares each operation a search of its own."""
+        selects = [select for select in program.graph.values("select_n") if select.is_forward]
+        return set(search.reach(selects, lambda v: v.inputs if v.op in hiding.PASSING_ON else ()))
+
     for value in program.graph.values(*singularities.SINGULAR):
         operand = singularities.critical_operand(value)
         if operand.op == "constant" and not operand.shape:
@@ -118,40 +111,39 @@ def _singularities(program: Program) -> Iterator[_Hazard]:
             continue
         if value.op.startswith("atan2") and _is_made_safe(value, value.inputs[0], ranges):
             continue  # It fails only where both operands are zero.
-        hazard = _hazard(value, operand, ranges)
-        if (
-            hazard
-            and not intent.is_in_custom_rule(value)
-            and "softmax" not in intent.jax_functions(value)
-        ):
+        later = hiding.later_values(value) if value in before_a_where() else {}
+        hazard = _hazard(value, operand, later, ranges)
+        if hazard and not _has_its_own_derivative(value):
             yield hazard
 
 
-def _hazard(value: Value, operand: Value, ranges: Ranges) -> _Hazard | None:
+def _has_its_own_derivative(value: Value) -> bool:
+    return intent.is_in_custom_rule(value) or "softmax" in intent.jax_functions(value)
+
+
+def _hazard(
+    value: Value, operand: Value, later: dict[Value, None], ranges: Ranges
+) -> _Hazard | None:
     """What keeps the value finite where the derivative is not."""
     name = "a division" if value.op in ("div", "integer_pow") else f"`{value.op}`"
-    later = _later(value)
-    for selection in _selections(value, later, ranges):
-        if not _hides(selection, value, later, ranges):
+    for selection in hiding.selections(value, later, ranges):
+        if not hiding.hides(selection, value, later, ranges):
             continue
         # One call made both if they lie inside a function of JAX's, which answers for itself.
         if intent.call_site(selection.select) != intent.call_site(value):
             message = f"`where` hides the value of {name}, but not its derivative"
             return _Hazard(value, message, _SAFE_FIRST)
     if value.op in ("log", "log2") and _is_floored(value, ranges) and ranges[operand].low <= 0:
-        return _Hazard(
-            value, f"{name} is limited afterwards, but its derivative is not", _SAFE_FIRST
-        )
+        message = f"{name} is limited afterwards, but its derivative is not"
+        return _Hazard(value, message, _SAFE_FIRST)
     if value.op in ("sqrt", "pow") and _is_root_of_zero(value, operand, ranges):
+        message = "a root or a norm has no derivative at zero, which it can reach"
         remedy = "add an epsilon under the root, as in `jnp.sqrt(jnp.sum(x * x) + 1e-12)`"
-        return _Hazard(
-            value, "a root or a norm has no derivative at zero, which it can reach", remedy
-        )
+        return _Hazard(value, message, remedy)
     if value.op in BOUNDED and ops.original(operand).op in ("min", "max", "clamp"):
+        message = f"{name} has no derivative at ±1, to which its input is clipped"
         remedy = "clip a little inside, as in `jnp.clip(x, -1 + 1e-6, 1 - 1e-6)`"
-        return _Hazard(
-            value, f"{name} has no derivative at ±1, to which its input is clipped", remedy
-        )
+        return _Hazard(value, message, remedy)
     return None
 
 
@@ -159,7 +151,7 @@ def _is_made_safe(value: Value, operand: Value, ranges: Ranges) -> bool:
     """Whether an inner `where` stands before it, or the addition of an epsilon or a mask."""
 
     def inner(each: Value) -> list[Value]:
-        variables = singularities.variables(each, ranges) if each.op in _PASSING_ON else []
+        variables = singularities.variables(each, ranges) if each.op in hiding.PASSING_ON else []
         return variables if len(variables) == 1 else []
 
     for each in search.reach([operand], inner):
@@ -181,133 +173,6 @@ def _is_offset(term: Value, ranges: Ranges) -> bool:
     parts = scaled.inputs if scaled.op in ("mul", "sub") else [term]
     is_mask = all(part.op == "constant" or ops.original(part).dtype == bool for part in parts)
     return is_mask and (bool(term.shape) or any(ops.original(x).dtype == bool for x in parts))
-
-
-def _later(value: Value) -> dict[Value, None]:
-    """All of the forward pass that a NaN in `value` would pass on to, entry by entry."""
-
-    def users(each: Value) -> Iterator[Value]:
-        for user in each.users:
-            if user.op in _PASSING_ON and has_derivative(user) and user.is_forward:
-                yield user
-
-    return dict.fromkeys(search.reach([value], users))
-
-
-def _selections(value: Value, later: dict[Value, None], ranges: Ranges) -> Iterator[_Selection]:
-    """Each `where` that can put a finite number in the place of `value`."""
-    for select in later:
-        if select.op != "select_n" or len(select.inputs) != 3:
-            continue
-        if select.scope.library and select.scope.library is value.scope.library:
-            continue
-        _, *cases = select.inputs
-        for case, other in ((0, cases[1]), (1, cases[0])):
-            if cases[case] in later and other not in later and not _is_not_finite(other, ranges):
-                yield _Selection(select, case)
-
-
-def _is_not_finite(value: Value, ranges: Ranges) -> bool:
-    if ops.is_literal(value):  # A range cannot say NaN.
-        return not math.isfinite(ops.original(value).data)
-    return ranges[value].low == math.inf or ranges[value].high == -math.inf
-
-
-def _hides(selection: _Selection, value: Value, later: dict[Value, None], ranges: Ranges) -> bool:
-    """Whether the condition is there because `value` can fail."""
-    operand, tests = (
-        singularities.critical_operand(value),
-        list(singularities.tests(selection.condition)),
-    )
-    if any(side in later for test in tests for side in test.inputs):
-        return any(_mends_nans(test, value, ranges) for test in tests)  # Or it is a leaky ReLU.
-    if _is_screened(operand, tests, ranges):
-        return False
-    factors = singularities.factors(operand, ranges)
-    if test := next((test for test in tests if _looks_at(test, factors, ranges)), None):
-        return _can_discard_failure(selection, test, value, ranges)
-    if not singularities.can_fail(value, ranges, margin=0):
-        return False
-    if any(map(_is_self_difference, factors)):  # Its diagonal, or one side of that, is masked.
-        return any(part.op == "iota" for test in tests for part in search.expression(test))
-    return _hides_padding(selection, tests, value, ranges)
-
-
-def _mends_nans(test: Value, value: Value, ranges: Ranges) -> bool:
-    """Whether `test` looks for an infinity or a NaN that `value` can bring."""
-    tested = singularities.nan_tested(test)
-    if tested is None or (value.op == "sqrt" and ranges[value.inputs[0]].low >= 0):
-        return False
-    return value in singularities.factors(tested, ranges) or value in tested.inputs
-
-
-def _is_screened(operand: Value, tests: Sequence[Value], ranges: Ranges) -> bool:
-    """Whether a `where` on the same thing stands before the operation."""
-    tested = {
-        singularities.subject(side) for test in tests for side in singularities.sides(test, ranges)
-    }
-    for part in search.expression(operand):
-        for test in singularities.tests(part.inputs[0]) if part.op == "select_n" else ():
-            if not tested.isdisjoint(map(singularities.subject, singularities.sides(test, ranges))):
-                return True
-    return False
-
-
-def _looks_at(test: Value, factors: Sequence[Value], ranges: Ranges) -> bool:
-    subjects, sides = set(map(singularities.subject, factors)), singularities.sides(test, ranges)
-    if len(sides) == 2:  # `a > b` tests `a - b`.
-        return singularities.combination("sub", *sides) in subjects
-    return singularities.subject(sides[0]) in subjects
-
-
-def _can_discard_failure(selection: _Selection, test: Value, value: Value, ranges: Ranges) -> bool:
-    """False if the `where` keeps `value` wherever that fails, as a cutoff on `1 / r` does."""
-    is_threshold = test.op in ("lt", "le", "gt", "ge") and test is ops.original(selection.condition)
-    limit = ranges.constant(test.inputs[1]) if is_threshold else None
-    operand, sign = singularities.critical_operand(value), 1
-    if operand.op == "neg":
-        operand, sign = operand.inputs[0], -1
-    if limit is None or ops.original(operand) is not ops.original(test.inputs[0]):
-        return True
-
-    if value.op in GROWING:
-        failures = [math.inf, -math.inf] if value.op in ("sinh", "cosh") else [math.inf]
-    elif value.op in DIVISIONS:
-        failures = [0]
-    else:
-        failures = [POLES[value.op], -math.inf] if value.op in POLES else [1, -1]
-    compare = getattr(operator, test.op)
-    reachable = [sign * x for x in failures if ranges[operand].low <= sign * x]
-    return any(compare(failure, limit) != bool(selection.case) for failure in reachable)
-
-
-def _hides_padding(
-    selection: _Selection, tests: Sequence[Value], value: Value, ranges: Ranges
-) -> bool:
-    """A mask from the batch is padding. One from chance or position hides nothing."""
-    _, *cases = selection.select.inputs
-    kept, fill = cases[selection.case], cases[1 - selection.case]
-    if not ops.is_literal(fill) or not any(_is_mask(test, ranges) for test in tests):
-        return False
-    operand = singularities.critical_operand(value)
-    if value.op in GROWING:
-        parts = search.expression(operand)
-        is_ratio = operand.op == "sub" and any(part.op == "log" for part in parts)
-        return ops.original(kept) is value and not is_ratio
-    # A scale that all rows share is the same in the padding as elsewhere.
-    return ops.size(ops.original(operand).shape) == ops.size(value.shape) > 1
-
-
-def _is_mask(test: Value, ranges: Ranges) -> bool:
-    """Whether it is an argument, or compares one with a length or a constant."""
-    sides = [ops.original(side) for side in singularities.sides(test, ranges)]
-    if len(sides) == 2 and ops.is_float(sides[0].dtype):
-        return False
-    return any(side.op in ("input", "slice") for side in sides)
-
-
-def _is_self_difference(value: Value) -> bool:
-    return value.op == "sub" and len(set(map(ops.original, value.inputs))) == 1
 
 
 def _is_floored(value: Value, ranges: Ranges) -> bool:
@@ -370,7 +235,7 @@ def _masked_nans(program: Program) -> Iterator[_Hazard]:
 
     def arithmetic(each: Value) -> Iterator[Value]:
         for user in each.users:
-            is_arithmetic = user.op in _PASSING_ON and user.op != "select_n"
+            is_arithmetic = user.op in hiding.PASSING_ON and user.op != "select_n"
             if is_arithmetic and ops.is_float(user.dtype) and user.is_forward:
                 yield user
 
@@ -380,9 +245,10 @@ def _masked_nans(program: Program) -> Iterator[_Hazard]:
             continue
         path = program.path(data)
         for value in search.reach([data], arithmetic) if path else ():
+            # A sum passes the cotangent on as it is. A product multiplies it by the NaN.
             if value.op not in ("mul", "integer_pow", "square"):
                 continue
-            selections = _selections(value, _later(value), program.ranges)
+            selections = hiding.selections(value, hiding.later_values(value), program.ranges)
             if any(test in singularities.tests(each.condition) for each in selections):
                 message = f"`where` hides the NaNs of {path}, but not from the gradient"
                 remedy = "replace the NaNs before any arithmetic, and mask afterwards"

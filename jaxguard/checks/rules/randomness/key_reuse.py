@@ -35,10 +35,9 @@ import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from jaxguard._core import versions
 from jaxguard._ir.control import Scan
 from jaxguard._ir.nodes import Phase, Scope, Value
-from jaxguard.checks.analyses import intent, keys, ops, places, search
+from jaxguard.checks.analyses import intent, keys, ops, places, samples, search
 from jaxguard.checks.analyses.keys import Changes, KeyNumbers, Use, Variation, earliest
 from jaxguard.checks.program import Program
 from jaxguard.checks.registry import RuleKind, Suspicion, rule
@@ -58,7 +57,7 @@ class _Reuse(NamedTuple):
 
 @rule(RuleKind.KEY_REUSE)
 def find(program: Program) -> Iterator[Suspicion]:
-    uses = [use for use in keys.key_uses(program.values(*keys.USES)) if _has_effect(use)]
+    uses = [use for use in keys.key_uses(program.values(*keys.USES)) if samples.has_effect(use)]
     draws, numbers = [use for use in uses if use.is_draw], KeyNumbers(program.ranges)
     if not draws:
         return
@@ -81,23 +80,6 @@ def find(program: Program) -> Iterator[Suspicion]:
         )
 
 
-def _has_effect(use: Use) -> bool:
-    """`jax.grad` leaves the loss unused, so a sample also counts if it meets the model."""
-    for value in search.reach(use.results, lambda each: each.users):
-        if value.is_live:
-            return True
-        for operand in value.inputs:
-            if ops.is_float(operand.dtype) and _is_from_an_argument(operand):
-                return True
-    return False
-
-
-def _is_from_an_argument(value: Value) -> bool:
-    """Whether floats lead to it from one. A sample comes from its key through integers."""
-    earlier = search.reach([value], lambda each: [x for x in each.inputs if ops.is_float(x.dtype)])
-    return any(each.op == "input" for each in earlier)
-
-
 def _path(key: Value, program: Program) -> str | None:
     while key.inputs:
         key = key.inputs[0]
@@ -115,15 +97,16 @@ def _used_twice(uses: Sequence[Use], numbers: KeyNumbers, program: Program) -> I
 
     for number, own in by_key.items():
         of_whole = by_key.get(numbers.whole.get(number, -1), [])
-        for pair in itertools.chain(
-            itertools.combinations(own, 2), itertools.product(own, of_whole)
-        ):
+        pairs = itertools.chain(itertools.combinations(own, 2), itertools.product(own, of_whole))
+        for pair in pairs:
             search.spend(1)
             first, second = sorted(pair, key=lambda use: use.value.order)
             # Two splits give the same keys, and those are compared where they are used.
             if not first.is_draw and not second.is_draw:
                 continue
-            if not _is_meant(first, second) and not _are_exclusive(first, second, program):
+            if samples.are_meant_to_agree(first, second):
+                continue
+            if not samples.are_exclusive(first, second, program.graph):
                 yield _second_use(first, second, numbers)
                 break
 
@@ -146,122 +129,8 @@ def _second_use(first: Use, second: Use, numbers: KeyNumbers) -> _Reuse:
         message = "this line uses the same key more than once"
     else:
         message = f"this key was already used at {line}"
-    return _Reuse(
-        second, cause, message, "split it, and use each part once", places.place_in(later)
-    )
-
-
-def _is_meant(first: Use, second: Use) -> bool:
-    """Whether two draws are supposed to give the same numbers."""
-    if not (first.is_draw and second.is_draw) or first.value.shape != second.value.shape:
-        return False
-    if intent.jax_function(first.value) != intent.jax_function(second.value):
-        return False
-    # One shuffle for several arrays keeps the rows of a batch together.
-    if _draws_rows(first) and _draws_rows(second) and _inputs(first) != _inputs(second):
-        return True
-    if intent.caller(first.value) != intent.caller(second.value):
-        return False
-    # One expression that is run twice: for an image and its mask, or at two points.
-    return (_decides(first) and _decides(second)) or _are_subtracted(first, second)
-
-
-def _decides(draw: Use) -> bool:
-    """Whether it is one toss of a coin, on which a whole argument is changed or not."""
-    if any(result.shape for result in draw.results):
-        return False
-    for toss in search.downstream(draw.results[0], ops.ENTRYWISE - {"select_n"}):
-        for choice in toss.users:
-            if choice.op in ops.CHOICES and choice.inputs[0] is toss and choice.shape:
-                return any(ops.original(case).op == "input" for case in choice.inputs[1:])
-    return False
-
-
-def _are_subtracted(first: Use, second: Use) -> bool:
-    """Whether one random function is taken at two points, as for a Brownian increment."""
-
-    def later(value: Value) -> list[Value]:
-        return [user for user in value.users if user.order > value.order and not user.is_backward]
-
-    ours, theirs = set(search.reach(first.results, later)), search.reach(second.results, later)
-    meeting = min(ours.intersection(theirs), key=lambda value: value.order, default=None)
-    if meeting is None or meeting.op != "sub":
-        return False
-    # Two bare samples would only cancel.
-    return {ops.original(side) for side in meeting.inputs}.isdisjoint(first.results)
-
-
-def _draws_rows(draw: Use) -> bool:
-    if versions.INDEX_DRAW_FRAMES & intent.jax_functions(draw.value, as_written=True):
-        return True
-    return intent.jax_function(draw.value) == versions.RANDINT and bool(_inputs(draw))
-
-
-def _inputs(draw: Use) -> set[Value]:
-    """The arrays that a draw shuffles, or that its result indexes."""
-    call = draw.value.scope.library
-    found = {ops.original(x) for x in call.operands[1:] if not ops.is_scalar(x)} if call else set()
-    for result in draw.results:
-        for index in search.downstream(result, ops.ENTRYWISE | {"slice"}):
-            lookups = [user for user in index.users if user.op in ("gather", "dynamic_slice")]
-            found.update(lookup.inputs[0] for lookup in lookups if lookup.inputs[0] is not index)
-    return found
-
-
-def _are_exclusive(first: Use, second: Use, program: Program) -> bool:
-    """Whether they lie in different branches of one `cond`, or only ever meet in a `where`."""
-    for ours, theirs in zip(first.scope.chain, second.scope.chain, strict=False):
-        if ours is not theirs and ours.operands is theirs.operands:
-            return True
-    our_cases, their_cases = _cases_entered(first), _cases_entered(second)
-    for condition, case in our_cases:
-        others = [other for tested, other in their_cases if tested is condition and other != case]
-        if not others or not _is_confined(first, condition, case, program):
-            continue
-        if any(_is_confined(second, condition, other, program) for other in others):
-            return True
-    return False
-
-
-def _forward_users(value: Value) -> list[Value]:
-    return [user for user in value.users if not user.is_backward and user.op != "carry"]
-
-
-def _cases_entered(use: Use) -> set[tuple[Value, int]]:
-    """The condition of each `where` that the sample leads to, and by which case."""
-    later = set(search.reach(use.results, _forward_users))
-    return {
-        (_condition(select), case)
-        for select in later
-        if select.op == "select_n"
-        for case, operand in enumerate(select.inputs[1:])
-        if operand in later
-    }
-
-
-def _condition(select: Value) -> Value:
-    """`vmap` turns a cond into one `where` for each result, which each compare its index."""
-    *_, root = search.chain(select.inputs[0])
-    return (
-        root if root.dtype == bool or ops.is_integer(root.dtype) else ops.original(select.inputs[0])
-    )
-
-
-def _is_confined(use: Use, condition: Value, case: int, program: Program) -> bool:
-    """Whether the sample has no effect unless `condition` picks `case`."""
-
-    def unselected(value: Value) -> Iterator[Value]:
-        for user in _forward_users(value):
-            is_gate = user.op == "select_n" and _condition(user) is condition
-            if not is_gate or [i for i, x in enumerate(user.inputs) if x is value] != [case + 1]:
-                yield user
-
-    outputs = set(program.graph.outputs)
-    for value in search.reach(use.results, unselected):
-        is_loss = value.is_forward and not value.shape and not value.users
-        if value in outputs or is_loss or any(user.op == "carry" for user in value.users):
-            return False
-    return True
+    remedy = "split it, and use each part once"
+    return _Reuse(second, cause, message, remedy, places.place_in(later))
 
 
 def _repeated(draws: Sequence[Use], program: Program) -> Iterator[_Reuse]:
@@ -270,7 +139,9 @@ def _repeated(draws: Sequence[Use], program: Program) -> Iterator[_Reuse]:
     bodies = _differentiated_bodies(program)
 
     def reuse(draw: Use, message: str, remedy: str) -> _Reuse:
-        return _Reuse(draw, (message, keys.derivation(draw.key)[-1]), message, remedy)
+        # All that one key leads to in one loop is mended together.
+        cause = message, keys.derivation(draw.key)[-1], *draw.scope.loops[:1]
+        return _Reuse(draw, cause, message, remedy)
 
     for draw in draws:
         changes = variation[draw.key]
@@ -331,7 +202,7 @@ def _was_hoisted(draw: Use, bodies: dict[Scope, int]) -> bool:
         if bodies.get(around) == function:
             continue  # It is where it was written.
         taken = {x for loop, body in bodies.items() if body == function for x in loop.operands}
-        if taken and not taken.isdisjoint(search.reach(draw.results, _forward_users)):
+        if taken and not taken.isdisjoint(search.reach(draw.results, samples.forward_users)):
             return True
     return False
 
