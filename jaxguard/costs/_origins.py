@@ -194,17 +194,16 @@ class Origins:
         for user in instruction.users:
             place = user.operands.index(instruction)
             if user.opcode == "get-tuple-element":
-                if index[:1] in (
-                    (),
-                    (int(user.attribute("index") or 0),),
-                ):  # No index is all parts.
+                # No index stands for all parts of a tuple.
+                if not index or str(index[0]) == user.attribute("index"):
                     yield user, index[1:]
             elif user.opcode == "tuple":
                 yield user, (place, *index)
             elif user.opcode == "while":
                 yield user.bodies[0].parameters[0], index
             elif user.opcode == "conditional":
-                yield from [(user.bodies[place - 1].parameters[0], index)] if place else ()
+                if place:  # The first operand only picks the branch.
+                    yield user.bodies[place - 1].parameters[0], index
             elif bodies := user.bodies:
                 self._callers[bodies[0]] = user
                 yield bodies[0].parameters[place], index
