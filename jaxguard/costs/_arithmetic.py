@@ -105,7 +105,8 @@ def half_precision_flops(tally: Tally) -> float:
 
 def find_callbacks(graph: Graph) -> Iterator[Callback]:
     for operation in graph.named(*CALLBACKS, "call"):
-        if not operation.is_live:
+        has_effects = operation.eqn is not None and operation.eqn.effects
+        if not (operation.is_live or has_effects):
             continue
         count = _repeats(operation.scope)
         in_conditional = any(isinstance(scope.control, Cond) for scope in operation.scope.chain)
