@@ -82,7 +82,14 @@ class Evidence:
 
 def advise(evidence: Evidence) -> tuple[Finding, ...]:
     """Whether it fits, and then the notes, those with the most at stake first."""
-    rules = (_undonated, _replicated, _gathered, _microbatch_reductions, _kept_attention)
+    rules = (
+        _undonated,
+        _replicated,
+        _replicated_results,
+        _gathered,
+        _microbatch_reductions,
+        _kept_attention,
+    )
     least = max(_LEAST_BYTES, _LEAST_SHARE * evidence.peak)
     notes = [note for rule in rules for note in rule(evidence) if note.bytes >= least]
     return (*_fit(evidence), *sorted(notes, key=lambda note: -note.bytes))
@@ -167,6 +174,33 @@ def _replicated(evidence: Evidence) -> Iterator[CostFinding]:
             source=evidence.step.source,
             help=f"shard it over all axes of the mesh, to hold {size(spare)} less of it on each",
             bytes=spare,
+        )
+
+
+def _replicated_results(evidence: Evidence) -> Iterator[CostFinding]:
+    """State and gradients follow their arguments, and a gather has a note of its own."""
+    step, devices = evidence.step, evidence.device_count
+    state = set(evidence.roles.successors.values())
+    entries = {
+        leaf.path: math.prod(leaf.aval.shape)
+        for index, leaf in enumerate(step.results)
+        if index not in state and not step.graph.outputs[index].is_backward
+    }
+    gathers = (each.collective for each in evidence.exchanges)
+    gathered = {each.bytes for each in gathers if each.kind == "all-gather"}
+    results = (each for each in evidence.held if each.group is Group.RESULTS and each.path)
+    whole = [each for each in results if _entries(each) == entries.get(each.path or "")]
+    whole = [each for each in whole if each.buffer.bytes not in gathered]
+    if whole and devices > 1:
+        largest = max(whole, key=lambda each: each.buffer.bytes)
+        total = sum(each.buffer.bytes for each in whole)
+        yield CostFinding(
+            kind=CostKind.REPLICATED_ARRAY,
+            message=f"{size(total)} of the results is replicated on {devices} devices",
+            path=largest.path,
+            source=largest.origin.source,
+            help="shard it with the out_shardings of jax.jit",
+            bytes=total - total // devices,
         )
 
 

@@ -78,6 +78,20 @@ def test_replicated_optimizer_state(on):
     assert [finding.path for finding in after.findings] == ["params['first']"]
 
 
+def test_a_result_that_is_replicated(on):
+    devices = mesh(data=8)
+
+    def cost(**options):
+        table = jax.jit(lambda x: jnp.outer(x, x), **options)
+        return jg.cost(table, array(2048, on=devices), on=on)
+
+    before, after = cost(), cost(out_shardings=NamedSharding(devices, P("data")))
+    (note,) = before.findings
+    assert (note.kind, note.path, note.bytes) == ("replicated_array", "result", 14 * MIB)
+    assert before.peak_bytes - after.peak_bytes == pytest.approx(note.bytes, rel=0.01)
+    assert after.findings == ()
+
+
 def test_a_fully_sharded_step_gets_no_advice(on):
     def layer(x, w):
         return jax.lax.with_sharding_constraint(jnp.tanh(x @ w), P("data")), None
