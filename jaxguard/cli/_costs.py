@@ -71,6 +71,8 @@ class CostListener:
     def _report(self, cost: "Cost") -> None:
         from jaxguard.checks.silencing import commented_kinds
 
+        if cost.to_dict() in self.costs:  # A function that is traced again and again.
+            return
         kept = [each for each in cost.findings if each.kind not in commented_kinds(each).kinds]
         self.interception.add(kept, traces=0)
         self.costs.append(cost.to_dict())

@@ -5,11 +5,11 @@ import subprocess
 import sys
 
 SCRIPT = """
-import os, signal, sys
+import functools, os, signal
 import jax, jax.numpy as jnp
 
-@jax.jit
-def step(state, x):
+@functools.partial(jax.jit, static_argnums=2)
+def step(state, x, number):
     return {"w": state["w"] + x.mean()}
 
 @jax.jit
@@ -17,8 +17,8 @@ def pairwise(x):
     return jnp.sort(x[:, None] - x)[:, 1]
 
 state = {"w": jnp.zeros((512, 512))}
-for _ in range(2):
-    state = step(state, jnp.ones(8))
+for number in range(2):
+    state = step(state, jnp.ones(8), number)
     print("stepped")
 """
 # The last call would take a terabyte, so a hook on the compile stands in for the kernel's kill.
