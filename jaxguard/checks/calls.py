@@ -1,6 +1,8 @@
 """From a jitted call that JAX has traced to the `Program` that the rules read."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -67,8 +69,9 @@ class JittedCall:
             arguments.insert(0, ("closure", closure))
         leaves = _traced_leaves(arguments) if is_filtered else Leaves.of(arguments)
         given = jax.tree.leaves([value for _, value in arguments])
+        describe = functools.cache(_description)  # Most leaves have one of a few types.
         inputs = [
-            _without_value(given[place], var.aval)
+            _without_value(given[place], var.aval, describe)
             for place, var in zip(leaves.traced, body.jaxpr.invars, strict=True)
         ]
         return Program(
@@ -87,11 +90,14 @@ def _traced_leaves(named: list[tuple[str, Any]]) -> Leaves:
     return Leaves.of(named, static)
 
 
-def _without_value(leaf: Any, aval: Any) -> Any:
+def _without_value(leaf: Any, aval: Any, describe: Callable[[Any, Any], Any]) -> Any:
     """The type and the place of an input. Its value must not count, as the next call has others."""
     if isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct):
         return leaf
     if not isinstance(aval, jax.core.ShapedArray):  # A reference, say.
         return leaf
-    sharding = leaf.sharding if isinstance(leaf, jax.Array) else None
+    return describe(aval, leaf.sharding if isinstance(leaf, jax.Array) else None)
+
+
+def _description(aval: Any, sharding: Any) -> Any:
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)

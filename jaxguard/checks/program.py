@@ -45,12 +45,8 @@ class Program:
         return Graph(self.trace.body)
 
     def values(self, *ops: str) -> list[Value]:
-        """The values that these operations gave, less those of dead code.
-
-        `jax.grad` leaves the loss itself unused, so a forward pass is never dead.
-        """
-        found = self.graph.values(*ops)
-        return [value for value in found if value.is_live or value.is_forward]
+        """The values that these operations gave, less those of dead code."""
+        return [value for value in self.graph.values(*ops) if value.is_live or is_judged(value)]
 
     @functools.cached_property
     def ranges(self) -> Ranges:
@@ -157,6 +153,11 @@ class Program:
     @functools.cached_property
     def _places(self) -> dict[Value, int]:
         return {value: place for place, value in enumerate(self.graph.inputs)}
+
+
+def is_judged(value: Value) -> bool:
+    """Whether it is no dead code. `jax.grad` leaves the loss unused, so a forward pass never is."""
+    return value.is_live or value.is_forward
 
 
 def donations(call: Scope) -> list[Value]:

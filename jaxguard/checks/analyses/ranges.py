@@ -18,7 +18,12 @@ class Ranges(Forward[Range]):
         self._unwrapped: dict[Value, Range] = {}
 
     def __getitem__(self, value: Value) -> Range:
-        if value.op == "constant" and value not in self._facts:  # Most questions are about these.
+        # Most questions are about a constant, or about a rate that is cast anew for each leaf.
+        while value.op == ops.CAST and value.dtype == value.inputs[0].dtype:
+            value = value.inputs[0]
+        if value in self._facts:
+            return self._facts[value]
+        if value.op == "constant":
             self._facts[value] = transfer.contents(value)
         return super().__getitem__(value)
 

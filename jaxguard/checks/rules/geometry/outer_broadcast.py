@@ -34,7 +34,7 @@ from jaxguard._core import versions
 from jaxguard._ir.nodes import Value
 from jaxguard.checks.analyses import intent, ops, search
 from jaxguard.checks.analyses.places import place, written_at
-from jaxguard.checks.program import Program
+from jaxguard.checks.program import Program, is_judged
 from jaxguard.checks.registry import RuleKind, Suspicion, rule
 
 _OPERATIONS = {
@@ -74,7 +74,7 @@ def find(program: Program) -> Iterator[Suspicion]:
         if value.op != "select_n" and not all(map(_may_be_flat, value.inputs)):
             continue
         for crossing in _crossings(value):
-            if value.is_backward or not (value.is_live or value.is_forward):
+            if value.is_backward or not is_judged(value):
                 break
             if not _is_summed(value, crossing.length):
                 continue

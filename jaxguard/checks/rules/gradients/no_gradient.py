@@ -122,7 +122,11 @@ def _zeros(program: Program) -> Iterator[Value]:
     """What may be the zeros that autodiff puts where no cotangent arrived."""
     for value in program.values("broadcast_in_dim"):
         fill = value.inputs[0]
-        if fill.op == "constant" and not value.scope.library and literal(fill) == 0:
+        if fill.op != "constant" or value.scope.library:
+            continue
+        # What is only squared is the imaginary part of a real gradient, in Optax's moments.
+        is_only_squared = bool(value.users) and all(map(ops.squared, value.users))
+        if not is_only_squared and literal(fill) == 0:
             yield value
     if not program.differentiates:
         return

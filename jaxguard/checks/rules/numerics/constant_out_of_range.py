@@ -40,7 +40,7 @@ from jaxguard._ir.counters import literal
 from jaxguard._ir.nodes import Value
 from jaxguard.checks.analyses import intent, ops, rounding, search
 from jaxguard.checks.analyses.places import place
-from jaxguard.checks.program import Program
+from jaxguard.checks.program import Program, is_judged
 from jaxguard.checks.registry import RuleKind, Suspicion, rule
 
 _MOVING_FILLS = ops.RESHAPES | {ops.CAST, "pad"}
@@ -101,7 +101,7 @@ def _literals(program: Program) -> Iterator[_Collapse]:
             continue
         if not rounding.may_be_rounded(constant, user, program.signals):
             continue
-        if not (user.is_live or user.is_forward):
+        if not is_judged(user):
             continue
         number = rounding.original_number(constant, user, program.signals)
         # A derivative repeats the constants of its function, unless someone wrote its rule.

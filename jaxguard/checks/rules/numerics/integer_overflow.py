@@ -43,7 +43,7 @@ from jaxguard.checks.analyses.intervals import Origin, Range
 from jaxguard.checks.analyses.lineage import Lineage
 from jaxguard.checks.analyses.places import place
 from jaxguard.checks.analyses.ranges import Ranges
-from jaxguard.checks.program import Program
+from jaxguard.checks.program import Program, is_judged
 from jaxguard.checks.registry import RuleKind, Suspicion, rule
 
 _PLAUSIBLE_STEPS = 1_000_000
@@ -65,8 +65,8 @@ class IntegerOverflow(Suspicion):
 def find(program: Program) -> Iterator[Suspicion]:
     run = _Run(program)
     ranges = run.until(_PLAUSIBLE_STEPS)
-    for value in program.values(*_ARITHMETIC, *_OTHER_CAUSES):
-        if not ops.is_integer(value.dtype) or not _is_written(value):
+    for value in program.graph.values(*_ARITHMETIC, *_OTHER_CAUSES):
+        if not ops.is_integer(value.dtype) or not is_judged(value) or not _is_written(value):
             continue
         if not _wraps(value, ranges) or _is_meant(value, ranges):
             continue

@@ -38,7 +38,7 @@ from jaxguard._ir.nodes import Value
 from jaxguard.checks.analyses import ops, search
 from jaxguard.checks.analyses.lineage import Lineage
 from jaxguard.checks.analyses.places import place
-from jaxguard.checks.program import Program
+from jaxguard.checks.program import Program, is_judged
 from jaxguard.checks.registry import RuleKind, Suspicion, rule
 
 _MANY_SQUARES = 64
@@ -137,7 +137,7 @@ def _only_accumulates(old: Value, lineage: Lineage) -> bool:
 def _unrolled(program: Program) -> Iterator[_Sum]:
     terms: dict[Value, int] = {}
     for total in program.graph.values("add"):
-        if ops.is_half(total.dtype) and (total.is_live or total.is_forward):
+        if ops.is_half(total.dtype) and is_judged(total):
             partial = [terms[x] for x in total.inputs if x in terms and len(x.users) == 1]
             terms[total] = max(partial, default=1) + 1
     for total, count in terms.items():
