@@ -1,6 +1,7 @@
 """What the checks add to tracing a transformer's training step, and to calling it."""
 
 import gc
+import statistics
 import time
 
 import flax.linen as nn
@@ -103,9 +104,17 @@ def tracing(title, loss, args):
         "jax.jit": lambda: jax.jit(new_step(loss)).trace(*args),
         "jg.jit": lambda: jg.jit(new_step(loss)).trace(*args),
     }
-    seconds = interleaved(rivals, 7, before=gc.collect)  # Or one pays for the other's garbage.
-    print_ratios(f"Tracing {title}: {equations:,} equations", seconds, "jax.jit")
-    print(f"  jg.jit adds {seconds['jg.jit'] / seconds['jax.jit'] - 1:.1%}")
+    # Tracing runs on one thread, so CPU time is its cost whatever else the machine does.
+    seconds = {name: [] for name in rivals}
+    for _ in range(9):
+        for name, run in rivals.items():
+            gc.collect()  # Or one pays for the other's garbage.
+            start = time.process_time()
+            run()
+            seconds[name].append(time.process_time() - start)
+    medians = {name: statistics.median(times) for name, times in seconds.items()}
+    print_ratios(f"Tracing {title}: {equations:,} equations", medians, "jax.jit")
+    print(f"  jg.jit adds {medians['jg.jit'] / medians['jax.jit'] - 1:.1%}")
 
 
 def growth(*depths):
@@ -114,9 +123,9 @@ def growth(*depths):
         traced = trace(new_step(), jax.eval_shape(lambda layers=layers: initial(layers)))
         equations = sum(1 for _ in walk(traced.body.jaxpr))
         gc.collect()
-        start = time.perf_counter()
+        start = time.process_time()
         assert not list(run_rules(Program(traced), frozenset()))
-        seconds = time.perf_counter() - start
+        seconds = time.process_time() - start
         each = seconds / equations * 1e6
         print(f"  {equations:7,} equations {seconds * 1e3:8.0f} ms {each:6.1f} µs each")
 
