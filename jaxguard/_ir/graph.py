@@ -77,7 +77,6 @@ class Graph:
         self._unfollowed = 0
         self._bundles: list[Bundle] = []
         self._bundled: set[str] = set()
-        self._effects: list[Operation] = []
         # A reference goes by the value that it was made as. This is what each holds by now.
         self._contents: dict[Value, Value] = {}
 
@@ -128,10 +127,10 @@ class Graph:
 
     def _mark_live(self) -> None:
         needed = [*self.outputs, *self.written.values()]
-        for effect in self._effects:
+        for effect in (bundle for bundle in self._bundles if bundle.has_effect):
             # Whether an effect happens is decided by the branches and loops around it.
             needed += [scope.condition for scope in effect.scope.chain if scope.condition]
-            needed += [*effect.inputs, *effect.results]
+            needed += effect.results
         for value in needed:
             value.is_live = True
 
@@ -229,7 +228,7 @@ class Graph:
         eqn: Any = bundle.eqn
         results = self._bundle(bundle)
         if eqn.effects and bundle.name not in _COLLECTIVES:
-            self._effects.append(bundle)
+            bundle.has_effect = True
         for reference in self._references(operands):
             old, scope = self._contents[reference], bundle.scope
             written = Value("overwritten", [old, *bundle.inputs], eqn, scope, reference.aval)

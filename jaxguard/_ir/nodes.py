@@ -162,7 +162,7 @@ class Operation:
         eqn: The equation, if it comes from one.
         scope: The call, branch or loop that it lies in.
         order: Its place in the program.
-        is_live: Whether a result of the program or an effect needs its results. XLA drops the rest.
+        is_live: Whether it has an effect, or one or a result of the program needs it.
     """
 
     __slots__ = ("_phase", "eqn", "inputs", "name", "order", "scope")
@@ -314,7 +314,7 @@ class Wire(Value):
 class Bundle(Operation):
     """An operation with any number of results, each of which is a `Result`."""
 
-    __slots__ = ("_results",)
+    __slots__ = ("_results", "has_effect")
 
     def __init__(self, name: str, inputs: Sequence[Value], eqn: JaxprEqn, scope: Scope) -> None:
         self.name = name
@@ -323,6 +323,7 @@ class Bundle(Operation):
         self.scope = scope
         self.order = next_order()
         self._phase = None
+        self.has_effect = False
         self._results = [Result(self, var.aval) for var in eqn.outvars]
 
     @property
@@ -331,7 +332,7 @@ class Bundle(Operation):
 
     @property
     def is_live(self) -> bool:  # type: ignore[override]
-        return any(result.is_live for result in self._results)
+        return self.has_effect or any(result.is_live for result in self._results)
 
 
 class Subgraph(Bundle):

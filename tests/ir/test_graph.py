@@ -149,6 +149,7 @@ def test_it_knows_what_is_dead_and_how_often_loops_run(flags):
     graph = graph_of(fn, jnp.float32(1))
     names = "sin", "cos", "tan", "exp", "log", "lt"
     assert [name for name in names if not graph.values(name)[0].is_live] == ["sin", "log"]
+    assert graph.named("debug_print", "debug_callback")[0].is_live
     assert [scope.trips for scope in graph.scopes if scope.is_loop] == [7, 4]
 
 

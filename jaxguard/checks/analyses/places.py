@@ -38,6 +38,17 @@ def place_in(lines: Sequence[Source]) -> Place:
     return {"source": source, "library": authors_line(inside)}
 
 
+def parting(first: list[Source], second: list[Source]) -> tuple[list[Source], list[Source]]:
+    """Both stacks without what lies inside the two lines at which one function calls each."""
+    for depth in range(1, min(len(first), len(second)) + 1):
+        ours, theirs = first[-depth], second[-depth]
+        if (ours.file, ours.function) != (theirs.file, theirs.function):
+            break
+        if ours != theirs and not framework_of(ours.file):
+            return first[-depth:], second[-depth:]
+    return first, second
+
+
 def written_at(at: Value | Scope) -> Source | None:
     """The one line to name for it, which is the same whether that code is installed or not."""
     return authors_line(stack(at))

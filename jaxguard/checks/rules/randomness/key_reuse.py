@@ -117,13 +117,8 @@ def _second_use(first: Use, second: Use, numbers: KeyNumbers) -> _Reuse:
     fork = next((key for key in theirs if key in ours), None)
     cause = fork or numbers.number(theirs[-1])
 
-    earlier, later = places.stack(first.value), places.stack(second.value)
-    if places.written_at(first.value) == places.written_at(second.value):
-        # One helper draws twice. What must change is the call that hands it the key again.
-        for depth, (one, other) in enumerate(zip(earlier, later, strict=False)):
-            if one != other:
-                earlier, later = earlier[depth:], later[depth:]
-                break
+    # What must change is the call that hands the key on again, and not the helper that draws.
+    earlier, later = places.parting(places.stack(first.value), places.stack(second.value))
     line = places.authors_line(earlier)
     if line == places.authors_line(later):
         message = "this line uses the same key more than once"
