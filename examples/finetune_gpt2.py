@@ -58,9 +58,7 @@ def microbatch(pieces, number, rows, length):
 def make_step(tx, config):
     @functools.partial(jg.jit, donate_argnums=(0, 1))
     def step(params, state, batch):
-        loss, grads = jg.value_and_grad(gpt2.mean_loss, state)(params, batch, config)
-        params, state = tx.apply(grads, state, params, weight=batch["mask"].sum())
-        return params, state, loss
+        return tx.step(gpt2.mean_loss, params, state, batch, config, weight=batch["mask"].sum())
 
     return step
 

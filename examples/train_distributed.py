@@ -44,8 +44,7 @@ def train(mesh, axis_name):
     tx = jg.guard(inner, every=EVERY, weighted=True, clip=1.0, axis_name=axis_name)
 
     def step(table, state, batch):
-        _, grads = jg.value_and_grad(mean_loss, state, axis_name=axis_name)(table, batch)
-        return tx.apply(grads, state, table, weight=batch["mask"].sum())
+        return tx.step(mean_loss, table, state, batch, weight=batch["mask"].sum())[:2]
 
     if axis_name:
         specs = P(), tx.state_specs

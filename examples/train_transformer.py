@@ -43,9 +43,8 @@ def sample(lines, rng):
 def make_step(tx):
     @functools.partial(jg.jit, donate_argnums=(0, 1))
     def step(params, state, batch):
-        loss, grads = jg.value_and_grad(transformer.mean_loss, state)(params, batch)
-        params, state = tx.apply(grads, state, params, weight=jnp.count_nonzero(batch["mask"]))
-        return params, state, loss
+        tokens = jnp.count_nonzero(batch["mask"])
+        return tx.step(transformer.mean_loss, params, state, batch, weight=tokens)
 
     return step
 
@@ -59,16 +58,14 @@ def train(step, params, state, lines, windows):
             if window == windows // 2:
                 batches[1]["mask"][0, 0] = np.nan
                 print(f"window {window}: one batch is poisoned with a NaN")
-            window_losses = []
             for batch in batches:
-                params, state, loss = step(params, state, batch)
-                window_losses.append(loss)
+                params, state, _ = step(params, state, batch)
             status = jg.status(state)
             if status.skipped:
                 first, *others = status.nonfinite_leaves
                 print(f"window {window}: skipped; not finite: {first} and {len(others)} more")
             else:
-                losses.append(np.average(window_losses, weights=[b["mask"].sum() for b in batches]))
+                losses.append(float(status.loss))
                 text = f"loss {np.mean(losses[-10:]):.3f}, loss scale {status.loss_scale:.0f}"
                 progress.update(bar, description=text)
             progress.advance(bar)

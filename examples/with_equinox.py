@@ -27,9 +27,8 @@ def mean_loss(model, batch, key):
 @eqx.filter_jit
 def step(model, tx, state, batch, key):
     key, subkey = jax.random.split(key)
-    loss, grads = jg.value_and_grad(mean_loss, state)(model, batch, subkey)
-    updates, state = tx.update(grads, state, model, weight=batch["mask"].sum())
-    return eqx.apply_updates(model, updates), state, key, loss
+    model, state, loss = tx.step(mean_loss, model, state, batch, subkey, weight=batch["mask"].sum())
+    return model, state, key, loss
 
 
 def main():

@@ -1,4 +1,4 @@
-"""Flax NNX: the guard goes into `nnx.Optimizer`, whose `update` passes the weight on."""
+"""Flax NNX: the guard goes into `nnx.Optimizer`, and its `step` changes both in place."""
 
 import optax
 from flax import nnx
@@ -24,8 +24,7 @@ def mean_loss(model, batch):
 
 @nnx.jit
 def step(model, optimizer, batch):
-    loss, grads = jg.value_and_grad(mean_loss, optimizer)(model, batch)
-    optimizer.update(model, grads, weight=batch["mask"].sum())
+    _, _, loss = optimizer.tx.step(mean_loss, model, optimizer, batch, weight=batch["mask"].sum())
     return loss
 
 

@@ -37,6 +37,7 @@ from .gradients import (
     AccumulatorStatus as AccumulatorStatus,
     DynamicLossScale as DynamicLossScale,
     GuardState as GuardState,
+    SpikeSkipping as SpikeSkipping,
     Status as Status,
     apply_gradients as apply_gradients,
     cast as cast,

@@ -7,6 +7,7 @@ from typing import Any
 from jaxguard._core import kinds
 from jaxguard._core.findings import Finding
 from jaxguard._core.rendering import plain_text
+from jaxguard._core.source import caller_source
 
 _MOST_PRINTED = 50
 
@@ -79,6 +80,12 @@ _ERROR_OF_KINDS: dict[type[StrEnum], type[GuardError]] = {
     kinds.DecodeKind: DecodeError,
     kinds.SemanticKind: SemanticError,
 }
+
+
+def refusal(kind: StrEnum, message: str, remedy: str) -> GuardError:
+    """The error for one fault at the user's line that is running now."""
+    finding = Finding(kind=kind, message=message, help=remedy, source=caller_source())
+    return _ERROR_OF_KINDS.get(type(kind), GuardError)(finding)
 
 
 def raise_findings(findings: Sequence[Finding]) -> None:

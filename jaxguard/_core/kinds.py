@@ -9,6 +9,10 @@ class GradientKind(StrEnum):
     PARAMETER_MISMATCH = auto()
     QUANTIZED_GRADIENT = auto()
     UNKNOWN_PARAMETERS = auto()
+    UNKNOWN_KEYWORD = auto()
+    STALE_LOSS_SCALE = auto()
+    AMBIGUOUS_SHARDING = auto()
+    INSEPARABLE_BATCH = auto()
 
 
 class AccumulationKind(StrEnum):

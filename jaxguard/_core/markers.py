@@ -29,6 +29,12 @@ GUARD_SCOPE = "jaxguard.guard"
 """The name scope of every equation of `guard`, its inner optimizer's included."""
 GUARD_UPDATES_SCOPE = "jaxguard.updates"
 """The name scope of the equations that give the updates which `guard` returns."""
+GUARD_OPTIMIZER_SCOPE = "jaxguard.optimizer"
+"""The name scope of the equations that read a hyperparameter: the inner optimizer's, and `clip`."""
+GUARD_SCALE_SCOPE = "jaxguard.loss_scale"
+"""The name scope of one addition of 0 to the loss scale that `guard` holds."""
+GUARD_WINDOW_SCOPE = "jaxguard.window"
+"""The name scope of the addition that counts a window's microbatches."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -410,6 +410,31 @@ def is_staging() -> bool:
     return any(type(trace).__name__ == "DynamicJaxprTrace" for trace in _running_traces())
 
 
+# There, buffers that one branch changes and the other hands on are copied, unless the idle branch
+# is the first on a CPU and the last on a GPU.
+BRANCH_ORDER_CAUSES_COPIES = jax.__version_info__ < (0, 12, 2)
+
+
+def is_under_pmap() -> bool:
+    """Whether a `pmap` is being traced. It is a `shard_map` that types do not tell from others."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return any(is_jax_file(file) and file.endswith("pmap.py") for file in files)
+
+
+def is_optax_placeholder(params: Any) -> bool:
+    """Whether `optax.tree_map_params` is calling `init`, to find the copies of the parameters."""
+    return type(params).__name__ == "_ParamsPlaceholder"
+
+
+def state_being_mapped(placeholder: Any) -> Any:
+    """The state that `optax.tree_map_params` was given. It shows `init` only the placeholder."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        is_caller = frame.f_code.co_name == "tree_map_params"
+        if is_caller and frame.f_locals.get("placeholder") is placeholder:
+            return frame.f_locals.get("state")
+    return None
+
+
 def _running_traces() -> list[object]:
     traces: list[object] = []
     trace = find_top_trace(None)

@@ -34,6 +34,8 @@ class RuleKind(StrEnum):
     INTEGER_OVERFLOW = auto()
     WASTED_DONATION = auto()
     UPDATE_AFTER_GUARD = auto()
+    MOVES_EACH_MICROBATCH = auto()
+    UNUSED_LOSS_SCALE = auto()
     DOUBLE_SOFTMAX = auto()
     UNCHECKED = auto()
 

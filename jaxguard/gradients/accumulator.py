@@ -8,34 +8,28 @@ from typing import Any, Literal, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxguard._core.errors import GradientTransformError, WeightedAccumulationError
+from jaxguard._core.errors import GradientTransformError, WeightedAccumulationError, refusal
 from jaxguard._core.kinds import AccumulationKind
-from jaxguard.gradients import exact
-from jaxguard.gradients.compiler import unmerged
-from jaxguard.gradients.fit import in_structure_of, require_fit
-from jaxguard.gradients.leaves import (
+from jaxguard.gradients._fit import in_structure_of, require_fit
+from jaxguard.gradients._leaves import (
     PyTree,
     checked_dtype,
+    float_leaves,
     is_overwritten,
     is_quantized_container,
     is_traced,
+    real_dtype,
     times,
-    trainable,
     work_dtype,
 )
-from jaxguard.gradients.norms import real_dtype
-from jaxguard.gradients.placement import in_places_of, placed_like
-from jaxguard.gradients.scalars import (
-    accumulation_error,
-    checked_scalar,
-    in_next_unit,
-    require_weight,
-    screened_weight,
-    weight_unit,
-)
-from jaxguard.gradients.validation import Gradients, validated
+from jaxguard.gradients._scalars import checked_scalar
+from jaxguard.gradients._sharding import in_places_of, placed_like
+from jaxguard.gradients._validation import Gradients, validated
+from jaxguard.gradients._weights import Addition, require_weight, screened_weight, weight_unit
+from jaxguard.gradients._xla import disguised
 
 _MOST_MICROBATCHES = 2**31 - 1
 
@@ -90,7 +84,7 @@ class Accumulator:
     ) -> None:
         """An empty window for `params`. It sums in `dtype`: by default float32, or wider."""
         work = checked_dtype(dtype)
-        sums = jax.tree.map(lambda x: jnp.zeros_like(x, work_dtype(x, work)), trainable(params))
+        sums = jax.tree.map(lambda x: jnp.zeros_like(x, work_dtype(x, work)), float_leaves(params))
         leaves = jax.tree.leaves(sums)
         fields = {
             "sums": sums,
@@ -130,9 +124,7 @@ class Accumulator:
         empty = (total == 0) & (reduction == "mean")
         if not is_traced(empty) and empty:
             remedy = 'add a microbatch with a positive weight, or finish("sum")'
-            raise accumulation_error(
-                AccumulationKind.EMPTY_WEIGHT, "the window has no weight", remedy
-            )
+            raise refusal(AccumulationKind.EMPTY_WEIGHT, "the window has no weight", remedy)
         divisor = jnp.where((total == 0) | (reduction == "sum"), 1, total) / weight_unit(total)
         leaves, treedef = jax.tree.flatten(self.sums)
         means = _divided(leaves, self.loss_scale, divisor)
@@ -152,7 +144,7 @@ class Accumulator:
         require_fit(window, self, "window", remedy)
         window = in_places_of(window, self)
         if problem := window._inconsistency(self.loss_scale):
-            raise accumulation_error(AccumulationKind.INVALID_STATE, problem, remedy)
+            raise refusal(AccumulationKind.INVALID_STATE, problem, remedy)
         return window
 
     def _inconsistency(self, loss_scale: jax.Array) -> str | None:
@@ -171,10 +163,10 @@ class Accumulator:
         gradients = self._validated(grads)
         require_weight(weight)
         leaves = [gradients.get(keys) for keys, _ in jax.tree.leaves_with_path(self.sums)]
-        parts = exact.split(weight, self.weight_parts.dtype)
+        parts = _in_two_parts(weight, self.weight_parts.dtype)
         added, overflow = _added(self, leaves, parts, is_mean)
         if not is_traced(overflow) and overflow:
-            raise accumulation_error(
+            raise refusal(
                 AccumulationKind.COUNTER_OVERFLOW,
                 f"a window of {self.microbatches} microbatches and weight {self.total_weight} "
                 f"cannot count another of weight {weight}",
@@ -214,17 +206,12 @@ def _added(
     window: Accumulator, grads: list[Any], parts: jax.Array, is_mean: bool
 ) -> tuple[Accumulator, jax.Array]:
     weight, invalid = screened_weight(parts[0], parts.dtype)
-    total, lost = exact.add(window.weight_parts, jnp.where(invalid, 0, parts))
+    total, lost = _exact_sum(window.weight_parts, jnp.where(invalid, 0, parts))
     overflow = ~invalid & (lost | (window.microbatches == _MOST_MICROBATCHES))
     taken = ~invalid & ~overflow
-    keep, per_unit = in_next_unit(window.weight_parts.sum(), jnp.where(taken, weight, 0))
-
-    def plus(total: jax.Array, x: Any) -> jax.Array:
-        total = times(total, keep)
-        if x is None:
-            return total
-        term = jnp.where(taken & (weight > 0), jnp.asarray(x, total.dtype), 0)
-        return total + times(term, weight * per_unit if is_mean else per_unit)
+    before, weight = window.weight_parts.sum(), jnp.where(taken, weight, 0)
+    # The gradient of a summed loss holds its weight already.
+    addition = Addition.weighted(weight if is_mean else jnp.sign(weight), before, before + weight)
 
     sums, treedef = jax.tree.flatten(window.sums)
     refusals = (
@@ -232,7 +219,7 @@ def _added(
         (overflow, AccumulatorStatus.COUNTER_OVERFLOW),
     )
     added = window._replace(
-        sums=jax.tree.unflatten(treedef, map(plus, sums, grads)),
+        sums=jax.tree.unflatten(treedef, map(addition.add, sums, grads)),
         microbatches=window.microbatches + taken.astype(jnp.int32),
         weight_parts=jnp.where(taken, total, window.weight_parts),
         present=window.present | (taken & np.array([x is not None for x in grads] or [False])),
@@ -243,10 +230,44 @@ def _added(
 
 @jax.jit(inline=True)
 def _divided(leaves: list[jax.Array], first: jax.Array, second: jax.Array) -> list[jax.Array]:
-    return [unmerged(times(x, 1 / first)) / second.astype(x.dtype) for x in leaves]
+    return [disguised(times(x, 1 / first)) / second.astype(x.dtype) for x in leaves]
 
 
 def _first_refusal(status: jax.Array, *refusals: tuple[jax.Array, AccumulatorStatus]) -> jax.Array:
     for happened, code in refusals:
         status = jnp.where(happened & (status == 0), code.value, status)
     return status
+
+
+def _in_two_parts(value: Any, dtype: Any) -> Any:
+    """`value` as the nearest float of `dtype`, and the remainder.
+
+    A float32 alone stops counting ones at 2^24.
+    """
+    if not is_traced(value):
+        high = np.dtype(dtype).type(float(value))
+        return np.array([high, float(value) - float(high)], dtype)
+    value = jnp.asarray(value)
+    if not jnp.issubdtype(value.dtype, jnp.integer):
+        return jnp.stack([value.astype(dtype), jnp.zeros((), dtype)])
+    # The low 24 bits and the rest are each exact in float32.
+    value = value.astype(
+        np.promote_types(value.dtype, np.int32) if value.itemsize < 4 else value.dtype
+    )
+    low = value & 0xFFFFFF
+    return jnp.stack(_two_sum((value - low).astype(dtype), low.astype(dtype)))
+
+
+def _exact_sum(total: jax.Array, term: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The sum, and whether it has grown too large to be counted or divided by."""
+    high, error = _two_sum(total[0], term[0])
+    high, low = _two_sum(high, error + (total[1] + term[1]))
+    return jnp.stack([high, low]), ~(high <= 1 / jnp.finfo(high.dtype).tiny)
+
+
+def _two_sum(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The rounded sum and its exact error (Knuth). The barriers keep XLA from cancelling terms."""
+    a, b = lax.optimization_barrier((a, b))
+    total = lax.optimization_barrier(a + b)
+    b_taken = lax.optimization_barrier(total - a)
+    return total, (a - (total - b_taken)) + (b - b_taken)

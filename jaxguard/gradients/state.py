@@ -1,16 +1,20 @@
-"""The state of `guard`, and what people read from it."""
+"""The state of `guard`, and what people read from it.
+
+Checkpoints store this layout (see docs/checkpoints.md), and pickles store this module's name.
+A field with a default was added after the first layout: `tx.restore` fills it in.
+"""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxguard._core.meta import is_concrete_array
-from jaxguard.gradients.leaves import PyTree
+from jaxguard.gradients._leaves import PyTree
 
 
 class Outcome(IntEnum):
@@ -22,26 +26,38 @@ class Outcome(IntEnum):
 
 
 class LeafFault(IntEnum):
-    """Why a leaf's gradient spoilt its window."""
+    """Why a leaf spoilt its window."""
 
     NONE = 0
     NOT_FINITE = 1
     TOO_LARGE = 2
     ABSENT_AT_CLOSE = 3
+    UPDATE_NOT_FINITE = 4
+    FOREIGN_SUM = 5
 
 
 class WindowState(NamedTuple):
-    """The microbatches so far. Each field is stale while `window_microbatches` is 0."""
+    """The microbatches so far. Each field is stale while `window_microbatches` is 0.
+
+    Attributes:
+        window_origin: What the sums were gathered under, in a row for each device: whether the
+            guard was weighted, the device's index, and the number of devices.
+    """
 
     window_sums: PyTree
     window_microbatches: jax.Array
     window_weight: jax.Array
     window_value: jax.Array
     window_leaves: jax.Array
+    window_origin: Any = None
 
 
 class HistoryState(NamedTuple):
-    """Counts since `init`, and what the last closed window was like."""
+    """Counts since `init`, and what the last closed window was like.
+
+    Attributes:
+        alarm: What the host looks at to tell that a run has stalled. See `_alarms`.
+    """
 
     last_outcome: jax.Array
     applied_steps: jax.Array
@@ -51,48 +67,82 @@ class HistoryState(NamedTuple):
     invalid_weights: jax.Array
     last_grad_norm: jax.Array
     leaf_faults: jax.Array
+    last_loss: Any = None
+    alarm: Any = None
 
 
 class LossScaleState(NamedTuple):
-    """`good_windows` is `None` for a fixed scale."""
+    """The last two fields are `None` for a fixed scale."""
 
     loss_scale: jax.Array
     window_loss_scale: jax.Array
-    good_windows: jax.Array | None
+    good_windows: Any
+    trusted_scale: Any = None
 
 
-class GuardState(NamedTuple):
-    """Checkpoints store this layout (see docs/checkpoints.md): changing it needs a migration.
+class SpikeState(NamedTuple):
+    """The recent past of each series that is watched for spikes, newest first."""
 
-    A part that the settings do not call for is `None`. Field names differ from those of Optax's
-    states, so that `optax.tree.get` still finds an optimizer's `count`.
-    """
+    recent_values: jax.Array
+    recent_deviations: jax.Array
+    measured_windows: jax.Array
+    consecutive_spikes: jax.Array
+    skipped_spikes: jax.Array
 
+
+class _GuardFields(NamedTuple):
     inner_state: PyTree
     master_params: PyTree
     window: WindowState | None
     scaling: LossScaleState | None
     history: HistoryState
     leaf_names: jax.Array
+    spikes: SpikeState | None = None
+    average_params: PyTree = None
+
+
+watchers: set[Callable[["GuardState"], None]] = set()
+"""Each is shown every `GuardState` that is built."""
+
+
+class GuardState(_GuardFields):
+    """A part that the settings do not call for is `None`.
+
+    Field names differ from those of Optax's states, so that `optax.tree.get` still finds an
+    optimizer's `count`.
+    """
+
+    __slots__ = ()
+
+    def __new__(cls, *fields: Any, **named: Any) -> Self:
+        # JAX builds a jitted step's results anew at each call. So the host gets to see every state
+        # here, and the step needs no callback.
+        state = super().__new__(cls, *fields, **named)
+        for watch in watchers:
+            watch(state)
+        return state
 
 
 class Status(NamedTuple):
     """What to log. All fields are arrays, so a jitted step can return it.
 
     Attributes:
-        updated: Whether the latest call moved the parameters.
-        skipped: Whether it closed a window and left them as they were.
+        updated: Whether the latest call closed a window and applied its whole update.
+        skipped: Whether it closed a window and withheld the update, or the part of it that the
+            optimizer made non-finite.
         grad_norm: The norm of the last closed window's mean gradient, before clipping.
         loss_scale: The scale for the next microbatch; 1 without loss scaling.
         window_loss_scale: The scale that the last closed window ran at.
         microbatches: How many the open window holds.
         steps: Windows applied.
-        skipped_nonfinite: Windows skipped because of their gradients.
+        skipped_nonfinite: Windows skipped because of their gradients, loss or update.
         skipped_empty: Windows skipped because they had no weight.
         consecutive_skips: Windows skipped since the last applied one.
         invalid_weights: Microbatches left out for a negative or non-finite weight.
         leaf_faults: A `LeafFault` for each leaf; read it through `nonfinite_leaves`.
         leaf_names: The leaves' paths, encoded.
+        skipped_spikes: Windows skipped as spikes.
+        loss: The last closed window's mean loss, from `tx.step` or `value=`. Otherwise 0.
     """
 
     updated: jax.Array
@@ -108,20 +158,22 @@ class Status(NamedTuple):
     invalid_weights: jax.Array
     leaf_faults: jax.Array
     leaf_names: jax.Array
+    skipped_spikes: jax.Array
+    loss: jax.Array
 
     @property
     def nonfinite_leaves(self) -> tuple[str, ...]:
         """The paths of the leaves that spoilt the last closed window. Read it outside jit."""
         # Under vmap and pmap there is a row for each member.
-        faults, names = (np.asarray(x).reshape(-1, x.shape[-1]) for x in self[-2:])
-        paths = json.loads(names[0].tobytes())
+        faults = np.asarray(self.leaf_faults).reshape(-1, self.leaf_faults.shape[-1])
+        paths = decoded_names(self.leaf_names)
         return tuple(paths[index] for index in np.flatnonzero(faults.any(axis=0)))
 
     def __repr__(self) -> str:
-        fields = [f"{name}={value}" for name, value in zip(self._fields[:-2], self, strict=False)]
+        shown = {k: x for k, x in self._asdict().items() if k not in ("leaf_faults", "leaf_names")}
         if isinstance(self.leaf_faults, np.ndarray) or is_concrete_array(self.leaf_faults):
-            fields.append(f"nonfinite_leaves={self.nonfinite_leaves}")
-        return f"Status({', '.join(fields)})"
+            shown["nonfinite_leaves"] = self.nonfinite_leaves
+        return f"Status({', '.join(f'{name}={value}' for name, value in shown.items())})"
 
 
 def encoded_names(paths: Sequence[str]) -> jax.Array:
@@ -129,10 +181,20 @@ def encoded_names(paths: Sequence[str]) -> jax.Array:
     return jnp.asarray(np.frombuffer(json.dumps(paths).encode(), np.uint8))
 
 
-def find_guards(state: PyTree) -> list[GuardState]:
+def decoded_names(leaf_names: Any) -> list[str]:
+    first_member = np.asarray(leaf_names).reshape(-1, leaf_names.shape[-1])[0]
+    return list(json.loads(first_member.tobytes()))
+
+
+def guards_in(state: PyTree) -> list[GuardState]:
     """The guards inside a chain's state, a `TrainState`, an `nnx.Optimizer` or any other pytree."""
     nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, GuardState))
-    if guards := [node for node in nodes if isinstance(node, GuardState)]:
+    return [node for node in nodes if isinstance(node, GuardState)]
+
+
+def find_guards(state: PyTree) -> list[GuardState]:
+    """`guards_in`, of which there must be one at least."""
+    if guards := guards_in(state):
         return guards
     raise TypeError(
         f"found no state of jaxguard.guard in this {type(state).__name__}: "
@@ -160,7 +222,8 @@ def status(state: PyTree) -> Status:
         raise ValueError(
             f"this state holds {1 + len(others)} guards: pass the part with one of them"
         )
-    history = HistoryState(*map(unboxed, guard.history))
+    fields: list[Any] = [None if x is None else unboxed(x) for x in guard.history]
+    history = HistoryState(*fields)
     one, zero = jnp.ones_like(history.last_grad_norm), jnp.zeros_like(history.applied_steps)
     return Status(
         updated=history.last_outcome == Outcome.UPDATED.value,
@@ -176,4 +239,6 @@ def status(state: PyTree) -> Status:
         invalid_weights=history.invalid_weights,
         leaf_faults=history.leaf_faults,
         leaf_names=unboxed(guard.leaf_names),
+        skipped_spikes=unboxed(guard.spikes.skipped_spikes) if guard.spikes else zero,
+        loss=jnp.zeros_like(one) if history.last_loss is None else history.last_loss,
     )

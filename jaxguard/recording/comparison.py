@@ -14,7 +14,7 @@ from jaxguard.recording.wording import listed
 
 NORM_FACTOR = 10.0
 # The sizes of these parts of guard's state follow the parameters, whose own changes are reported.
-_BOOKKEEPING = (".leaf_names", ".leaf_faults")
+_BOOKKEEPING = (".leaf_names", ".leaf_faults", ".history.alarm")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,13 @@
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
+
+import jaxguard as jg
+from jaxguard._core.versions import COMPILE_EVENT
 
 
 def assert_close(actual, expected, rtol=1e-5, atol=1e-6):
@@ -50,3 +56,23 @@ def mean_loss(params, batch):
 
 def rows_of(batch, start, stop):
     return jax.tree.map(lambda x: x[start:stop], batch)
+
+
+@contextlib.contextmanager
+def counting_compiles():
+    """Gives a list, which gets an entry for each program that XLA compiles."""
+    compiles = []
+
+    def listener(event, *_, **__):
+        if event == COMPILE_EVENT:
+            compiles.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    try:
+        yield compiles
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listener)
+
+
+def refused(kind):
+    return pytest.raises(jg.GuardError, check=lambda error: error.kind == kind)

@@ -68,6 +68,14 @@ def test_tree_map_params_finds_every_copy_of_the_parameters(tx, dtype):
         assert (after == str(before.shape)) if before.shape in [(3, 1), (3,)] else after is before
 
 
+def test_tree_map_params_does_not_depend_on_earlier_inits():
+    tx, trees = TRANSFORMS["windows"](), [optax.tree.cast(PARAMS, d) for d in ("bfloat16", "f4")]
+    states = [tx.init(params) for params in trees]
+    for state, copies in zip(states * 2, [3, 2] * 2, strict=True):
+        mapped = optax.tree_map_params(tx, lambda *_: "copy", state, PARAMS)
+        assert sum(isinstance(x, str) for x in jax.tree.leaves(mapped)) == 2 * copies
+
+
 def test_state_can_be_donated_and_checkpointed(tx):
     params = jax.tree.map(jnp.asarray, PARAMS)
     state = tx.init(params)
@@ -106,7 +114,7 @@ def test_fp8_statistics_are_not_scaled_summed_or_clipped(tx):
 
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_it_lowers_for_every_platform(name):
-    tx = TRANSFORMS[name](warn=False) if name in ("guard", "windows") else TRANSFORMS[name]()
+    tx = TRANSFORMS[name]()
     arguments = PARAMS, tx.init(PARAMS), PARAMS
     exported = jax.export.export(jax.jit(tx.update), platforms=["cpu", "cuda", "tpu"])(*arguments)
     assert_close(exported.call(*arguments), tx.update(*arguments))

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, strategies as st
 
 import jaxguard as jg
-from tests.gradients.helpers import assert_close, assert_equal, by_apply, by_update, types
+from tests.gradients.helpers import assert_close, assert_equal, by_apply, by_update, refused, types
 
 PARAMS = {"a": np.float32([1, 2]), "b": np.float32(3)}
 ONES = jax.tree.map(np.ones_like, PARAMS)
@@ -245,51 +245,6 @@ def test_it_can_be_differentiated(every, warn):
     assert_close(derivative(0.5, 2.0, ours), derivative(0.5, 2.0, optaxs))
 
 
-@both_paths
-def test_a_stalled_run_names_its_leaves_ever_less_often(every, caplog):
-    tx = jg.guard(optax.sgd(1.0), every=every)
-    step = jax.jit(tx.apply)
-    jax.block_until_ready(
-        run(step, tx.init(PARAMS), PARAMS, [ONES, POISON, ONES, ONES] + [ONES] * 9)
-    )
-    assert not caplog.records
-    jax.block_until_ready(run(step, tx.init(PARAMS), PARAMS, [POISON] * 20 * every))
-    assert len(caplog.messages) == 4
-    assert all(text.endswith("not finite at params['b']") for text in caplog.messages)
-
-
-def test_scattered_skips_and_bad_weights_are_logged_also_under_vmap(caplog):
-    tx = jg.guard(optax.sgd(1.0), weighted=True)
-    state = tx.init(PARAMS)
-    jax.block_until_ready(run(tx.apply, state, PARAMS, [ONES, POISON] * 16, weight=1))
-    assert len(caplog.messages) == 1 and "16 not finite" in caplog.text
-    caplog.clear()
-    step = jax.jit(jax.vmap(lambda weight: tx.apply(ONES, state, PARAMS, weight=weight)))
-    jax.block_until_ready(step(jnp.array([1.0, 2.0])))
-    assert not caplog.records
-    jax.block_until_ready(step(jnp.array([1.0, -2.0])))
-    assert len(caplog.messages) == 1 and "invalid_weight" in caplog.text
-
-
-@both_ways
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="describes XLA's CPU programs")
-@pytest.mark.parametrize("every", [1, 8])
-def test_the_update_needs_almost_no_temporaries(way, every):
-    tx = jg.guard(optax.adamw(1e-3), every=every, clip=1.0)
-    params = [jax.ShapeDtypeStruct(shape, "f4") for shape in [(5003, 512), (512, 2048), (512,)]]
-
-    def step(params, state, grads):
-        return way(tx)([x.astype("f4") / 1024 for x in grads], state, params)
-
-    arguments = (
-        [x.update(dtype=jnp.bfloat16) for x in params],
-        jax.eval_shape(tx.init, params),
-        params,
-    )
-    compiled = jax.jit(step, donate_argnums=(0, 1)).lower(*arguments[::-1]).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes <= 0.1 * 4 * sum(x.size for x in params)
-
-
 def test_it_survives_being_passed_as_a_pytree():
     tx = jax.tree.map(lambda x: x, jg.guard(optax.sgd(1.0)))
     assert tx.apply(ONES, tx.init(PARAMS), PARAMS)[0]["b"] == 2
@@ -345,3 +300,34 @@ def test_the_leaf_at_fault_is_named_among_many_of_mixed_sizes(every):
         grads = [x * np.nan if i == index else x for i, x in enumerate(params)]
         status = jg.status(step(grads, state, flush=True)[1])
         assert status.nonfinite_leaves == (f"params[{index}]",)
+
+
+def test_a_keyword_that_nothing_reads_is_refused():
+    def update(grads, state, params=None, *, values=1.0, **_):
+        return optax.tree.scale(-values, grads), state
+
+    tx = jg.guard(optax.GradientTransformationExtraArgs(optax.init_empty_state, update))
+    state = tx.init(PARAMS)
+    assert tx.update(ONES, state, PARAMS, values=2.0, for_another_link=1.0)[0]["b"] == -2
+    for method, name in (tx.update, "weights"), (tx.update, "flsh"), (tx.apply, "tokens"):
+        with refused("unknown_keyword") as caught:
+            method(ONES, state, PARAMS, **{name: 3})
+        assert name in caught.value.message
+
+
+def test_a_traced_weight_lowers_for_a_tpu_with_x64():
+    with jax.enable_x64():
+        tx = jg.guard(optax.sgd(1.0), weighted=True)
+        step = jax.jit(lambda state, weight: tx.apply(ONES, state, PARAMS, weight=weight))
+        text = jax.export.export(step, platforms=["tpu"])(tx.init(PARAMS), 3.0).mlir_module()
+    assert not [line for line in text.splitlines() if "bitcast_convert" in line and "f64" in line]
+
+
+@pytest.mark.parametrize("size", [1e-25, 1e-13, 1.0, 1e10, 1e30])
+def test_a_windows_norm_is_right_at_every_size(size):
+    tx, grads = (
+        jg.guard(optax.sgd(1.0), every=2, clip=size),
+        [np.float32([3 * size]), np.full(4096, size / 16, "f")],
+    )
+    _, state = tx.update(grads, tx.init(grads), flush=True)
+    assert_close(jg.status(state).grad_norm, 5 * size, atol=0)

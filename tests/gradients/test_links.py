@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, strategies as st
 
 import jaxguard as jg
-from jaxguard.gradients.norms import global_norm
+from jaxguard.gradients._norm import leaf_squares, stored_cpu_squares
 from tests.gradients.helpers import assert_close
 
 DIVIDING = [jg.unscale, jg.clip_by_global_norm]
@@ -129,9 +129,9 @@ def test_cast_needs_a_dtype():
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="describes XLA's CPU programs")
-@pytest.mark.parametrize("stored", [True, False])
-def test_the_norm_of_many_small_leaves_needs_almost_no_temporaries(stored):
+@pytest.mark.parametrize("squares", [stored_cpu_squares, lambda x: leaf_squares(x, [()] * len(x))])
+def test_the_norm_of_many_small_leaves_needs_almost_no_temporaries(squares):
     leaves = [jax.ShapeDtypeStruct((50, 80), "f4")] * 100 + [jax.ShapeDtypeStruct((2**21,), "f4")]
-    norm = jax.jit(lambda leaves: global_norm(leaves, stored=stored).root)
+    norm = jax.jit(lambda leaves: squares(leaves).norm(1))
     temporaries = norm.lower(leaves).compile().memory_analysis().temp_size_in_bytes
     assert temporaries <= 0.1 * 4 * sum(x.size for x in leaves)

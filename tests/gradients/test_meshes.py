@@ -1,11 +1,13 @@
 """On four devices, every way of sharding gives one device's results."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax import P
+from jax import P, lax
 from jax.sharding import AxisType, NamedSharding
 
 import jaxguard as jg
@@ -14,6 +16,7 @@ from tests.gradients.helpers import (
     by_apply,
     by_update,
     mean_loss,
+    refused,
     regression,
     rows_of,
 )
@@ -176,7 +179,7 @@ def test_shard_map_over_sharded_parameters_clips_by_the_global_norm(every):
 
 
 @both_paths
-def test_pmap_logs_a_stall_once(every, caplog):
+def test_pmap_logs_a_stall_once(every, log):
     tx = jg.guard(optax.sgd(0.1, 0.9), every=every, weighted=True, clip=1.0, axis_name="data")
     step = jax.pmap(make_step(tx), "data", devices=jax.devices("cpu"))
     params, state = jax.tree.map(lambda x: np.stack([x] * 4), (PARAMS, tx.init(PARAMS)))
@@ -186,4 +189,131 @@ def test_pmap_logs_a_stall_once(every, caplog):
 
     batches[0]["x"][2, 0, 0] = np.nan
     _, state = jax.block_until_ready(trained(step, params, state, batches[:1] * every))
-    assert np.all(jg.status(state).consecutive_skips == 2) and len(caplog.records) == 1
+    assert np.all(jg.status(state).consecutive_skips == 2) and len(log()) == 1
+
+
+@axis_types
+@both_paths
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_step_follows_the_axis_name(axis_type, every, check_vma):
+    mesh, tx = mesh_of(axis_type), make_guard(every, axis_name="data")
+    specs = P(), tx.state_specs
+
+    @jax.jit
+    @jax.shard_map(
+        mesh=mesh, in_specs=(*specs, P("data")), out_specs=(*specs, P()), check_vma=check_vma
+    )
+    def step(params, state, batch):
+        return tx.step(mean_loss, params, state, batch, weight=batch["mask"].sum())
+
+    params, batches = put(PARAMS, mesh, P()), put(HALVES, mesh, P("data"))
+    assert_close(step(params, tx.init(params), batches[0])[2], mean_loss(PARAMS, HALVES[0]))
+    assert_close(
+        trained(lambda *a: step(*a)[:2], params, tx.init(params), batches)[0], one_device(every)
+    )
+    _, entry = step.lower(params, tx.init(params), batches[0]).compile().as_text().split("\nENTRY")
+    reduces = any(" all-reduce" in line and "[2048,3]" in line for line in entry.splitlines())
+    assert reduces == (every == 1)
+
+
+@axis_types
+def test_the_last_window_is_flushed_after_the_loop(axis_type):
+    mesh, tx = mesh_of(axis_type), make_guard(3, axis_name="data")
+    specs = {"in_specs": (P(), tx.state_specs, P("data")), "out_specs": (P(), tx.state_specs)}
+    step = jax.jit(jax.shard_map(make_step(tx, axis_name="data"), mesh=mesh, **specs))
+    params = put(PARAMS, mesh, P())
+    state = tx.init(params)
+    for _ in range(2):
+        for batch in put(HALVES, mesh, P("data")):
+            params, state = step(params, state, batch)
+        params, state = tx.flush(state, params)
+    assert_close(params, one_device(2))
+    with refused("ambiguous_sharding"):
+        tx.apply(params, state, params, weight=1)
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize("kind", ["link", "guard", "window"])
+def test_the_norm_over_shards_is_global_or_refused(kind, check_vma):
+    mesh, specs = mesh_of(AxisType.Auto), {"split": P("data"), "whole": P()}
+    grads = {"split": np.float32([3, 0, 0, 4]), "whole": np.float32([12])}
+
+    def clipped(grads, **declared):
+        tx = jg.clip_by_global_norm(1.0, **declared)
+        if kind != "link":
+            tx = jg.guard(optax.sgd(-1.0), clip=1.0, every=1 + (kind == "window"), **declared)
+
+        def update(grads):
+            return tx.update(grads, tx.init(grads), grads, flush=True)[0]
+
+        mapped = jax.shard_map(
+            update, mesh=mesh, in_specs=(specs,), out_specs=specs, check_vma=check_vma
+        )
+        return jax.jit(mapped)(grads)
+
+    assert_close(clipped(grads, param_specs=specs), optax.tree.scale(1 / 13, grads))
+    if kind != "link":
+        poisoned = grads | {"split": np.float32([3, 0, 0, np.nan])}
+        assert_close(clipped(poisoned, param_specs=specs), optax.tree.zeros_like(grads))
+    if kind == "link" or not check_vma:
+        with refused("ambiguous_sharding"):
+            clipped(grads)
+
+
+def test_parameters_that_are_split_along_the_axis_name_are_refused():
+    mesh, tx = mesh_of(AxisType.Auto), jg.guard(optax.sgd(1.0), axis_name="data")
+    with refused("ambiguous_sharding"):
+        tx.init(put(np.ones(4, "f"), mesh, P("data")))
+    step = jax.shard_map(
+        lambda p, s: tx.apply(p, s, p), mesh=mesh, in_specs=(P("data"), P()), out_specs=P()
+    )
+    with refused("ambiguous_sharding"):
+        jax.eval_shape(step, np.ones(4, "f"), tx.init(np.ones(4, "f")))
+
+
+@pytest.mark.parametrize("mapping", ["shard_map", "unchecked", "pmap"])
+def test_a_loss_that_is_already_reduced_is_refused(mapping):
+    mesh, tx = mesh_of(AxisType.Auto), jg.guard(optax.sgd(1.0), weighted=True, axis_name="data")
+
+    def train(reduce, x):
+        def loss_fn(w):
+            centred = w * x - lax.pmean(w * x, "data")  # As a synchronized batch norm has it.
+            return reduce(centred.sum())
+
+        return tx.step(loss_fn, 1.0, tx.init(1.0), weight=x.sum())[0][None]
+
+    def trace(reduce):
+        fn = functools.partial(train, reduce)
+        options = {
+            "in_specs": P("data"),
+            "out_specs": P("data"),
+            "check_vma": mapping == "shard_map",
+        }
+        mapped = (
+            jax.pmap(fn, "data") if mapping == "pmap" else jax.shard_map(fn, mesh=mesh, **options)
+        )
+        return jax.eval_shape(mapped, np.ones((4, 2), "f"))
+
+    trace(lambda loss: loss)
+    with refused("parameter_mismatch"):
+        trace(lambda loss: lax.psum(loss, "data") / 8)
+
+
+def test_a_window_from_one_device_is_refused_or_dropped(log):
+    tx = jg.guard(optax.sgd(1.0), every=2, weighted=True, axis_name="data")
+    step = jax.pmap(lambda *args: tx.apply(*args, weight=1), "data", devices=jax.devices("cpu"))
+
+    def replicated(tree):
+        return jax.tree.map(lambda x: np.stack([x] * 4), tree)
+
+    grads, params = np.float32([1, 2, 3, 10]), np.zeros(4, "f")
+    _, state = step(grads, replicated(tx.init(0.0)), params)
+    whole = tx.restore(jax.device_get(state), params)
+    assert step(grads, whole, params)[0].tolist() == [-4] * 4
+
+    first = jax.tree.map(lambda x: np.asarray(x)[0], state)
+    with refused("invalid_state"):
+        tx.restore(first, 0.0)
+    kept, state = step(grads, replicated(first), params)
+    assert kept.tolist() == [0] * 4 and "came from other devices" in log()[0]
+    assert step(grads, step(grads, state, params)[1], params)[0].tolist() == [-4] * 4

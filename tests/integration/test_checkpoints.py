@@ -1,6 +1,8 @@
 """A run that was saved in the middle of a window goes on as if it had never stopped."""
 
 import functools
+import importlib
+import pickle
 import signal
 import subprocess
 from pathlib import Path
@@ -136,12 +138,14 @@ def test_a_cut_checkpoint_is_refused():
     assert refusal(tx.restore, saved, PARAMS) == ["state.inner_state[0].nu['w']"]
 
 
-def test_the_first_stored_layout_still_opens():
-    """Never rewrite the file. It holds one applied window, one skipped, and one microbatch."""
-    with np.load(Path(__file__).with_name("guard_state_v1.npz")) as file:
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_stored_layout_still_opens(version):
+    """Never rewrite the files. Each holds one applied window, one skipped, and one microbatch."""
+    with np.load(Path(__file__).with_name(f"guard_state_v{version}.npz")) as file:
         saved = flax.traverse_util.unflatten_dict(dict(file), sep="/")
     params = {"w": jnp.full(2, -1.0), "half": jnp.full(1, -1, jnp.bfloat16)}
-    tx = jg.guard(optax.sgd(1.0, momentum=0.5), every=2, weighted=True, loss_scale="dynamic")
+    settings = {"every": 2, "weighted": True, "loss_scale": "dynamic"}
+    tx = jg.guard(optax.sgd(1.0, momentum=0.5), **settings, skip_spikes=True, average=0.5)
     state = tx.restore(saved, params)
     status = jg.status(state)
     assert (status.steps, status.skipped_nonfinite, status.microbatches) == (1, 1, 1)
@@ -150,6 +154,74 @@ def test_the_first_stored_layout_still_opens():
     # The momentum is 1, and the window holds a gradient of 4 with weight 3.
     params, state = tx.apply(optax.tree.full_like(params, 8), state, params, weight=1)
     assert_equal(params, optax.tree.full_like(params, -1 - (0.5 * 1 + (3 * 4 + 8) / 4)))
+
+
+def in_first_layout(state):
+    """As the first release saved it, for a state whose leaves are all trained."""
+    saved = flax.serialization.to_state_dict(state)
+    del saved["history"]["last_loss"], saved["history"]["alarm"], saved["window"]["window_origin"]
+    return saved
+
+
+@pytest.mark.parametrize("freeze", ["partition", "chain"])
+def test_the_first_layout_drops_what_it_kept_for_frozen_leaves(freeze):
+    params = {"base": jnp.ones(2, jnp.bfloat16), "head": jnp.ones(2, jnp.bfloat16)}
+    mask, inner = {"base": True, "head": False}, optax.sgd(1.0, momentum=0.5)
+    freezing = {
+        "partition": optax.selective_transform(inner, freeze_mask=mask),
+        "chain": optax.chain(inner, optax.freeze(mask)),
+    }[freeze]
+    tx = jg.guard(freezing, every=2)
+    _, state = tx.apply(params, tx.init(params), params)
+    wide = optax.tree.cast(params, jnp.float32)
+    window = state.window._replace(window_sums=wide)
+    old = state._replace(inner_state=freezing.init(wide), master_params=wide, window=window)
+    restored = tx.restore(in_first_layout(old), params)
+    assert types(restored) == types(state)
+    assert_equal(restored, state)
+
+
+def test_a_pickle_of_the_first_layout_opens():
+    """Pickles name the classes, and pass them the fields of their day."""
+    module = importlib.import_module("jaxguard.gradients.state")
+    tx = jg.guard(optax.sgd(1.0), every=2, loss_scale="dynamic")
+    _, state = tx.apply(PARAMS, tx.init(PARAMS), PARAMS)
+    old = module.GuardState(
+        *state[:2],
+        module.WindowState(*state.window[:5]),
+        module.LossScaleState(*state.scaling[:3]),
+        module.HistoryState(*state.history[:8]),
+        state.leaf_names,
+    )
+    old = pickle.loads(pickle.dumps(old))
+    assert jg.status(old).microbatches == 1
+    with pytest.raises(jg.WeightedAccumulationError, match="earlier release"):
+        tx.apply(PARAMS, old, PARAMS)
+    assert_equal(tx.restore(old, PARAMS), state)
+
+
+@pytest.mark.parametrize("was_weighted", [True, False])
+def test_an_open_window_is_not_taken_with_another_kind_of_weight(was_weighted):
+    old, new = (
+        jg.guard(optax.sgd(1.0), every=2, weighted=w, warn=False)
+        for w in (was_weighted, not was_weighted)
+    )
+    weights = [{"weight": 4096}, {}] if was_weighted else [{}, {"weight": 4096}]
+    _, state = old.apply(1.0, old.init(0.0), 0.0, **weights[0])
+    refusal(new.restore, state, 0.0)
+    if was_weighted:
+        refusal(new.restore, in_first_layout(state), 0.0)
+    params, after = new.apply(3.0, state, 0.0, **weights[1])  # As a checkpointer would restore it.
+    assert params == 0 and jg.status(after).skipped
+    assert jg.status(new.restore(old.flush(state, 0.0)[1], 0.0)).steps == 1
+
+
+def test_spike_statistics_and_an_average_can_begin_in_the_middle_of_a_run():
+    plain = jg.guard(optax.sgd(1.0))
+    params, state = plain.apply(1.0, plain.init(0.0), 0.0)
+    tx = jg.guard(optax.sgd(1.0), skip_spikes=True, average=0.5)
+    params, state = tx.apply(1.0, tx.restore(state, params), params)
+    assert (jg.status(state).steps, tx.averaged(state, params)) == (2, -1.5)
 
 
 @pytest.mark.parametrize("chained", [False, True])

@@ -34,6 +34,13 @@ def test_the_example_learns_and_outlives_a_nan(framework, request, capsys):
     assert floats and all(np.isfinite(x).all() for x in floats)
 
 
+def test_the_lora_example_trains_its_adapters_alone(capsys):
+    start, params = example("lora").main()
+    first, last = map(float, re.search(r"loss (\S+) -> (\S+):", capsys.readouterr().out).groups())
+    assert last < first / 10
+    assert_equal(params["base"], start["base"])
+
+
 def test_a_train_state_weighs_its_microbatches():
     params, batch = regression()
     tx = jg.guard(optax.sgd(0.1), every=8, weighted=True)
@@ -68,6 +75,28 @@ def test_fp8_statistics_are_those_of_flax_unless_they_are_not_finite():
     assert np.isfinite(optax.tree.sum(jg.apply_gradients(state, poisoned).params))
 
 
+@pytest.mark.parametrize("every", [1, 2])
+def test_a_batch_that_is_skipped_stays_out_of_linens_running_statistics(every):
+    class State(TrainState):
+        batch_stats: dict
+
+    model = nn.BatchNorm(use_running_average=False, momentum=0.5)
+    tx = jg.guard(optax.sgd(0.1), every=every, warn=False)
+    state = State.create(apply_fn=None, tx=tx, **model.init(jax.random.key(0), jnp.ones((2, 1))))
+
+    def trained(x, gain):
+        def loss_fn(params):
+            variables = {"params": params, "batch_stats": state.batch_stats}
+            y, new = model.apply(variables, x, mutable=["batch_stats"])
+            return (gain * y).mean(), new
+
+        (_, new), grads = jg.value_and_grad(loss_fn, state, has_aux=True)(state.params)
+        return jg.apply_gradients(state, grads, **new).batch_stats["mean"].tolist()
+
+    x = jnp.array([[1.0], [3.0]])
+    assert [trained(x, 1.0), trained(x, jnp.nan), trained(x * 1e25, 1.0)] == [[1], [0], [0]]
+
+
 def test_keep_finite_passes_on_what_is_no_float():
     new = {"count": jnp.int32(2), "name": "new", "mean": jnp.array([jnp.inf, 2], "f2")}
     kept = jg.keep_finite(new, {"count": jnp.int32(1), "name": "old", "mean": jnp.ones(2)})
@@ -83,7 +112,8 @@ def test_microbatched_carries_an_nnx_models_state_from_one_microbatch_to_the_nex
     def with_rows(model, batch):
         return module.mean_loss(model, batch), batch["y"]
 
-    (_, rows), grads = nnx.jit(jg.microbatched(with_rows, size=6, has_aux=True))(ours, batch)
+    fn = jg.microbatched(with_rows, size=6, weight=lambda b: b["mask"].sum(), has_aux=True)
+    (_, rows), grads = nnx.jit(fn)(ours, batch)
     parts = [rows_of(batch, start, start + 6) for start in (0, 6, 12)]
     gradient = nnx.jit(nnx.grad(module.mean_loss))
     each = [gradient(theirs, part) for part in parts]

@@ -28,7 +28,6 @@ from collections.abc import Iterator
 from jaxguard._core import versions
 from jaxguard._core.files import framework_of
 from jaxguard._core.findings import Severity
-from jaxguard._core.markers import GUARD_SCOPE
 from jaxguard._ir import primitives
 from jaxguard._ir.nodes import Value
 from jaxguard._ir.primitives import Kind
@@ -55,8 +54,6 @@ def find(program: Program) -> Iterator[Suspicion]:
 
 
 def _hides_nothing(value: Value) -> bool:
-    if value.is_under(GUARD_SCOPE):
-        return True
     callers = {(framework_of(line.file), line.function) for line in stack(value)}
     return not callers.isdisjoint(versions.ASSERTING_FUNCTIONS)
 

@@ -13,8 +13,6 @@ from jax.extend.core import JaxprEqn
 from jax.tree_util import PyTreeDef
 
 from jaxguard._core.findings import Severity
-from jaxguard._core.markers import GUARD_SCOPE
-from jaxguard._core.versions import scope_names
 from jaxguard._ir.control import Enclosing, control_of
 from jaxguard._ir.obstacles import Obstacle, ObstacleKind as Kind, Obstacles
 from jaxguard.checks.targets.target import Target
@@ -110,8 +108,6 @@ def _obstacle(site: Enclosing, reason: str, target: Target) -> Obstacle:
     elif name.endswith("callback") or name == "debug_print":
         message, notes = f"jax.export cannot serialise {name}, which calls back into Python", ()
         remedy = "return the values instead, and handle them outside the exported function"
-        if any(GUARD_SCOPE in scope_names(eqn) for eqn in site):
-            remedy = "this callback is how jg.guard warns of skipped steps: pass it warn=False"
     else:
         message = f"jax.export cannot serialise {name}"
         remedy = "compute it outside the exported function"

@@ -28,9 +28,7 @@ def test_whole_optimizer_after_an_accumulating_guard(bug):
 
 @clean
 def test_scaling_and_statistics():
-    tx = optax.chain(
-        jg.guard(optax.adam(1e-3), every=2, clip=1.0, loss_scale="dynamic"), optax.scale(0.5)
-    )
+    tx = optax.chain(jg.guard(optax.adam(1e-3), every=2, clip=1.0), optax.scale(0.5))
 
     def step(params, state, x):
         updates, state = tx.update(jax.grad(_loss)(params, x), state, params)

@@ -161,17 +161,15 @@ def test_an_unregistered_pytree_is_a_note():
     assert not succeeds(jax.export.export(jax.jit(fn))(X).serialize)
 
 
-@pytest.mark.parametrize("warn", [True, False])
-def test_the_callback_of_guard_has_its_own_help(warn):
-    tx = jg.guard(optax.sgd(0.1), warn=warn)
+def test_a_guarded_step_can_be_exported():
+    tx = jg.guard(optax.sgd(0.1))
 
     def step(params, grads):
         updates, state = tx.update(grads, tx.init(params), params)
         return updates, jax.tree.leaves(state)
 
-    found = obstacles(step, X, X, target="export")
-    assert ["warn=False" in finding.help for finding in found] == [True] * warn
-    assert succeeds(lambda: jax.export.export(jax.jit(step))(X, X)) != warn
+    assert not obstacles(step, X, X, target="export")
+    assert succeeds(lambda: jax.export.export(jax.jit(step))(X, X))
 
 
 @pytest.mark.parametrize("target", [*TARGETS, jg.checks.targets.Target("sine", primitives=["sin"])])

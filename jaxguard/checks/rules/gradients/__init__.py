@@ -1,3 +1,9 @@
 """Rules about derivatives, and the updates that are made of them."""
 
-from jaxguard.checks.rules.gradients import no_gradient, unsafe_gradient, update_after_guard  # noqa: F401
+from jaxguard.checks.rules.gradients import (  # noqa: F401
+    moves_each_microbatch,
+    no_gradient,
+    unsafe_gradient,
+    unused_loss_scale,
+    update_after_guard,
+)

@@ -32,29 +32,19 @@ report = jg.check(step, jnp.ones(4), tx.init(jnp.ones(4)), jnp.ones(4))
 
 from collections.abc import Iterator
 
-from jaxguard._core.markers import GUARD_SCOPE, GUARD_UPDATES_SCOPE
+from jaxguard._core.markers import GUARD_SCOPE
 from jaxguard._ir.nodes import Value
-from jaxguard.checks.analyses import ops, search
+from jaxguard.checks.analyses import guards, ops, search
 from jaxguard.checks.analyses.places import place
 from jaxguard.checks.program import Program
 from jaxguard.checks.registry import RuleKind, Suspicion, rule
 
-_KEEPING_ZEROS = (
-    ops.COPIES | ops.CHOICES | {"mul", "div", "neg", "min", "max", "clamp", "integer_pow"}
-)
-
 
 @rule(RuleKind.UPDATE_AFTER_GUARD)
 def find(program: Program) -> Iterator[Suspicion]:
-    last_steps = program.graph.values("add", ops.CAST)
-    returned = [value for value in last_steps if value.is_under(GUARD_UPDATES_SCOPE)]
-    if not returned:
+    updates = guards.updates(program)
+    if not updates:
         return
-
-    def scaled(value: Value) -> Iterator[Value]:
-        return (user for user in value.users if user.op in _KEEPING_ZEROS and not ops.squared(user))
-
-    updates = dict.fromkeys(search.reach(returned, scaled))
     slots = [*program.carries, *program.state]
     state = {slot.new: slot for slot in slots if slot.lineage and slot.lineage.weight == 1}
     for update in updates:
@@ -64,7 +54,7 @@ def find(program: Program) -> Iterator[Suspicion]:
             other = ops.other_operand(total, update)
             if other in updates or not _is_term(other, program):
                 continue
-            later = search.downstream(total, _KEEPING_ZEROS | ops.SUMS)
+            later = search.downstream(total, guards.KEEPING_ZEROS | ops.SUMS)
             if moved := [state[value] for value in later if value in state]:
                 yield Suspicion(
                     kind=RuleKind.UPDATE_AFTER_GUARD,

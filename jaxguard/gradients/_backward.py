@@ -1,0 +1,231 @@
+"""Adding each gradient into its sum inside the backward pass, so that none is stored whole.
+
+A scan over layers stacks its weights' gradients, and a lookup scatters its own into zeros. Here the
+scan adds each layer's slice as it gets it, and the lookup scatters into the sum. JAX's `with_refs`
+does that too, but can only add: it cannot widen a bfloat16 gradient, divide a float16 one by its
+loss scale, or leave out the NaNs of a microbatch that has no weight.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+
+from jaxguard._core import versions
+from jaxguard._core.body import Body
+from jaxguard._ir import primitives
+from jaxguard._ir.control import Scan, control_of
+from jaxguard._ir.evaluator import Evaluator, as_written
+from jaxguard.gradients._leaves import PyTree
+from jaxguard.gradients._weights import Addition
+
+# Calls whose equations can as well stand in their caller.
+_INLINED = frozenset({"jit", "closed_call", "remat2"})
+
+
+def accumulated(
+    differentiate: Callable[[], tuple[list[Any], PyTree]], sums: Sequence[Any], addition: Addition
+) -> tuple[list[Any], PyTree]:
+    """What `differentiate()` gives, with each gradient added to its entry of `sums`.
+
+    A gradient whose entry is `None` comes back as it is.
+    """
+    if not versions.is_staging():
+        grads, others = differentiate()
+        pairs = zip(sums, grads, strict=True)
+        return [x if total is None else addition.add(total, x) for total, x in pairs], others
+    closed, shapes = jax.make_jaxpr(differentiate, return_shape=True)()
+    targets = {i: _Sum(total, addition) for i, total in enumerate(sums) if total is not None}
+    results = _run(Body.of(closed), [], targets)
+    grads, others = jax.tree.unflatten(jax.tree.structure(shapes), results)
+    return grads, others
+
+
+@dataclasses.dataclass
+class _Sum:
+    """A sum that takes one gradient, in one or more parts.
+
+    Attributes:
+        casts: The dtypes that the gradient is rounded to on its way here, in order.
+    """
+
+    total: jax.Array
+    addition: Addition
+    casts: tuple[Any, ...] = ()
+
+    def add(self, part: Any) -> None:
+        for dtype in self.casts:
+            part = jnp.asarray(part, dtype)
+        self.become(self.addition.add(self.total, part))
+
+    def become(self, total: jax.Array) -> None:
+        """Take a total in which the earlier microbatches have been dealt with, once and for all."""
+        self.total, self.addition = total, self.addition._replace(is_open=None, keep=None)
+
+
+def _run(body: Body, inputs: Sequence[Any], sums: Mapping[int, _Sum]) -> list[Any]:
+    """The results of `body`, with new totals in the places of those that go into `sums`."""
+    flow, adder = _Flow(body.jaxpr), _Adder()
+    results_to_add = {}
+    for place, target in sums.items():
+        var = body.jaxpr.outvars[place]
+        if not flow.is_private(var):
+            results_to_add[place] = target
+            continue
+        is_exact = all(_is_wide(dtype) for dtype in target.casts)
+        for part, casts in flow.parts(var, adder.skipped, may_split=is_exact):
+            adder.parts[part] = target, casts
+    adder.flow = flow
+    results = adder.run(body, inputs)
+    for place, target in results_to_add.items():
+        target.add(results[place])
+    return [sums[place].total if place in sums else x for place, x in enumerate(results)]
+
+
+class _Flow:
+    """Where the values of one jaxpr come from, and how often they are read."""
+
+    def __init__(self, jaxpr: Jaxpr) -> None:
+        self._makers = {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
+        atoms = [*(atom for eqn in jaxpr.eqns for atom in eqn.invars), *jaxpr.outvars]
+        self._reads = collections.Counter(atom for atom in atoms if isinstance(atom, Var))
+
+    def is_private(self, atom: Any) -> bool:
+        """Whether it is computed here for one reader alone."""
+        return isinstance(atom, Var) and atom in self._makers and self._reads[atom] == 1
+
+    def parts(
+        self, var: Any, skipped: set[Var], *, may_split: bool
+    ) -> Iterator[tuple[Var, tuple[Any, ...]]]:
+        """The values that add up to `var`, each with its casts. Those between go into `skipped`."""
+        pending: list[tuple[Var, tuple[Any, ...]]] = [(var, ())]
+        while pending:
+            var, casts = pending.pop()
+            eqn = self._makers[var]
+            name, dtype = versions.primitive_name(eqn), var.aval.dtype  # type: ignore[attr-defined]
+            # Parts that are rounded apart would not give the rounded whole.
+            splits = name == "add_any" and may_split and all(map(_is_wide, (dtype, *casts)))
+            passes = splits or name in (primitives.CAST, "sharding_constraint")
+            if passes and all(map(self.is_private, eqn.invars)):
+                skipped.add(var)
+                pending += [(operand, (dtype, *casts)) for operand in eqn.invars]  # type: ignore[misc]
+            else:
+                yield var, casts
+
+    def scatters_into_zeros(self, eqn: JaxprEqn) -> bool:
+        if versions.primitive_name(eqn) != "scatter-add":
+            return False
+        atom = eqn.invars[0]
+        while isinstance(atom, Var) and atom in self._makers:
+            maker = self._makers[atom]
+            if versions.primitive_name(maker) not in {"broadcast_in_dim", "pvary"}:
+                return False
+            atom = maker.invars[0]
+        return isinstance(atom, Literal) and not jnp.ndim(atom.val) and bool(atom.val == 0)
+
+    def gains(self, var: Any) -> bool:
+        """Whether any part of `var` can be added before it is whole."""
+        if not self.is_private(var):
+            return False
+        parts = self.parts(var, set(), may_split=True)
+        return any(self.makes_piecemeal(part) for part, _ in parts)
+
+    def makes_piecemeal(self, var: Var) -> bool:
+        eqn = self._makers[var]
+        control, place = control_of(eqn), eqn.outvars.index(var)
+        if isinstance(control, Scan):
+            return place >= control.num_carry
+        if control and versions.primitive_name(eqn) in _INLINED:
+            jaxpr = control.bodies[0].jaxpr
+            return _Flow(jaxpr).gains(jaxpr.outvars[place])
+        return self.scatters_into_zeros(eqn)
+
+
+class _Adder(Evaluator[Any]):
+    """Runs equations as they are, but for those that give a part of a gradient."""
+
+    flow: _Flow
+
+    def __init__(self) -> None:
+        self.parts: dict[Var, tuple[_Sum, tuple[Any, ...]]] = {}
+        self.skipped: set[Var] = set()
+
+    def equation(self, eqn: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+        if eqn.outvars and eqn.outvars[0] in self.skipped:
+            return [None]
+        # Each sum gets one part from inside the equation. Any others are added afterwards.
+        inside: dict[int, _Sum] = {}
+        owners: dict[int, int] = {}
+        for place, var in enumerate(eqn.outvars):
+            if var in self.parts and id(self.parts[var][0]) not in owners:
+                target, casts = self.parts[var]
+                if self.flow.makes_piecemeal(var):
+                    inside[place] = _Sum(target.total, target.addition, (*casts, *target.casts))
+                    owners[id(target)] = place
+        results = self._piecemeal(eqn, operands, inside) if inside else None
+        if results is None:
+            results, inside = list(self.primitive(eqn, operands)), {}
+        for place in inside:
+            self.parts[eqn.outvars[place]][0].become(results[place])
+        for place, var in enumerate(eqn.outvars):
+            if var in self.parts and place not in inside:
+                target, casts = self.parts[var]
+                part = results[place]
+                for dtype in casts:
+                    part = part.astype(dtype)
+                target.add(part)
+        return results
+
+    def _piecemeal(
+        self, eqn: JaxprEqn, operands: list[Any], sums: Mapping[int, _Sum]
+    ) -> list[Any] | None:
+        """The results of `eqn` with new totals at the places of `sums`, if that is exact."""
+        control = control_of(eqn)
+        if control is None:
+            (target,), (_, indices, updates) = sums.values(), operands
+            if {updates.dtype, *target.casts} != {target.total.dtype}:
+                return None
+            total, addition = target.total, target.addition
+            term = addition.term(updates, total.dtype)
+            return list(self.primitive(eqn, [addition.earlier(total), indices, term]))
+        with as_written(eqn):
+            if isinstance(control, Scan):
+                return _scanned(control, operands, sums)
+            if eqn.params.get("prevent_cse"):  # That is all that is left of a remat by now.
+                operands = lax.optimization_barrier(operands)
+            return _run(control.bodies[0], operands, sums)
+
+
+def _scanned(scan: Scan, operands: Sequence[Any], sums: Mapping[int, _Sum]) -> list[Any]:
+    """The scan, now carrying the sums and adding to one slice of each in each turn."""
+    consts, initial, stacked = scan.split(operands)
+
+    def turn(carried: Any, inputs: Any) -> Any:
+        (carry, totals), (index, slices) = carried, inputs
+        rows = {
+            place: dataclasses.replace(
+                sums[place], total=lax.dynamic_index_in_dim(x, index, 0, False)
+            )
+            for place, x in totals.items()
+        }
+        results = _run(scan.body, [*consts, *carry, *slices], rows)
+        totals = {
+            place: lax.dynamic_update_index_in_dim(x, results[place], index, 0)
+            for place, x in totals.items()
+        }
+        outputs = [None if place in sums else x for place, x in enumerate(results)]
+        return (results[: scan.num_carry], totals), outputs[scan.num_carry :]
+
+    start = initial, {place: target.total for place, target in sums.items()}
+    inputs = jnp.arange(scan.length, dtype=jnp.uint32), stacked
+    (final, totals), outputs = lax.scan(turn, start, inputs, scan.length, scan.reverse, scan.unroll)
+    return [totals.get(place, x) for place, x in enumerate([*final, *outputs])]
+
+
+def _is_wide(dtype: Any) -> bool:
+    return bool(jnp.finfo(dtype).bits >= 32)

@@ -1,0 +1,194 @@
+"""`guard`: one wrapper that makes any Optax optimizer safe to accumulate, clip and skip with."""
+
+import numbers
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, Literal
+
+import jax
+import optax
+from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxguard.gradients import _alarms
+from jaxguard.gradients._calls import Guard
+from jaxguard.gradients._leaves import PyTree, checked_dtype
+from jaxguard.gradients._loss_scale import DynamicLossScale
+from jaxguard.gradients._models import Unboxed, optimizer_specs
+from jaxguard.gradients._settings import Settings, require_every
+from jaxguard.gradients._sharding import axis_tuple
+from jaxguard.gradients._spikes import SpikeSkipping
+from jaxguard.gradients._states import adopted, members_of, restored
+from jaxguard.gradients._step import trained_once
+from jaxguard.gradients.state import GuardState, WindowState
+
+
+def guard(
+    inner: optax.GradientTransformation,
+    *,
+    every: ArrayLike | Callable[[Any], ArrayLike] = 1,
+    weighted: bool = False,
+    clip: ArrayLike | None = None,
+    loss_scale: ArrayLike | Literal["dynamic"] | DynamicLossScale | None = None,
+    skip_spikes: bool | SpikeSkipping = False,
+    average: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+    warn: bool = True,
+    axis_name: Hashable | tuple[Hashable, ...] | None = None,
+    param_specs: PyTree = None,
+) -> "GuardedTransformation":
+    """Validate gradients, accumulate them, clip, skip what is not finite, and then run `inner`.
+
+    It takes the true, unscaled gradient of each microbatch's mean loss. `inner` runs once a
+    window, on the weighted mean. Parameters that `inner` freezes are left out of all this.
+
+    Args:
+        inner: Any Optax optimizer. It sees parameters and gradients in the work dtype.
+        every: The microbatches in a window, or a function of the steps applied that gives them.
+        weighted: Whether each call brings a `weight=`, such as its count of tokens.
+        clip: The largest global norm of a window's mean gradient.
+        loss_scale: A number, `"dynamic"` or a `DynamicLossScale`.
+        skip_spikes: Whether to skip a window whose gradient norm or loss is far above its recent
+            level. A `SpikeSkipping` says how far.
+        average: The decay, for each applied window, of a moving average of the parameters.
+        dtype: The work dtype: by default float32, or a parameter's wider type.
+        warn: Whether a stalled run logs warnings.
+        axis_name: The axis of `shard_map` or `pmap` along which devices hold different data.
+        param_specs: The parameters' `in_specs`, for a `shard_map` with `check_vma=False`.
+
+    >>> import jax.numpy as jnp
+    >>> tx, params = guard(optax.sgd(1.0), every=2, weighted=True), jnp.zeros(())
+    >>> state = tx.init(params)
+    >>> params, state, _ = tx.step(jnp.multiply, params, state, 4.0, weight=3)
+    >>> params, state, _ = tx.step(jnp.multiply, params, state, 8.0, weight=1)
+    >>> float(params)
+    -5.0
+    """
+    if not all(callable(getattr(inner, name, None)) for name in ("init", "update")):
+        raise TypeError(f"guard wraps an optimizer, such as optax.adam(1e-3), not {inner!r}")
+    if not isinstance(skip_spikes, bool | SpikeSkipping):
+        raise TypeError(f"skip_spikes is a bool or a jaxguard.SpikeSkipping, not {skip_spikes!r}")
+    require_every(every)
+    if isinstance(loss_scale, str) and loss_scale == "dynamic":
+        loss_scale = DynamicLossScale()
+    dynamic_scale = loss_scale if isinstance(loss_scale, DynamicLossScale) else None
+    settings = Settings(
+        clip=clip,
+        fixed_scale=None if dynamic_scale else loss_scale,  # type: ignore[arg-type]
+        average=average,
+        dynamic_scale=dynamic_scale,
+        spikes=SpikeSkipping() if skip_spikes is True else skip_spikes or None,
+        # An array that holds 1 has a window too: it may be traced next.
+        accumulates=not (isinstance(every, numbers.Integral) and every == 1),
+        weighted=weighted,
+        dtype=checked_dtype(dtype),
+        warn=warn,
+        axis_names=axis_tuple(axis_name),
+    )
+    settings.require_usable()
+    if warn:
+        _alarms.watch_states()
+    methods = Guard(settings, optax.with_extra_args_support(inner), every, param_specs)
+    return GuardedTransformation(methods.init, methods.update)
+
+
+class GuardedTransformation(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
+    """What `guard` returns: Optax's `init` and `update`, and the methods below.
+
+    Those that take `params` and `state` also take an NNX model and its `nnx.Optimizer`, and change
+    them in place.
+    """
+
+    @property
+    def _guard(self) -> Guard:
+        # This is a pytree of two functions, and rebuilding it would lose any other attribute.
+        owner: Guard = self.update.__self__
+        return owner
+
+    def step(
+        self,
+        loss_fn: Callable[..., Any],
+        params: PyTree,
+        state: Any,
+        *args: Any,
+        weight: ArrayLike | Callable[..., ArrayLike] | None = None,
+        has_aux: bool = False,
+        flush: ArrayLike = False,
+        extra: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> tuple[PyTree, Any, Any]:
+        """Train on one microbatch, and give the new `(params, state, loss)`.
+
+        It differentiates `loss_fn(params, *args, **kwargs)` by the leaves that are trained, at the
+        current loss scale, adds the gradients to the window, and applies a window that is full.
+
+        Args:
+            loss_fn: Gives the microbatch's mean loss, or `(loss, aux)`. With an `axis_name` that is
+                each device's own, and the loss that comes back is the weighted mean of all.
+            params: A tree of arrays, an Equinox model, or NNX models.
+            state: What `init` or the last call gave, or an `nnx.Optimizer` around this guard.
+            weight: What the loss is a mean over, or a function of `*args` that gives it.
+            has_aux: Whether `loss_fn` gives a pair. The last result is then `(loss, aux)`.
+            flush: Whether to close the window after this microbatch.
+            extra: Keywords for the inner optimizer. It gets the window's mean loss as `value`.
+        """
+        weight = weight(*args) if callable(weight) else weight
+        keywords = {"weight": weight, "flush": flush, **(extra or {})}
+        return trained_once(self._guard, loss_fn, has_aux, params, state, args, kwargs, keywords)
+
+    def apply(self, grads: PyTree, state: Any, params: PyTree, **extra: Any) -> tuple[PyTree, Any]:
+        """`update` and `optax.apply_updates` in one, touching `params` only once a window."""
+        plain = Unboxed(params, state, takes_objects=False)
+        grads = plain.like_params(grads)
+        return plain.boxed(*self._guard.apply(grads, plain.state, plain.params, extra))
+
+    def flush(
+        self, state: Any, params: PyTree, *, with_value: bool = False, **extra: Any
+    ) -> tuple[PyTree, Any]:
+        """Close a short last window, if one is open, and give the new `(params, state)`.
+
+        `with_value` passes the window's mean loss to an optimizer that cannot do without it.
+        """
+        if not self._guard.settings.accumulates:
+            return params, state
+        plain = Unboxed(params, state, takes_objects=True)
+        return plain.boxed(*self._guard.flush(plain.state, plain.params, with_value, extra))
+
+    def averaged(self, state: Any, params: PyTree) -> PyTree:
+        """`params` with the values of their moving average. For NNX, a `State` of those values."""
+        plain = Unboxed(params, state, takes_objects=True)
+        return self._guard.averaged(plain.state, plain.params)
+
+    def adopt(self, inner_state: PyTree, params: PyTree) -> GuardState:
+        """Like `init`, but go on from the state of a run of the inner optimizer without `guard`."""
+        return adopted(inner_state, self._guard.init(params))
+
+    def restore(self, saved: PyTree, params: PyTree) -> GuardState:
+        """A checkpoint's state, checked leaf by leaf and placed as `init(params)` would be.
+
+        `saved` is a `GuardState` or the dicts and lists that a checkpointer makes of one. It may
+        come from another mesh or an earlier release. If it has the device axis of a `pmap`, then
+        `params` have it too.
+        """
+        guard = self._guard
+        if members_of(saved) is None:
+            return restored(guard.settings, guard.plan(params), saved, guard.init(params))
+        member = jax.tree.map(lambda x: jax.device_get(x)[0], params)
+        fresh = jax.vmap(guard.init)(jax.device_get(params))
+        return restored(guard.settings, guard.plan(member), saved, fresh)
+
+    @property
+    def state_specs(self) -> GuardState:
+        """The state's `in_specs` and `out_specs` for a `shard_map` over replicated parameters."""
+        settings = self._guard.settings
+        shared: Any = PartitionSpec()
+        own: Any = PartitionSpec(settings.axis_names)
+        specs = GuardState(*[shared] * len(GuardState._fields))
+        if not settings.accumulates:
+            return specs
+        window = WindowState(*[shared] * len(WindowState._fields))
+        return specs._replace(window=window._replace(window_sums=own, window_origin=own))
+
+    @property
+    def nnx_specs(self) -> Any:
+        """The same for an `nnx.Optimizer` around this guard, as `nnx.shard_map` takes them."""
+        return optimizer_specs(PartitionSpec(self._guard.settings.axis_names))

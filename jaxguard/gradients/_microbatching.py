@@ -1,0 +1,360 @@
+"""`value_and_grad` over a batch that is too large to differentiate at once."""
+
+import functools
+import numbers
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxguard._core import versions
+from jaxguard._core.body import Body
+from jaxguard._core.errors import raise_findings, refusal
+from jaxguard._core.findings import Finding
+from jaxguard._core.kinds import GradientKind
+from jaxguard._core.paths import named_leaves
+from jaxguard._ir.graph import Graph, reach
+from jaxguard.gradients._backward import accumulated
+from jaxguard.gradients._batches import Batch, key_implementation, own_key, stacked
+from jaxguard.gradients._differentiation import Objective, require_loss_function
+from jaxguard.gradients._leaves import PyTree, is_inexact, is_traced, to_work_dtype
+from jaxguard.gradients._loss_scale import ScaleInUse
+from jaxguard.gradients._models import Variables, all_finite, model_of
+from jaxguard.gradients._separability import Dependence, Form, Separability
+from jaxguard.gradients._sharding import axis_tuple
+from jaxguard.gradients._weights import Addition, divisor_of, require_weight, screened_weight
+from jaxguard.gradients._xla import compiled_when_eager
+
+_CHOICES = ("auto", "mean", "sum", "max", "min", "first", "concatenate", "stack")
+_ROW_MEAN = "mean over rows"
+
+
+def microbatched(
+    loss_fn: Callable[..., Any],
+    *,
+    size: int,
+    weight: Callable[..., ArrayLike] | None = None,
+    state: PyTree = None,
+    has_aux: bool = False,
+    aux: PyTree = None,
+    axis_name: Hashable | tuple[Hashable, ...] | None = None,
+) -> Callable[..., tuple[Any, PyTree]]:
+    """`value_and_grad` of a loss over a batch, `size` rows at a time, summed in float32.
+
+    Call the result as `fn(params, *batch, **shared)`. Arrays in `batch` are cut along their first
+    axis, and the last microbatch may be short. Each microbatch gets its own version of every random
+    key that is shared. What cannot be put together into the whole batch's value is refused.
+
+    Args:
+        loss_fn: Gives a microbatch's loss, or `(loss, aux)`.
+        size: The rows in a microbatch.
+        weight: Takes a microbatch's `*batch` and gives what its loss is a mean over, such as its
+            count of tokens. Without it the loss has to be a mean or a sum over the rows. An invalid
+            weight makes the results NaN.
+        state: Anything that holds the current state of a `guard`, whose loss scale is then used.
+        has_aux: Whether `loss_fn` gives a pair.
+        aux: How to combine aux values, where their own operations do not tell: `"mean"` (by
+            weight), `"sum"`, `"max"`, `"min"`, `"first"`, `"concatenate"` or `"stack"`, or a tree
+            of those and `"auto"`.
+        axis_name: As in `value_and_grad`.
+
+    >>> loss_fn = lambda w, x: jnp.mean(w * x)
+    >>> loss, grad = microbatched(loss_fn, size=2)(1.0, jnp.array([1.0, 2.0, 3.0, 6.0]))
+    >>> float(loss), float(grad)
+    (3.0, 3.0)
+    """
+    if not isinstance(size, numbers.Integral) or size < 1:
+        raise ValueError(f"size is the number of rows in a microbatch, 1 or more, not {size!r}")
+    if weight is not None and not callable(weight):
+        raise TypeError("weight is a function of a microbatch, as in lambda b: b['mask'].sum()")
+    if unknown := [choice for choice in jax.tree.leaves(aux) if choice not in _CHOICES]:
+        raise ValueError(f"aux takes {', '.join(map(repr, _CHOICES))}, not {unknown[0]!r}")
+    require_loss_function(loss_fn)
+
+    def value_and_grad(params: PyTree, /, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
+        scale, model = ScaleInUse(state), model_of(params, args, kwargs, state)
+        objective = Objective.of(model, loss_fn, has_aux, scale.value, axis_tuple(axis_name))
+        batch = Batch.of(model.args, model.kwargs)
+        reading = _Reading(objective, batch, min(size, len(batch)))
+        reading.require_own_draws()
+        choices = reading.aux_choices(aux, is_weighted=weight is not None)
+        is_sum = weight is None and reading.is_loss_a_sum()
+
+        loop = _Loop(objective, batch, reading.generators, _weighing(weight, is_sum))
+        sums, held, groups = loop.run(reading.size)
+        weights, losses = (jnp.concatenate([group[i] for group in groups]) for i in (0, 1))
+        total = weights.sum()
+        divisor = jnp.where(is_sum | (total == 0), 1, divisor_of(total))
+        grads = objective.as_tree(objective.rescaled(sums, Addition(factor=1 / divisor)))
+        model.commit(model.screened(held, model.held, lambda: all_finite(grads)))
+        scale.note(grads)
+
+        loss = _reduced([losses], "sum" if is_sum else "mean", weights)
+        if not has_aux:
+            return loss, grads
+        full, rest = divmod(len(batch), reading.size)
+        rows = jnp.array([reading.size] * full + [rest] * bool(rest), weights.dtype)
+        stacks = zip(*(jax.tree.leaves(group[2]) for group in groups), strict=True)
+        values = [
+            _reduced(each, choice, rows if choice == _ROW_MEAN else weights, axis)
+            for each, (choice, axis) in zip(stacks, choices, strict=True)
+        ]
+        return (loss, jax.tree.unflatten(jax.tree.structure(groups[0][2]), values)), grads
+
+    return value_and_grad
+
+
+def _weighing(weight: Callable[..., ArrayLike] | None, is_sum: bool) -> Callable[..., jax.Array]:
+    def weight_of(rows: int, args: Sequence[Any]) -> jax.Array:
+        if weight is None:
+            return _usable(1 if is_sum else rows)
+        count = weight(*args)
+        # One that is computed from the batch is treated alike, eagerly and under jit.
+        return (
+            compiled_when_eager(_usable)(count) if isinstance(count, jax.Array) else _usable(count)
+        )
+
+    return weight_of
+
+
+def _usable(weight: Any) -> jax.Array:
+    require_weight(weight)
+    screened, invalid = screened_weight(weight, jax.dtypes.result_type(float))
+    return jnp.where(invalid, jnp.nan, screened)
+
+
+class _Reading:
+    """What the loss function's jaxpr says about cutting its batch.
+
+    Attributes:
+        generators: For each of the batch's possible keys, the generator that it is a key of.
+    """
+
+    def __init__(self, objective: Objective, batch: Batch, size: int) -> None:
+        self._objective, self._batch, self.size = objective, batch, size
+        self._graph, self._aux = self._traced(size)
+        keys = self._graph.inputs[: len(batch.key_places)]
+        names = [batch.names[index] for index in batch.key_places]
+        self.generators = list(map(key_implementation, keys, names))
+
+    def _traced(self, rows: int) -> tuple[Graph, PyTree]:
+        """The graph from the keys, the rows and the changing variables to the loss and the aux."""
+        objective, batch = self._objective, self._batch
+
+        def forward(keys: list[Any], rows: list[Any], held: Variables) -> tuple[Any, PyTree]:
+            return objective.evaluate(free, held, *batch.arguments(rows, keys))[:2]
+
+        free = objective.free_leaves
+        shapes = [
+            jax.eval_shape(functools.partial(_resized, size=self.size, rows=rows), x)
+            for x in batch.rows
+        ]
+        trace = jax.make_jaxpr(forward, return_shape=True)
+        closed, (_, aux) = trace(batch.keys, shapes, objective.model.held)
+        return Graph(Body.of(closed)), aux
+
+    @functools.cached_property
+    def _compared(self) -> tuple[Graph, Separability] | None:
+        """`None` if the function cannot be traced alike on another number of rows."""
+        try:
+            # JAX leaves out some operations on an axis of one.
+            small = self._graph if self.size > 1 else self._traced(2)[0]
+            large, _ = self._traced(2 * max(self.size, 2))
+        except Exception:  # It ran on a microbatch, so it only has that size built in.
+            return None
+        analysis = Separability.of(small, large)
+        return None if analysis is None else (small, analysis)
+
+    def _result(self, place: int) -> tuple[Dependence, int]:
+        """How the loss, or a leaf of the aux after it, depends on the batch; and its axis."""
+        if self._compared is None:
+            return Dependence(Form.OTHER), 0
+        graph, analysis = self._compared
+        value = graph.outputs[place]
+        return analysis[value], [*analysis.batch_axes(value), 0][0]
+
+    def is_loss_a_sum(self) -> bool:
+        """If not, it is a mean over the rows. Anything else is refused."""
+        if self.size == len(self._batch):
+            return False
+        loss, _ = self._result(0)
+        if loss.combination in ("mean", "sum", "first"):
+            return loss.combination == "sum"
+        problem = "the loss is not plainly a mean or a sum over the batch's rows"
+        if loss.form is Form.RATIO:
+            problem = "the loss is divided by a count that differs between microbatches"
+        raise refusal(
+            GradientKind.INSEPARABLE_BATCH,
+            f"{problem}, so the mean of their losses would not be the batch's",
+            "say what it is a mean over, as in weight=lambda batch: batch['mask'].sum(). To "
+            "average the microbatches all the same, pass weight=lambda *batch: 1",
+        )
+
+    def aux_choices(self, wanted: PyTree, is_weighted: bool) -> list[tuple[str, int]]:
+        """For each leaf of the aux, how it is combined, and along which axis if it is joined."""
+        choices = jax.tree.leaves(
+            jax.tree.broadcast("auto" if wanted is None else wanted, self._aux)
+        )
+        names = [path for path, _ in named_leaves(self._aux, "aux")]
+        results, findings = [], []
+        for place, (name, choice) in enumerate(zip(names, choices, strict=True), 1):
+            if choice in ("auto", "concatenate") and self.size == len(self._batch):
+                results.append(("first", 0))
+            elif choice not in ("auto", "concatenate"):
+                results.append((choice, 0))
+            elif choice == "concatenate":
+                results.append((choice, self._result(place)[1]))
+            elif found := self._combination(place, is_weighted):
+                results.append((found, self._result(place)[1]))
+            else:
+                findings.append(
+                    Finding(
+                        kind=GradientKind.INSEPARABLE_BATCH,
+                        message=f"the microbatches' values of {name} do not give the whole batch's",
+                        path=name,
+                        source=self._graph.outputs[place].source,
+                        help='return the sums that it is made of, or choose, as with aux="mean"',
+                    )
+                )
+        raise_findings(findings)
+        return results
+
+    def _combination(self, place: int, is_weighted: bool) -> str | None:
+        value, loss = self._result(place)[0], self._result(0)[0]
+        # The weight is the loss's count, so it serves whatever is divided by the same.
+        if is_weighted and value.form is Form.RATIO and value.count == loss.count:
+            return "mean"
+        if is_weighted and self._graph.outputs[place] is self._graph.outputs[0]:
+            return "mean"
+        return _ROW_MEAN if value.combination == "mean" else value.combination
+
+    def require_own_draws(self) -> None:
+        """Refuse noise for each row that would be the same in every microbatch."""
+        if self.size == len(self._batch) or not self._repeated_draws(self._graph):
+            return
+        graph, analysis = self._compared or (self._graph, None)
+        for draw in self._repeated_draws(graph):
+            if analysis and analysis.batch_axes(draw):
+                finding = Finding(
+                    kind=GradientKind.INSEPARABLE_BATCH,
+                    message="every microbatch would draw these same random numbers for its rows",
+                    source=draw.source,
+                    help="make the key outside the loss function, and pass it as a keyword",
+                )
+                raise_findings([finding])
+
+    def _repeated_draws(self, graph: Graph) -> list[Any]:
+        draws = [draw for draw in graph.values("random_bits") if draw.is_live]
+        keys = zip(graph.inputs, self.generators, strict=False)
+        changing = [key for key, generator in keys if generator is not None]
+        changing += graph.inputs[len(self.generators) :]
+        reached = set(reach(changing, lambda value: value.users)) if draws else set()
+        return [draw for draw in draws if draw not in reached]
+
+
+def _resized(x: jax.Array, size: int, rows: int) -> jax.Array:
+    """An array like a microbatch of `x` of this `size`, but with this many rows."""
+    return jnp.zeros_like(stacked(x, 0, 1, size)[0], shape=(rows, *x.shape[1:]))
+
+
+class _Carry(NamedTuple):
+    sums: list[Any]
+    held: Variables
+    total_weight: jax.Array
+
+
+class _Loop(NamedTuple):
+    """The pass over the microbatches."""
+
+    objective: Objective
+    batch: Batch
+    generators: Sequence[Any]
+    weight_of: Callable[..., jax.Array]
+
+    def run(self, size: int) -> tuple[list[Any], Variables, list[Any]]:
+        """The sums, the last variables, and each one's weight, loss and aux, stacked by size."""
+        objective, rows = self.objective, self.batch.rows
+        full, rest = divmod(len(self.batch), size)
+        inputs = [stacked(x, 0, full, size) for x in rows], jnp.arange(full)
+        first = jax.tree.map(lambda x: x[0], inputs)
+        pairs = zip(objective.free_leaves, objective.sum_dtypes, strict=True)
+        sums = [jnp.zeros_like(x, dtype) for x, dtype in pairs]
+        no_weight = jnp.zeros_like(self._arguments(*first)[2])
+        carry = _Carry(sums, objective.model.held, no_weight)
+
+        carry, results = _scan(self._turn, carry, inputs)
+        if not rest:
+            return carry.sums, carry.held, [results]
+        last = [stacked(x, full * size, 1, rest)[0] for x in rows], jnp.asarray(full)
+        carry, short = self._turn(carry, last)
+        return (
+            carry.sums,
+            carry.held,
+            [results, jax.tree.map(lambda x: jnp.asarray(x)[None], short)],
+        )
+
+    def _arguments(self, rows: list[jax.Array], index: jax.Array) -> tuple[Any, Any, jax.Array]:
+        keys = [
+            own_key(*pair, index) for pair in zip(self.batch.keys, self.generators, strict=True)
+        ]
+        args, kwargs = self.batch.arguments(rows, keys)
+        return args, kwargs, self.weight_of(len(rows[0]), args)
+
+    def _turn(self, carry: _Carry, inputs: Any) -> tuple[_Carry, Any]:
+        objective, (args, kwargs, weight) = self.objective, self._arguments(*inputs)
+        total = carry.total_weight + weight
+        addition = Addition.weighted(weight, carry.total_weight, total).over(objective.scale)
+        is_summed = [dtype is not None for dtype in objective.sum_dtypes]
+        added, (loss, aux, changes) = accumulated(
+            lambda: objective.gradients(carry.held, args, kwargs),
+            [x if flag else None for x, flag in zip(carry.sums, is_summed, strict=True)],
+            addition,
+        )
+        # Flax's fp8 statistics are running maxima.
+        results = zip(added, carry.sums, is_summed, strict=True)
+        sums = [x if flag else jnp.maximum(x, before) for x, before, flag in results]
+        changes = {path: x for path, x in changes.items() if path in carry.held}
+        changes = objective.model.screened(changes, carry.held, lambda: jnp.isfinite(loss))
+        return _Carry(sums, carry.held | changes, total), (weight, loss, aux)
+
+
+def _scan(turn: Callable[..., Any], carry: _Carry, inputs: Any) -> tuple[_Carry, Any]:
+    """`lax.scan`, or Python's loop in an eager call, where a scan would compile every time."""
+    if versions.is_staging() or is_traced((carry, inputs)):
+        final, stack = lax.scan(turn, carry, inputs)
+        return final, stack
+    results = []
+    for index in inputs[1]:
+        carry, result = turn(carry, ([x[index] for x in inputs[0]], index))
+        results.append(result)
+    return carry, jax.tree.map(lambda *each: jnp.stack(each), *results)
+
+
+def _reduced(stacks: Sequence[jax.Array], choice: str, weights: jax.Array, axis: int = 0) -> Any:
+    """One value from those of all microbatches, which are stacked by their size."""
+    if choice == "concatenate":
+        merged = [lax.collapse(jnp.moveaxis(_whole(x), 0, axis), axis, axis + 2) for x in stacks]
+        return jnp.concatenate(merged, axis)
+    if choice == "first":
+        return stacks[0][0]
+    values = jnp.concatenate(stacks)
+    if choice == "stack":
+        return values
+    if choice in ("max", "min"):
+        return getattr(values, choice)(0)
+    values = to_work_dtype(values, None) if is_inexact(values) else values
+    if choice == "sum":
+        return values.sum(0)
+    fractions = weights / jnp.where(weights.sum() == 0, 1, weights.sum())
+    fractions = fractions.reshape(-1, *[1] * (values.ndim - 1))
+    dtype = values.dtype if is_inexact(values) else fractions.dtype
+    return Addition(counts=fractions != 0, factor=fractions).term(values, dtype).sum(0)
+
+
+def _whole(x: jax.Array) -> Any:
+    """`x` on every device, since an Explicit axis cannot be merged into another."""
+    sharding = jax.typeof(x).sharding
+    return jax.reshard(x, sharding.update(spec=jax.P())) if any(sharding.spec) else x

@@ -1,0 +1,314 @@
+"""The global norm in one pass, free of overflow, underflow and control flow.
+
+Squares are summed at two scales at once (after Blue, 1978): magnified, which is right until it
+overflows, and shrunk, which is right from there on and finite exactly when the entries are.
+"""
+
+import collections
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxguard.gradients._leaves import real_dtype, times
+from jaxguard.gradients._sharding import Axes, device_count
+from jaxguard.gradients._xla import after, by_platform, computed_once, disguised
+
+# The lengths of the runs that a CPU sums in a loop of our own.
+_VECTORIZED_RUN, _FRUGAL_RUN, _RARE_RUN, _LONGEST_RUN = 16, 32, 64, 4096
+_LARGEST_STACKED_LEAF, _LARGEST_STACKED_TREE = 2**13, 2**21
+# A GPU sums a row of up to this length in one block of threads, and so in one kernel.
+_SHORTEST_ROW, _LONGEST_ROW = 256, 16384
+_BLOCK = 256
+
+
+class Rescaling(NamedTuple):
+    """A multiplication in two stages, because the whole factor may be too small for its dtype."""
+
+    first: jax.Array
+    second: jax.Array
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return times(times(x, self.first), self.second)
+
+
+class Squares(NamedTuple):
+    """Each leaf's sum of squares at the two scales."""
+
+    magnified: jax.Array
+    shrunk: jax.Array
+
+    @property
+    def finite_leaves(self) -> jax.Array:
+        return jnp.isfinite(self.shrunk)
+
+    def norm(self, divisor: Any) -> jax.Array:
+        """The norm of the tree divided by `divisor`."""
+        root, is_shrunk = self._root()
+        return self._unshrunk(root / divisor, is_shrunk)
+
+    def leaf_norms(self, divisor: jax.Array) -> jax.Array:
+        """Likewise for each leaf. Only large norms come out accurate."""
+        return self._unshrunk(jnp.sqrt(lax.stop_gradient(self.shrunk)) / divisor, True)
+
+    def clipping(self, limit: jax.Array, divisor: Any = 1.0) -> Rescaling:
+        """What divides the tree by `divisor` and then cuts its norm to `limit`."""
+        root, is_shrunk = self._root()
+        clips = ~(self._unshrunk(root / divisor, is_shrunk) <= limit)  # True for NaN, to spread it.
+        root = jnp.where(clips, jnp.where(jnp.isfinite(root), root, jnp.nan), 1)
+        factor = jnp.where(clips, limit / root, 1 / divisor)
+        shrink = jnp.where(clips & is_shrunk, _scales_of(root.dtype)[1], jnp.ones_like(root))
+        return Rescaling(computed_once(shrink), computed_once(factor))
+
+    def _root(self) -> tuple[jax.Array, jax.Array]:
+        """The norm, and whether it is left at the shrunk scale because it is too large."""
+        overflowed = ~jnp.isfinite(self.magnified.sum())
+        total = jnp.where(overflowed, self.shrunk.sum(), self.magnified.sum())
+        root = jnp.where(total == 0, 0, jnp.sqrt(jnp.where(total == 0, 1, total)))
+        return jnp.where(overflowed, root, root / _scales_of(root.dtype)[0]), overflowed
+
+    def _unshrunk(self, x: jax.Array, is_shrunk: Any) -> jax.Array:
+        return jnp.where(is_shrunk, x / _scales_of(x.dtype)[1], x)
+
+
+def leaf_squares(leaves: Sequence[jax.Array], shard_axes: Sequence[Axes]) -> Squares:
+    """The squares of `leaves`, of which there is at least one.
+
+    Args:
+        leaves: In their work dtypes.
+        shard_axes: For each leaf, the axes of a `shard_map` over which it is split.
+    """
+    return by_platform(
+        cpu=lambda: _cpu_squares(leaves, shard_axes),
+        accelerator=lambda: accelerator_squares(leaves, shard_axes),
+    )
+
+
+def stored_cpu_squares(leaves: Sequence[jax.Array]) -> Squares:
+    """For whole leaves that lie in a CPU's memory already.
+
+    A plain sum of squares is a library call at the speed of the memory, and nearly always enough.
+    """
+    dtype = real_dtype(leaves)
+    plain = jnp.stack([_plain_squares(x).astype(dtype) for x in leaves])
+    # Below the lower bound, the squares that were flushed to zero could matter.
+    is_enough = jnp.isfinite(plain.sum()) & (plain.sum() > float(jnp.finfo(dtype).tiny) ** 0.6)
+
+    def rescaled() -> Squares:
+        return Squares(*(disguised(plain * scale) * scale for scale in _hidden_scales(dtype)))
+
+    def measured_again() -> Squares:
+        return _cpu_squares(leaves, [()] * len(leaves), is_rare=True)
+
+    squares: Squares = lax.cond(is_enough, rescaled, measured_again)
+    return squares
+
+
+@jax.jit(inline=True)  # Traced once for each shape.
+def _plain_squares(x: jax.Array) -> jax.Array:
+    return (x * x.conj()).real.sum()
+
+
+def accelerator_squares(leaves: Sequence[jax.Array], shard_axes: Sequence[Axes]) -> Squares:
+    """In two stages. XLA fuses the first, along rows, with whatever gives the leaf."""
+    scales = _hidden_scales(real_dtype(leaves))
+    rows = [_squared_rows(x, scales) for x in leaves]
+    rows = [lax.psum(pair, axes) for pair, axes in zip(rows, shard_axes, strict=True)]
+    return Squares(*(_finished(each, jnp.sum) for each in zip(*rows, strict=True)))
+
+
+def accelerator_any(flags: Sequence[jax.Array]) -> jax.Array:
+    """For each of these boolean arrays, which lie on one device, whether any entry is set."""
+    return _finished(
+        [
+            x.any(_row_axes(x))
+            if _size(x) > _LONGEST_ROW or not _size(x)
+            else lax.optimization_barrier(x)
+            for x in flags
+        ],
+        jnp.any,
+    )
+
+
+def cpu_any(flags: Sequence[jax.Array]) -> jax.Array:
+    """The same, without storing them."""
+    return jnp.stack(list(map(_any_by_rows, flags)))
+
+
+@jax.jit(inline=True)  # Traced once for each shape.
+def _any_by_rows(flags: jax.Array) -> jax.Array:
+    if not flags.ndim:
+        return flags
+    # XLA fuses a reduction with its operand only if it is one of pairs, and all of it is used.
+    pair = flags, jnp.zeros_like(flags)
+    rows = _row_axes(flags)
+    pair = lax.reduce(pair, (False, False), lambda a, b: (a[0] | b[0], a[1] | b[1]), rows)
+    return jnp.asarray((pair[0] | pair[1]).any())
+
+
+def any_within_shards(flags: jax.Array) -> jax.Array:
+    """`flags`, reduced as far as that needs no collective."""
+    return _in_shard_rows(flags).any(-1) if flags.ndim and _size(flags) else flags
+
+
+def _in_shard_rows(x: jax.Array) -> jax.Array:
+    """`x` with its last axis cut into rows that each lie on one device, however it is sharded."""
+    return x.reshape(*x.shape[:-1], math.gcd(x.shape[-1], device_count(x)), -1)
+
+
+def _finished(parts: Sequence[jax.Array], reduce: Callable[..., jax.Array]) -> jax.Array:
+    """Each array reduced to one entry of a vector, in three kernels for all, not one for each."""
+    if not any(x.ndim for x in parts):
+        return jnp.stack(parts)
+    parts = [x.ravel() for x in parts]
+    blocks = [-(-x.size // _BLOCK) for x in parts]
+    padded = [jnp.pad(x, (0, n * _BLOCK - x.size)) for x, n in zip(parts, blocks, strict=True)]
+    joined = lax.optimization_barrier(jnp.concatenate(padded))
+    by_block = reduce(joined.reshape(-1, _BLOCK), axis=1)
+    owners = np.repeat(np.arange(len(parts), dtype=np.int32), blocks)
+    is_own = jnp.arange(len(parts))[:, None] == owners[None]
+    return reduce(jnp.where(is_own, by_block[None], jnp.zeros((), by_block.dtype)), axis=1)
+
+
+def _cpu_squares(
+    leaves: Sequence[jax.Array], shard_axes: Sequence[Axes], *, is_rare: bool = False
+) -> Squares:
+    """In few kernels and with little scratch space.
+
+    A cast is vectorized only in short runs, whose partial sums take an eighth of a leaf's size. So
+    the leaves take turns with that space, and a leaf that fills a turn gets longer runs.
+    What `is_rare` may be slow, and takes still less space.
+    """
+    entries = sum(_size(x) for x in leaves)
+    groups = _stacks(leaves, entries if entries <= _LARGEST_STACKED_TREE else entries / 128)
+    scales = _hidden_scales(real_dtype(leaves))
+    is_local = all(_is_local(x) for x in leaves)
+    turn = entries / 2 if is_local and not is_rare else 0
+    sums: list[Any] = []
+    taken = start = 0
+    for group in groups:
+        size = _size(leaves[group[0]])
+        if turn and taken and taken + size > turn:
+            scales = [after(x, [s for pair in sums[start:] for s in pair]) for x in scales]
+            taken, start = 0, len(sums)
+        taken += size
+        run = _VECTORIZED_RUN if size <= turn else _FRUGAL_RUN
+        sums.append(_group_sums([leaves[i] for i in group], scales, _RARE_RUN if is_rare else run))
+    return Squares(*map(computed_once, _in_order(sums, groups, shard_axes)))
+
+
+def _scales_of(dtype: Any) -> tuple[float, float]:
+    """For float32, 2^40 and 2^-66: together they cover entries from 1e-31 to the largest."""
+    largest = int(jnp.finfo(dtype).maxexp)
+    return 2.0 ** (largest * 5 // 16), 2.0 ** -(largest // 2 + 2)
+
+
+def _hidden_scales(dtype: Any) -> list[jax.Array]:
+    """Hidden from XLA, which would turn (x * c)^2 into x^2 * c^2."""
+    return list(lax.optimization_barrier([jnp.asarray(x, dtype) for x in _scales_of(dtype)]))
+
+
+def _size(x: jax.Array) -> int:
+    """0 if it is symbolic."""
+    return x.size if isinstance(x.size, int) else 0
+
+
+def _is_local(x: jax.Array) -> bool:
+    return bool(jax.typeof(x).sharding.mesh.empty)
+
+
+def _in_order(
+    sums: Sequence[Any], groups: list[list[int]], shard_axes: Sequence[Axes]
+) -> list[jax.Array]:
+    """The groups' sums over all shards, put back in the order of the leaves."""
+    sums = [lax.psum(each, shard_axes[group[0]]) for each, group in zip(sums, groups, strict=True)]
+    order = np.argsort([index for group in groups for index in group])
+    return [jnp.concatenate(parts)[order] for parts in zip(*sums, strict=True)]
+
+
+def _squared(x: jax.Array, scales: list[jax.Array]) -> list[jax.Array]:
+    parts = [x.real, x.imag] if jnp.iscomplexobj(x) else [x]
+    squares = []
+    for scale in scales:
+        first, *rest = (jnp.square(part.astype(scale.dtype) * scale) for part in parts)
+        squares.append(sum(rest, first))
+    return squares
+
+
+@jax.jit(inline=True)  # Traced once for each shape.
+def _squared_rows(x: jax.Array, scales: list[jax.Array]) -> list[jax.Array]:
+    # A kernel with one reduction, even of pairs, can write the leaf in place. With two it cannot.
+    if device_count(x) == 1:
+        return _pair_sums(_squared(x, scales), _row_axes(x))
+    squares = _squared(x, scales)
+    if x.ndim and _size(x):  # XLA would gather a leaf to reduce pairs across its shards.
+        squares = _pair_sums(list(map(_in_shard_rows, squares)), (x.ndim,))
+    # Rows of several leaves are not joined, since that would tie their shardings together.
+    return [each.sum() for each in squares]
+
+
+def _pair_sums(pair: list[jax.Array], axes: tuple[int, ...]) -> list[jax.Array]:
+    if not axes:
+        return pair
+    zero = pair[0].dtype.type(0)
+    return list(lax.reduce(pair, [zero, zero], lambda a, b: [a[0] + b[0], a[1] + b[1]], axes))
+
+
+def _row_axes(x: jax.Array) -> tuple[int, ...]:
+    """The last axes, as many as make a row that a GPU reduces well. If none do, all."""
+    axes = tuple(range(x.ndim))
+    if _size(x) <= _LONGEST_ROW:
+        return axes
+    start = max(axis for axis in axes if math.prod(x.shape[axis:]) >= _SHORTEST_ROW)
+    return axes[start:] if math.prod(x.shape[start:]) <= _LONGEST_ROW else axes
+
+
+def _stacks(leaves: Sequence[jax.Array], room: float) -> list[list[int]]:
+    """The leaves' positions in groups, each of which shares its kernels at the cost of a copy.
+
+    The smallest leaves are grouped by type, until `room` entries are taken.
+    """
+    groups: dict[Hashable, list[int]] = collections.defaultdict(list)
+    sizes = [x.size if isinstance(x.size, int) else math.inf for x in leaves]
+    for index in sorted(range(len(leaves)), key=sizes.__getitem__):
+        room -= sizes[index]
+        fits = room >= 0 and sizes[index] <= _LARGEST_STACKED_LEAF
+        # A stack would tie its leaves' shardings together.
+        is_stacked = fits and _is_local(leaves[index])
+        groups[jax.typeof(leaves[index]) if is_stacked else index].append(index)
+    return list(groups.values())
+
+
+@jax.jit(static_argnums=2, inline=True)  # Traced once for each shape.
+def _group_sums(group: list[jax.Array], scales: list[jax.Array], run: int | None) -> Any:
+    if len(group) == 1:
+        return tuple(x[None] for x in _square_sums(group[0], scales, run))
+    return jax.vmap(lambda x: _square_sums(x, scales, None))(jnp.stack(group))
+
+
+def _square_sums(x: jax.Array, scales: list[jax.Array], run: int | None) -> tuple[jax.Array, ...]:
+    x, axes = _in_short_runs(x, run) if run and _size(x) else (x, ())
+    squares = _squared(x, scales)
+    return tuple(jnp.sum(each) if each.ndim else each for each in _pair_sums(squares, axes))
+
+
+def _in_short_runs(x: jax.Array, shortest: int) -> tuple[jax.Array, tuple[int, ...]]:
+    """`x` reshaped, and the axes to sum in a loop of our own before the rest.
+
+    On a CPU, `jnp.sum` is a library call whose operand has to be stored first. A reduction of
+    pairs is fused with its operand instead, but adds in sequence, so it must stay short.
+    """
+    if x.size <= _LONGEST_RUN and _is_local(x):
+        return x, tuple(range(x.ndim))
+    for axis in range(x.ndim):  # Along any axis but the last, neighbouring runs are vectorized.
+        # A run that divides every possible shard never crosses devices.
+        shard, uneven = divmod(x.shape[axis], device_count(x))
+        runs = (n for n in range(shortest, min(shard, _LONGEST_RUN) + 1) if shard % n == 0)
+        if not uneven and (run := next(runs, None)):
+            split = (*x.shape[:axis], x.shape[axis] // run, run, *x.shape[axis + 1 :])
+            return x.reshape(split), (axis + 1,)
+    return x, ()

@@ -1,0 +1,297 @@
+"""How a function's results on microbatches make up its result on the whole batch.
+
+The function is traced at two numbers of rows, one twice the other. An axis that doubles is the
+batch's, and a constant that doubles is its length. From there each operation tells whether a value
+is a sum over rows, a mean, a ratio of two sums, or something that no microbatch can give.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Hashable, Iterator, Sequence
+from enum import Enum, auto
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxguard._ir import primitives
+from jaxguard._ir.graph import Graph
+from jaxguard._ir.nodes import Operation, Subgraph, Value
+from jaxguard._ir.primitives import Kind
+from jaxguard._ir.solver import Forward
+
+_DEEPEST_COUNT = 24  # Past it two counts are not compared, and so are taken to differ.
+_MOVES = primitives.of_kind(Kind.IDENTITY, Kind.LAYOUT) | {
+    "scan_in",
+    "scan_out",
+    "shard",
+    "unshard",
+}
+_LINEAR = _MOVES | primitives.SUMS | primitives.SHARD_SUMS | {"neg", "reduce_sum", "cumsum"}
+_PRODUCTS = primitives.MATMULS | {"mul"}
+_LOOKUPS = frozenset({"gather", "dynamic_slice"})
+_REORDERING = frozenset({"sort", "rev", "cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"})
+
+
+class Form(Enum):
+    ZERO = auto()
+    SHARED = auto()
+    """It does not depend on what the rows hold."""
+    ROWS = auto()
+    """It has entries for each row."""
+    TOTAL = auto()
+    """A sum over the rows."""
+    RATIO = auto()
+    """One such sum over another, as a masked mean is."""
+    MAX = auto()
+    MIN = auto()
+    OTHER = auto()
+
+
+_EXTREMES = {
+    Form.MAX: ("reduce_max", "reduce_or", "max", "or"),
+    Form.MIN: ("reduce_min", "reduce_and", "min", "and"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Dependence:
+    """How a value depends on the batch.
+
+    Attributes:
+        degree: It is multiplied by this power of the number of rows. A mean is a `TOTAL` of -1.
+        count: For a `RATIO`, what tells its denominator from others.
+        mixes: Whether rows that meet it are no longer computed as they would be in a larger batch.
+            A batch norm's statistics are let through, since taking them by microbatch is usual.
+    """
+
+    form: Form
+    degree: int = 0
+    count: Hashable = None
+    mixes: bool = False
+
+    @property
+    def combination(self) -> str | None:
+        """How microbatches' values give the whole batch's, if they do so without weights."""
+        if self.form is Form.ROWS:
+            return None if self.mixes or self.degree else "concatenate"
+        return _COMBINATIONS.get((self.form, self.degree))
+
+
+_COMBINATIONS = {
+    (Form.ZERO, 0): "first",
+    (Form.SHARED, 0): "first",
+    (Form.SHARED, 1): "sum",
+    (Form.TOTAL, 0): "sum",
+    (Form.TOTAL, -1): "mean",
+    (Form.MAX, 0): "max",
+    (Form.MIN, 0): "min",
+}
+_OTHER = Dependence(Form.OTHER)
+
+
+class Separability(Forward[Dependence]):
+    """Index it with a value of `small`. Use `of`, which checks that the graphs are alike."""
+
+    def __init__(self, twins: dict[Value, Value]) -> None:
+        super().__init__()
+        self._twins = twins
+
+    @classmethod
+    def of(cls, small: Graph, large: Graph) -> "Separability | None":
+        """`None` if the function runs other operations on more rows, as a Python loop does."""
+        first, second = list(_operations(small)), list(_operations(large))
+        if [each.name for each in first] != [each.name for each in second]:
+            return None
+        twins: dict[Value, Value] = {}
+        for one, other in zip(first, second, strict=True):
+            if [len(x.shape) for x in one.results] != [len(x.shape) for x in other.results]:
+                return None
+            twins.update(zip(one.results, other.results, strict=True))
+        return cls(twins)
+
+    def batch_axes(self, value: Value) -> list[int]:
+        pairs = zip(value.shape, self._twins[value].shape, strict=True)
+        return [axis for axis, (size, twin) in enumerate(pairs) if size != twin]
+
+    def join(self, first: Dependence, second: Dependence) -> Dependence:
+        if Form.ROWS in (first.form, second.form):
+            return _rows("add", [first, second])
+        return _added([first, second])
+
+    def widen(self, earlier: Dependence, later: Dependence) -> Dependence:
+        return Dependence(Form.ROWS, mixes=True) if later.form is Form.ROWS else _OTHER
+
+    def decided(self, fact: Dependence, predicate: Dependence) -> Dependence:
+        is_plain = predicate.form in (Form.ZERO, Form.SHARED) or fact.form is Form.ROWS
+        return fact if is_plain else _OTHER
+
+    def primitive(self, operation: Operation, operands: Sequence[Dependence]) -> list[Dependence]:
+        return [self._dependence(value, operands) for value in operation.results]
+
+    def _dependence(self, value: Value, operands: Sequence[Dependence]) -> Dependence:
+        if self.batch_axes(value):
+            rows = _rows(value.op, operands)
+            return dataclasses.replace(rows, mixes=True) if self._mixes_rows(value) else rows
+        if value.op == "constant":
+            return _constant(value.data, self._twins[value].data)
+        if any(each.form is Form.ROWS for each in operands):
+            return _reduced(value, operands)
+        if value.op == "div" and operands[0].form is Form.TOTAL:
+            count = self._count(value.inputs[1])
+            if self[count].form is Form.TOTAL and self[count].degree == operands[0].degree:
+                return Dependence(Form.RATIO, count=_spelling(count, _DEEPEST_COUNT), mixes=True)
+        result = _combined(value, operands)
+        return dataclasses.replace(result, mixes=any(each.mixes for each in operands))
+
+    def _mixes_rows(self, value: Value) -> bool:
+        """Whether it pairs rows with each other, or moves them along the batch."""
+        axis, *others = self.batch_axes(value)
+        if others or self._twins[value].shape[axis] != 2 * value.shape[axis]:
+            return True
+        params = value.params
+        moved = params.get("dimensions", [params.get("dimension", params.get("axis"))])
+        return value.op in _REORDERING and axis in moved
+
+    def _count(self, denominator: Value) -> Value:
+        """A denominator without the floor or the epsilon that keeps it from zero."""
+        while denominator.op in _MOVES | {primitives.CAST, "max", "min", "add", "clamp"}:
+            unshared = [
+                x for x in denominator.inputs if self[x].form not in (Form.SHARED, Form.ZERO)
+            ]
+            if len(unshared) != 1:
+                break
+            denominator = unshared[0]
+        return denominator
+
+
+def _operations(graph: Graph) -> Iterator[Operation]:
+    pending, seen = [graph], {graph}
+    while pending:
+        for operation in pending.pop().operations:
+            yield operation
+            if isinstance(operation, Subgraph) and operation.graph not in seen:
+                seen.add(operation.graph)
+                pending.append(operation.graph)
+
+
+def _constant(data: Any, twin: Any) -> Dependence:
+    if data is twin or isinstance(data, jax.Array) or np.ndim(data):
+        is_zero = not isinstance(data, jax.Array) and not np.ndim(data) and data == 0
+        return Dependence(Form.ZERO if is_zero else Form.SHARED)
+    if data == twin == 0:
+        return Dependence(Form.ZERO)
+    small, large = complex(data), complex(twin)
+    for degree in (0, 1, -1):
+        if np.isclose(small * 2.0**degree if degree else small, large, atol=0, equal_nan=True):
+            return Dependence(Form.SHARED, degree)
+    return Dependence(Form.OTHER, mixes=True)
+
+
+def _rows(name: str, operands: Sequence[Dependence]) -> Dependence:
+    """What an operation gives that keeps the batch axis."""
+    mixes = any(each.mixes for each in operands)
+    scaled = (Form.SHARED, Form.ROWS)
+    degrees = [each.degree if each.form in scaled else 0 for each in operands]
+    if name == "div":
+        # Weights that are normalized over the microbatch: `mask / mask.sum(0)`.
+        mixes |= operands[1].form is Form.TOTAL and operands[1].degree == 0
+        return Dependence(Form.ROWS, degrees[0] - degrees[1], mixes=mixes)
+    if name in _PRODUCTS:
+        return Dependence(Form.ROWS, sum(degrees), mixes=mixes)
+    terms = zip(degrees, operands, strict=True)
+    distinct = {degree for degree, each in terms if each.form is not Form.ZERO} or {0}
+    if name in _LINEAR | {primitives.CAST} and len(distinct) == 1:
+        return Dependence(Form.ROWS, distinct.pop(), mixes=mixes)
+    # Indexing compares with the length and wraps round by it, which changes no row's result.
+    if name in primitives.COMPARISONS | {"add", "select_n", "clamp", "min"}:
+        distinct.discard(1)
+    return Dependence(Form.ROWS, mixes=mixes or any(distinct))
+
+
+def _reduced(value: Value, operands: Sequence[Dependence]) -> Dependence:
+    """What an operation gives that takes rows, and leaves no batch axis."""
+    is_sum = value.op in ("reduce_sum", "dot_general")
+    if value.op == "scatter-add" and operands[0].form is Form.ZERO:  # A histogram.
+        is_sum, operands = True, operands[1:]
+    is_scalar_sum = is_sum and not value.shape
+    if any(each.mixes or each.form not in (Form.ROWS, Form.SHARED) for each in operands):
+        return Dependence(Form.OTHER, mixes=is_scalar_sum)
+    degree = sum(each.degree for each in operands)
+    if is_sum:
+        return Dependence(Form.TOTAL, degree, mixes=is_scalar_sum)
+    forms = (form for form, names in _EXTREMES.items() if value.op in names and not degree)
+    return Dependence(next(forms, Form.OTHER))
+
+
+def _combined(value: Value, operands: Sequence[Dependence]) -> Dependence:
+    """What an operation gives that has no batch axis, nor have its operands."""
+    name, forms = value.op, {each.form for each in operands}
+    if name == primitives.CAST:
+        is_rounding = _is_float(value.inputs[0]) and not _is_float(value)
+        is_linear = not is_rounding and value.dtype != bool
+        return operands[0] if is_linear or not forms & {Form.TOTAL, Form.RATIO} else _OTHER
+    for form, names in _EXTREMES.items():
+        if forms == {form} and name in _MOVES.union(names):
+            return Dependence(form)
+    if name in _LINEAR:
+        return _added(operands)
+    if forms <= {Form.ZERO, Form.SHARED} and not any(each.degree for each in operands):
+        return Dependence(Form.SHARED)
+
+    is_shared = [each.form in (Form.ZERO, Form.SHARED) for each in operands]
+    if name == "select_n" and is_shared[0]:
+        return _added(operands[1:])
+    if name in _LOOKUPS and all(is_shared[1:]):
+        return operands[0]
+    if name == "div" and is_shared[1] and _is_float(value):
+        return _scaled(operands[0], -operands[1].degree)
+    if name in _PRODUCTS and any(is_shared):
+        factor, other = operands if is_shared[0] else reversed(operands)
+        return _scaled(other, factor.degree)
+    return _OTHER
+
+
+def _scaled(term: Dependence, degree: int) -> Dependence:
+    if term.form is Form.ZERO or (term.form is Form.RATIO and not degree):
+        return term
+    if term.form in (Form.SHARED, Form.TOTAL):
+        return dataclasses.replace(term, degree=term.degree + degree)
+    return _OTHER
+
+
+def _added(terms: Sequence[Dependence]) -> Dependence:
+    mixes = any(each.mixes for each in terms)
+    plain = [dataclasses.replace(each, mixes=False) for each in terms]
+    return dataclasses.replace(functools.reduce(_sum_of, plain, Dependence(Form.ZERO)), mixes=mixes)
+
+
+def _sum_of(first: Dependence, second: Dependence) -> Dependence:
+    if first.form in (Form.ZERO, Form.SHARED) and second.form is not Form.ZERO:
+        first, second = second, first
+    if second.form is Form.ZERO or (first == second and first.form not in _EXTREMES):
+        return first
+    if second.form is not Form.SHARED:
+        return _OTHER
+    # A constant is the mean of itself, and the batch's length is the sum of ones.
+    is_like_total = first.form is Form.TOTAL and second.degree == first.degree + 1
+    return first if is_like_total or (first.form is Form.RATIO and not second.degree) else _OTHER
+
+
+def _is_float(value: Value) -> bool:
+    return bool(jnp.issubdtype(value.dtype, jnp.inexact))
+
+
+def _spelling(value: Value, depth: int) -> Hashable:
+    """What is equal for two counts that are computed alike from the same inputs."""
+    while value.op in (primitives.CAST, "broadcast_in_dim", "reshape", "squeeze"):
+        value = value.inputs[0]
+    if value.op == "constant" and not value.shape and not isinstance(value.data, jax.Array):
+        return complex(value.data)
+    if not value.inputs or not depth or len(value.operation.results) > 1:
+        return value
+    params = () if value.op == "reduce_sum" and not value.shape else str(value.params)
+    # The budget is shared out, so that the work stays small however the operands branch.
+    operands = (_spelling(x, (depth - 1) // len(value.inputs)) for x in value.inputs)
+    return value.op, params, *operands

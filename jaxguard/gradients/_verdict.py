@@ -1,0 +1,180 @@
+"""The end of a window: judge it, and keep count."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+
+from jaxguard._core import markers
+from jaxguard.gradients._alarms import next_alarm
+from jaxguard.gradients._norm import Rescaling, Squares
+from jaxguard.gradients._plan import Plan
+from jaxguard.gradients._scalars import checked_scalar
+from jaxguard.gradients._settings import Settings
+from jaxguard.gradients._xla import computed_once
+from jaxguard.gradients.state import HistoryState, LeafFault, LossScaleState, Outcome, SpikeState
+
+
+class Ledger(NamedTuple):
+    """The parts of the state that every closed window changes, applied or not."""
+
+    history: HistoryState
+    scaling: LossScaleState | None
+    spikes: SpikeState | None
+
+
+class Totals(NamedTuple):
+    """What is known of a window besides its sums, over all devices.
+
+    Attributes:
+        is_due: Whether the window closes with this call. If not, the verdict changes nothing.
+        divisor: The mean gradient is the sums over this. It is 0 if the window has no weight.
+        value: The mean loss, if the caller gave the loss.
+        faults: For each leaf, a `LeafFault` that is known without looking at its sum.
+    """
+
+    is_due: Any
+    divisor: jax.Array
+    value: jax.Array | None
+    faults: Any
+
+
+class Verdict(NamedTuple):
+    """Whether a window can be applied, and what turns its sums into the clipped mean.
+
+    Attributes:
+        restarts: Whether the optimizer's last update was not finite, so that its state may not be.
+        spikes: The statistics with this window in them.
+    """
+
+    is_sound: jax.Array
+    is_empty: jax.Array
+    is_spike: jax.Array
+    restarts: jax.Array
+    norm: jax.Array
+    leaf_faults: jax.Array
+    to_mean: Rescaling
+    spikes: SpikeState | None
+
+
+def judged(
+    settings: Settings, plan: Plan, ledger: Ledger, totals: Totals, squares: Squares
+) -> Verdict:
+    """`squares` are those of the trained leaves' sums."""
+    dtype = squares.shrunk.dtype
+    is_empty = totals.divisor == 0
+    divisor = checked_scalar(jnp.where(is_empty, 1, totals.divisor), "weight", dtype, divisor=True)
+    limit = jnp.asarray(jnp.inf, dtype)
+    if settings.clip is not None:
+        with jax.named_scope(markers.GUARD_OPTIMIZER_SCOPE):
+            limit = checked_scalar(settings.clip, "clip", dtype, divisor=True)
+    norm = lax.stop_gradient(jnp.where(is_empty, 0, squares.norm(divisor)))
+    to_mean = squares.clipping(limit, divisor)
+
+    # An optimizer squares what it is given, and an infinite moment never recovers.
+    ranges = [float(jnp.finfo(plan.roles[index].dtype).max) for index in plan.trained]
+    largest = min(ranges, default=1.0) ** 0.5
+    is_too_large = jnp.minimum(norm, limit) > largest
+    leaf_norms = squares.leaf_norms(divisor)
+    culprits = is_too_large & (leaf_norms >= jnp.minimum(leaf_norms.max(), largest))
+    faults = jnp.where(culprits, LeafFault.TOO_LARGE.value, LeafFault.NONE.value)
+    faults = jnp.where(squares.finite_leaves, faults, LeafFault.NOT_FINITE.value)
+    faults = _in_slots(faults.astype(jnp.int8), plan.trained, plan.slots)
+    faults = jnp.where(faults == LeafFault.NONE.value, totals.faults, faults)
+    faults = jnp.where(is_empty, LeafFault.NONE.value, faults).astype(jnp.int8)
+
+    is_finite = ~is_empty & ~faults.any() & jnp.isfinite(to_mean.second) & jnp.isfinite(divisor)
+    if totals.value is not None:
+        is_finite &= jnp.isfinite(totals.value)
+    is_spike, spikes = jnp.zeros_like(is_finite), ledger.spikes
+    if settings.spikes and spikes:
+        is_spike, measured = settings.spikes.judge(spikes, norm, _loss(ledger, totals))
+        is_spike, spikes = is_spike & is_finite, _chosen(is_finite, measured, spikes)
+
+    restarts = (ledger.history.leaf_faults == LeafFault.UPDATE_NOT_FINITE.value).any()
+    is_sound, restarts = map(computed_once, (totals.is_due & is_finite & ~is_spike, restarts))
+    return Verdict(is_sound, is_empty, is_spike, restarts, norm, faults, to_mean, spikes)
+
+
+def recorded(
+    settings: Settings,
+    plan: Plan,
+    ledger: Ledger,
+    totals: Totals,
+    verdict: Verdict,
+    withheld: jax.Array,
+) -> Ledger:
+    """The ledger after this call. `withheld` has an entry for each leaf that moves."""
+
+    def counted(count: jax.Array, happened: jax.Array) -> jax.Array:
+        return jnp.where(happened, optax.safe_increment(count), count)
+
+    withheld = verdict.is_sound & _in_slots(withheld, plan.moving, plan.slots)
+    is_applied = verdict.is_sound & ~withheld.any()
+    is_nonfinite = ~is_applied & ~verdict.is_empty & ~verdict.is_spike
+    outcome = jnp.where(is_applied, Outcome.UPDATED.value, Outcome.SKIPPED.value)
+    before = ledger.history
+    history = before._replace(
+        last_outcome=outcome.astype(jnp.int32),
+        applied_steps=counted(before.applied_steps, is_applied),
+        skipped_nonfinite=counted(before.skipped_nonfinite, is_nonfinite),
+        skipped_empty=counted(before.skipped_empty, verdict.is_empty),
+        consecutive_skips=jnp.where(is_applied, 0, optax.safe_increment(before.consecutive_skips)),
+        last_grad_norm=verdict.norm.astype(before.last_grad_norm.dtype),
+        leaf_faults=jnp.where(withheld, LeafFault.UPDATE_NOT_FINITE.value, verdict.leaf_faults),
+        last_loss=_loss(ledger, totals),
+    )
+    scaling = ledger.scaling and _next_scaling(settings, ledger.scaling, totals, verdict)
+    closed = _chosen(totals.is_due, Ledger(history, scaling, verdict.spikes), ledger)
+    return with_alarm(settings, closed, verdict.is_spike)
+
+
+def with_alarm(settings: Settings, ledger: Ledger, is_spike: jax.Array) -> Ledger:
+    if not settings.warn:
+        return ledger
+    history = ledger.history
+    spikes = (
+        ledger.spikes.skipped_spikes if ledger.spikes else jnp.zeros_like(history.skipped_empty)
+    )
+    alarm = next_alarm(history, spikes, is_spike, settings.dynamic_scale is not None)
+    return ledger._replace(history=history._replace(alarm=alarm))
+
+
+def _next_scaling(
+    settings: Settings, scaling: LossScaleState, totals: Totals, verdict: Verdict
+) -> LossScaleState:
+    with jax.named_scope(markers.GUARD_SCALE_SCOPE):  # By this the checker knows the scale.
+        scaling = scaling._replace(loss_scale=scaling.loss_scale + 0)
+    if settings.dynamic_scale is None:
+        assert settings.fixed_scale is not None
+        fixed = checked_scalar(settings.fixed_scale, "loss_scale", jnp.float32, divisor=True)
+        return LossScaleState(fixed, scaling.loss_scale, None)
+    overflowed = (verdict.leaf_faults == LeafFault.NOT_FINITE.value).any()
+    if totals.value is not None:  # The scale has no part in the forward pass.
+        overflowed &= jnp.isfinite(totals.value)
+    return settings.dynamic_scale.adapt(scaling, verdict.is_sound, overflowed)
+
+
+def _loss(ledger: Ledger, totals: Totals) -> jax.Array:
+    if totals.value is None:
+        return jnp.zeros_like(ledger.history.last_loss)
+    return lax.stop_gradient(jnp.where(totals.divisor == 0, 0, totals.value))
+
+
+def _chosen(condition: Any, new: Any, old: Any) -> Any:
+    if condition is True:
+        return new
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), new, old)
+
+
+def _in_slots(entries: jax.Array, positions: Sequence[int], slots: int) -> jax.Array:
+    """A vector with an entry for each leaf: `entries` at their positions, and zeros elsewhere."""
+    if len(positions) == slots:
+        return entries
+    sources = np.full(slots, len(entries))
+    sources[list(positions)] = range(len(positions))
+    return jnp.append(entries, jnp.zeros(1, entries.dtype))[sources]
