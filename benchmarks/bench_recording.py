@@ -19,7 +19,7 @@ import jaxguard as jg
 from benchmarks.timing import shuffled_rounds
 from examples import transformer
 from jaxguard.cli.main import main as command
-from jaxguard.recording.statistics import measure
+from jaxguard.recording._capture.statistics import measure
 
 EVERY = 4
 

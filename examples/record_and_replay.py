@@ -1,8 +1,4 @@
-"""Record a run in which things go wrong, and replay a skipped window to find its NaN.
-
-`guard` leaves the parameters as they were after a bad window. So the window's batches and keys,
-and the loss scale that it ran at, are all that a replay needs.
-"""
+"""Record a run that goes wrong: a NaN that explains itself, a ragged batch and a spike."""
 
 import argparse
 import functools
@@ -35,16 +31,6 @@ def make_batch(rng, rows=ROWS):
     return {"tokens": tokens.astype(np.int32), "mask": np.ones((rows, LENGTH), np.float32)}
 
 
-def replay(params, window, loss_scale):
-    """Print the origin in the first microbatch whose gradient is not finite."""
-    gradient = jax.value_and_grad(lambda params, *inputs: loss_scale * loss(params, *inputs))
-    for index, (batch, key) in enumerate(window):
-        report = jg.find_nonfinite(gradient, params, batch, key)
-        if not report.ok:
-            print(f"microbatch {index}, replayed at a loss scale of {loss_scale:g}:\n{report}\n")
-            return
-
-
 def train(recorder, windows, layers):
     tx = jg.guard(optax.adam(3e-3), every=EVERY, clip=1.0, loss_scale="dynamic")
     params = transformer.init(jax.random.key(0), width=32, layers=layers, length=LENGTH)
@@ -62,11 +48,10 @@ def train(recorder, windows, layers):
         window = [(make_batch(rng, rows), key) for key in keys]
         if number == windows // 2:
             window[1][0]["mask"][3] = 0
+        if number == windows * 5 // 6:
+            window[0][0]["tokens"][:] = rng.integers(64, size=(rows, LENGTH + 1))  # Noise.
         for batch, key in window:
             params, state, _ = step(params, state, batch, key)
-        if (status := jg.status(state)).skipped:
-            print(f"window {number} was skipped")
-            replay(params, window, float(status.window_loss_scale))
 
 
 def main(argv=None):
@@ -77,7 +62,7 @@ def main(argv=None):
     arguments = parser.parse_args(argv)
     try:
         recorder = jg.Recorder(
-            arguments.trace or Path(tempfile.mkdtemp(), "run.jsonl"), values=True
+            arguments.trace or Path(tempfile.mkdtemp(), "run.jsonl"), values=True, replay=True
         )
     except OSError as error:
         parser.error(str(error))

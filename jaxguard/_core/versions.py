@@ -290,6 +290,11 @@ def is_flax_wrapper(fn: Any) -> bool:
     return type(fn).__module__.startswith("flax.")
 
 
+def is_nnx_jit(fn: Any) -> bool:
+    """Whether `fn` came from `nnx.jit`. Its `jitted_fn` has the same static arguments."""
+    return is_flax_wrapper(fn) and type(fn).__name__ in ("JitWrapped", "SimpleJitWrapped")
+
+
 def slow_path(jitted: Any) -> Callable[..., Any]:
     """The Python function that a jit calls when it has no program ready for its arguments."""
     return cast(Callable[..., Any], jitted.__getstate__()["cache_miss"])

@@ -5,7 +5,7 @@ import contextlib
 
 from jaxguard.cli.output import conclude
 from jaxguard.recording import compare_runs, read_run
-from jaxguard.recording.comparison import NORM_FACTOR
+from jaxguard.recording._report.comparison import NORM_FACTOR
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,17 +1,20 @@
 """Recording a run: conflicts, recompiles, value statistics, and where a NaN began."""
 
-from jaxguard.recording.audit import Audit, GradientState, Onset
-from jaxguard.recording.comparison import Change, compare_runs
-from jaxguard.recording.conflicts import Conflict, Sighting
-from jaxguard.recording.kinds import DiffKind, RunKind, TraceFileKind
-from jaxguard.recording.nonfinite import NonfiniteOrigin, find_nonfinite
-from jaxguard.recording.observing import observe
-from jaxguard.recording.page import render_page
-from jaxguard.recording.recompiles import Recompiled
-from jaxguard.recording.recorder import Recorder
-from jaxguard.recording.run_report import RunReport
-from jaxguard.recording.trace_files import TraceFileError, read_run
-from jaxguard.recording.value_log import ValueSummary
+from jaxguard.recording._capture.observing import observe
+from jaxguard.recording._capture.recorder import Recorder
+from jaxguard.recording._kinds import DiffKind, RunKind, TraceFileKind
+from jaxguard.recording._replay.nonfinite import NonfiniteOrigin, find_nonfinite
+from jaxguard.recording._report.audit import Audit, GradientState
+from jaxguard.recording._report.comparison import Change, compare_runs
+from jaxguard.recording._report.conflicts import Conflict, Sighting
+from jaxguard.recording._report.onsets import Onset
+from jaxguard.recording._report.page import render_page
+from jaxguard.recording._report.reading import read_run
+from jaxguard.recording._report.recompiles import Recompiled
+from jaxguard.recording._report.run_report import RunReport
+from jaxguard.recording._store.history import Series
+from jaxguard.recording._store.summaries import ValueSummary
+from jaxguard.recording._store.trace_files import TraceFileError
 
 __all__ = [
     "Audit",
@@ -25,6 +28,7 @@ __all__ = [
     "Recorder",
     "RunKind",
     "RunReport",
+    "Series",
     "Sighting",
     "TraceFileError",
     "TraceFileKind",

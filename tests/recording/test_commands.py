@@ -114,13 +114,13 @@ def test_names_stay_text_in_the_terminal_and_the_page(record, capsys, tmp_path):
     assert "</script>[red]$\\frac{$\\x1b[2J\\n名" in text
     page = tmp_path / "run.html"
     assert not re.search(r"<script|https?:|\x1b", page.read_text("utf-8"))
-    assert any(label.endswith("[red]$\\frac{$\\x1b[2J\\n名") for label in charts(page)[0])
+    assert any(label.endswith("[red]$\\frac{$\\x1b[2J\\n名") for label in charts(page)[1])
 
 
 def test_many_gradients_are_gathered_by_layer_in_their_order(record, capsys, tmp_path):
     layers = {f"layer{i}": {"w": jnp.ones(2), "b": jnp.ones(2)} for i in range(30)}
     run(capsys, "report", record("run.jsonl", layers), "--html")
-    labels = [text for text in charts(tmp_path / "run.html")[0] if text.startswith("g[")]
+    labels = [text for text in charts(tmp_path / "run.html")[1] if text.startswith("g[")]
     assert labels == [f"g['layer{i}']" for i in range(30)]
 
 
@@ -148,7 +148,7 @@ def test_the_page_in_a_browser(record, capsys, tmp_path):
     command += [f"--user-data-dir={tmp_path / 'profile'}", (tmp_path / "probe.html").as_uri()]
     dom = subprocess.run(command, capture_output=True, text=True, timeout=300, check=True).stdout
     seen = json.loads(re.search(r"<body>(.*)</body>", dom)[1])
-    assert (seen["scripts"], seen["drawn"]) == (0, [True] * 3)
+    assert (seen["scripts"], seen["drawn"]) == (0, [True] * 6)
     assert seen["title"].startswith(FIXTURE.name)
     assert "script document.title='run' /script" in seen["text"]
     assert "the shape of x changed from (2,) to (1,)" in seen["text"]

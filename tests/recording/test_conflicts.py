@@ -115,14 +115,14 @@ def test_a_loop_that_jax_traces_twice_does_not_conflict_with_itself():
 
 def test_an_id_is_the_same_wherever_it_is_made():
     def evaluate(x):
-        return jg.observe({"h": x[:1]}, "layer")["h"]
+        return jg.observe({"h": x[:1].astype("float16")}, "layer")["h"]
 
     def train(x):
         return jg.observe({"h": x}, "layer")["h"].sum()
 
     recorder = jg.Recorder()
     recorder.watch(jax.jit(train))(X), recorder.watch(jax.jit(evaluate))(X)
-    assert conflicts_of(recorder) == {("layer['h']", "shape"): ((4, 2), (1, 2))}
+    assert conflicts_of(recorder) == {("layer['h']", "dtype"): ("float32", "float16")}
     assert recorder.metadata("evaluate.result").shape == (1, 2)
 
 
@@ -180,6 +180,19 @@ def test_the_layout_of_a_donated_argument_conflicts(values):
     for order in ((0, 1), (1, 0)):
         step(jax.device_put(jnp.ones((4, 4)), Format(Layout(order), device)))
     assert conflicts_of(recorder)["x", "layout"] == ((0, 1), (1, 0))
+
+
+@wrappers
+def test_layouts_are_compared_only_at_one_shape(wrap):
+    def laid_out(rows, order):
+        return jax.device_put(jnp.ones((rows, 3)), Format(Layout(order), jnp.ones(1).sharding))
+
+    recorder = jg.Recorder(may_vary={"x": 0})
+    step = recorder.watch(wrap(lambda x: None))
+    step(laid_out(4, (0, 1))), step(laid_out(5, (1, 0)))
+    assert not recorder.report().errors and not recorder.report().warnings
+    step(laid_out(5, (0, 1)))
+    assert conflicts_of(recorder) == {("x", "layout"): ((1, 0), (0, 1))}
 
 
 def test_a_named_axis_may_vary_and_no_other():

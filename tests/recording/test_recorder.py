@@ -10,7 +10,8 @@ import pytest
 
 import jaxguard as jg
 from jaxguard._core import versions
-from jaxguard.recording import journal, read_run
+from jaxguard.recording import read_run
+from jaxguard.recording._capture import journal
 from tests.recording.helpers import both_modes, conflicts_of, of_kind
 
 X = np.ones(3, np.float32)

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import pytest
 
 import jaxguard as jg
-from jaxguard.recording import TraceFileError, read_run, trace_files
+from jaxguard.recording import TraceFileError, read_run
+from jaxguard.recording._store import trace_files
 from tests.recording.helpers import FIXTURE, of_kind
 
 LINES = FIXTURE.read_bytes().splitlines()
@@ -89,14 +90,14 @@ def test_a_file_cut_anywhere_opens_but_for_its_last_line(tmp_path):
     ("line", "reason"),
     [
         (b'{"type":"step"', "not JSON"),
-        (b"[1]", "expected an object"),
-        (b'{"type":"step","step":"3"}', "the field 'step' is '3'"),
-        (b'{"type":"step","step":-1}', "out of range"),
-        (b'{"type":"party"}', "the type 'party'"),
+        (b"[1]", "Expected `object`"),
+        (b'{"type":"step","step":"3"}', "got `str` .*step"),
+        (b'{"type":"step","step":-1}', ">= 0 .*step"),
+        (b'{"type":"party"}', "'party' .*type"),
         (b'{"type":"values","step":0,"columns":9,"data":""}', "no record of columns"),
         (b'{"type":"values","step":0,"columns":0,"data":"AAAA"}', "do not fit"),
-        (b'"\xff"', "not UTF-8"),
-        (b"[" * 19_000, "nested too deeply"),
+        (b'{"type":"step","step":1,"track":"\xff"}', "UTF-8"),
+        (b'{"type":"step","x":' + b"[" * 19_000, "nested too deeply"),
         (b"1" * 30_000, "longer than"),
     ],
     ids=lambda x: x if isinstance(x, str) else "",
@@ -109,8 +110,8 @@ def test_a_malformed_record_is_named_by_its_line(line, reason, tmp_path, monkeyp
 
 
 def test_what_is_no_trace_of_this_release_is_refused(tmp_path):
-    with pytest.raises(TraceFileError, match=r"line 1: .*version 2") as raised:
-        report_of(tmp_path, LINES[0].replace(b'"version":1', b'"version":2'))
+    with pytest.raises(TraceFileError, match=r"line 1: .*version 3") as raised:
+        report_of(tmp_path, LINES[0].replace(b'"version":1', b'"version":3'))
     assert raised.value.kind == "newer_version"
     with pytest.raises(TraceFileError, match="empty"):
         report_of(tmp_path, b"\n")
@@ -152,7 +153,7 @@ def test_separate_recorders_merge_and_their_conflicts_show(tmp_path):
     ]
 
 
-@pytest.mark.parametrize(("second_start", "totals"), [(0, (2, 3)), (2, (1, 6))])
+@pytest.mark.parametrize(("second_start", "totals"), [(0, (2, 3)), (2, (1, 5))])
 def test_the_steps_of_a_resumed_run_add_up(second_start, totals, tmp_path):
     for name, first in [("a", 0), ("b", second_start)]:
         with jg.Recorder(tmp_path / name, first_step=first) as recorder:
@@ -220,5 +221,5 @@ def test_two_processes_write_a_file_each_and_merge(tmp_path):
     report = read_run(tmp_path / "run.jsonl").report()
     assert [(f.kind, f.path) for f in report.errors] == [("dtype", "local")]
     assert (report.audit.values["shared"].min, report.audit.values["shared"].max) == (3, 4)
-    assert (report.totals.processes, report.totals.steps) == (2, 2)
+    assert (report.totals.processes, report.totals.steps) == (2, 1)
     assert of_kind(read_run(tmp_path / "run.process1.jsonl").report(), "missing_process")

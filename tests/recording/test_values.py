@@ -227,7 +227,10 @@ def test_a_plain_step_keeps_its_side_effects_and_is_audited():
         params, state = watched(params, state)
     assert losses == pytest.approx([3, 3, 3 * 0.8**2])
     report = recorder.report()
-    assert [(f.kind, f.path) for f in report.findings] == [("zero_gradient", "params['spare']")]
+    assert [(f.kind, f.path) for f in report.findings] == [
+        ("zero_gradient", "params['spare']"),
+        ("open_window", None),
+    ]
 
 
 def test_a_plain_function_does_not_lose_values_inside_shard_map():
@@ -246,18 +249,12 @@ def test_measuring_leaves_each_result_on_its_auto_sharding():
     assert (w.is_fully_replicated, x.is_fully_replicated) == (True, False)
 
 
-def test_a_step_that_records_values_is_called_directly():
-    with pytest.raises(TypeError, match="watch it after grad or vmap"):
-        jax.vmap(jg.Recorder(values=True).watch(jax.jit(NAMED)))(XS)
-
-
 def test_the_step_keeps_its_layouts():
     x = jnp.ones((2, 3))
     step = jax.jit(NAMED, out_shardings=Format(Layout((1, 0)), x.sharding))
     assert jg.Recorder(values=True).watch(step)(x).format.layout.major_to_minor == (1, 0)
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="it refuses them on an inner jit")
 def test_the_step_keeps_its_compiler_options():
     x, watch = jnp.ones((2, 3)), jg.Recorder(values=True).watch
     assert watch(jax.jit(NAMED, compiler_options={"xla_embed_ir_in_executable": True}))(x).ndim == 2

@@ -1,0 +1,1 @@
+"""Watching a step, and turning what it does into records."""

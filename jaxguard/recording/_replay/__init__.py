@@ -1,0 +1,1 @@
+"""Running a call again, to find the operation that made a NaN."""

@@ -1,0 +1,1 @@
+"""Records, the files that hold them, and their statistics in bounded memory."""
