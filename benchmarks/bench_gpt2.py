@@ -11,7 +11,7 @@ import optax
 
 import jaxguard as jg
 from benchmarks.timing import interleaved, print_ratios
-from benchmarks.updates import ADAMW, Run, assert_close, by_apply, by_update, clipped
+from benchmarks.updates import ADAMW, Run, assert_close, by_step, by_update, clipped
 from examples import gpt2
 
 DISTILGPT2 = gpt2.Config(50257, 1024, 768, 12, 6, 1e-5, 50256)
@@ -24,23 +24,24 @@ def main():
     tokens = jax.random.randint(jax.random.key(0), (ROWS, LENGTH + 1), 0, DISTILGPT2.vocab_size)
     mask = jnp.ones((ROWS, LENGTH), bool)
     batch = {"inputs": tokens[:, :-1], "targets": tokens[:, 1:], "mask": mask}
-    gradient_of = jax.grad(functools.partial(gpt2.mean_loss, config=DISTILGPT2))
+    loss_fn = functools.partial(gpt2.mean_loss, config=DISTILGPT2)
 
-    guarded = by_apply(jg.guard(ADAMW, every=EVERY, clip=1.0))
-    rivals = {
-        PLAIN: (by_update(optax.MultiSteps(clipped(ADAMW), EVERY)), params),
-        GUARD: (guarded, params),
-        "guard, bfloat16 parameters with masters": (guarded, optax.tree.cast(params, jnp.bfloat16)),
-    }
+    plain = by_update(optax.MultiSteps(clipped(ADAMW), EVERY))
+    guarded = by_step(jg.guard(ADAMW, every=EVERY, clip=1.0), loss_fn)
+    halves = optax.tree.cast(params, jnp.bfloat16)
     runs = {
-        name: Run(*optimizer, start, gradient_of, batch, EVERY)
-        for name, (optimizer, start) in rivals.items()
+        PLAIN: Run(*plain, params, jax.grad(loss_fn), batch, EVERY),
+        GUARD: Run(*guarded, params, lambda _, batch: batch, batch, EVERY),
+        "guard, bfloat16 parameters": Run(*guarded, halves, lambda _, batch: batch, batch, EVERY),
     }
     assert_close(runs[GUARD](), runs[PLAIN](), params)
     steps = {name: seconds / EVERY for name, seconds in interleaved(runs, rounds=3).items()}
     title = f"one step of {ROWS} x {LENGTH} tokens in bfloat16, averaged over a window of {EVERY}"
     print_ratios(title, steps, PLAIN)
     print("  peak memory, GiB:", *(f"{run.peak_bytes / 2**30:.2f}" for run in runs.values()))
+    print(
+        "  of which temporaries:", *(f"{run.temporary_bytes / 2**30:.2f}" for run in runs.values())
+    )
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import optax
 
 import jaxguard as jg
 from benchmarks import updates
+from benchmarks.compiled import scanned_loss, with_stacked_blocks
 from benchmarks.timing import interleaved, print_ratios
 from benchmarks.updates import EVERY, SQUARE, assert_close, compare, compare_on, token_batch
 from examples import transformer
@@ -71,35 +72,66 @@ def compare_with_references():
     print_ratios(title, seconds, updates.GUARDED)
 
 
-def compare_microbatching(params, loss_fn):
-    batch, mean = token_batch(8, 64), optax.microbatching.AccumulationType.MEAN
+def compare_whole_steps(title, params, loss_fn):
+    """8 microbatches of 64 tokens: in one step, and as a window of 8 steps."""
+    mean = optax.microbatching.AccumulationType.MEAN
     rivals = {
         "optax.microbatch": optax.microbatch(jax.value_and_grad(loss_fn), 1, 1, mean),
         "jg.microbatched": jg.microbatched(loss_fn, size=1),
     }
     optimizer = updates.by_update(updates.clipped(updates.ADAMW))
     runs = {
-        name: updates.Run(*optimizer, params, lambda *a, fn=fn: fn(*a)[1], batch, 1)
+        name: updates.Run(*optimizer, params, lambda *a, fn=fn: fn(*a)[1], token_batch(8, 64), 1)
         for name, fn in rivals.items()
     }
     assert_close(runs["jg.microbatched"](), runs["optax.microbatch"](), params)
-    print_ratios("transformer, 8 microbatches in one step", interleaved(runs), "optax.microbatch")
+    print_ratios(f"{title}, 8 microbatches in one step", interleaved(runs), "optax.microbatch")
+
+    tx, batch = jg.guard(updates.ADAMW, every=EVERY, clip=1.0), token_batch(1, 64)
+    runs = {
+        "grad, then tx.apply": updates.Run(
+            *updates.by_apply(tx), params, jax.grad(loss_fn), batch, EVERY
+        ),
+        "tx.step": updates.Run(*updates.by_step(tx, loss_fn), params, lambda _, x: x, batch, EVERY),
+    }
+    assert_close(runs["tx.step"](), runs["grad, then tx.apply"](), params)
+    print_ratios(f"{title}, a window of 8 steps", interleaved(runs), "grad, then tx.apply")
+
+
+def compare_with_dispatch(shapes):
+    """Beside a step that has the guard's buffers, and does next to nothing with each."""
+    params = updates.normal_tree(shapes, jnp.float32, 0)
+    grads = updates.normal_tree(shapes, jnp.bfloat16, 1)
+    runs = updates.agreeing_runs(params, updates.unscaled, grads)
+
+    def only_adding(params, state, grads):
+        sums = optax.tree.add(state.window.window_sums, grads)
+        return params, state._replace(window=state.window._replace(window_sums=sums))
+
+    init = jg.guard(updates.ADAMW, every=EVERY, warn=False).init
+    runs["only the additions"] = updates.Run(
+        init, only_adding, params, updates.unscaled, grads, EVERY
+    )
+    print_ratios(f"{len(shapes)} tiny leaves: one window", interleaved(runs, 25), updates.GUARDED)
 
 
 def main():
-    layer = [(640, 1920), (1920,), (640, 640), (640,), (640, 2560), (2560,), (2560, 640), (640,)]
+    block = [(384, 1152), (1152,), (384, 384), (384,), (384, 1536), (1536,), (1536, 384)]
+    block += [(384,)] * 3
     compare_on("16 matrices", SQUARE, unguarded=True)
     compare_with_references()
-    compare_on("an embedding and 3 layers", [(10007, 640), *layer * 3], unguarded=True)
+    compare_on("an embedding and 5 blocks", [(12001, 384), *block * 5], unguarded=True)
     compare_on("every=1, 16 matrices", SQUARE, jnp.float32, every=1, rounds=15)
     compare_on("every=1, 16 matrices", SQUARE, every=1, rounds=15)
     compare_on("300 small leaves", [(256, 256), (256,), (128, 320)] * 100)
-    compare_on("300 tiny leaves", [(64, 64), (64,), (32, 128)] * 100, rounds=25)
+    compare_with_dispatch([(64, 64), (64,), (32, 128)] * 100)
 
     params = transformer.init(jax.random.key(0), width=256, layers=6, length=64)
     loss_fn = functools.partial(transformer.mean_loss, dtype=jnp.float32)
     compare("whole step of a transformer, 64 tokens", params, jax.grad(loss_fn), token_batch(1, 64))
-    compare_microbatching(params, loss_fn)
+    params = transformer.init(jax.random.key(0), width=512, layers=7, length=64)
+    compare_whole_steps("22M parameters, unrolled", params, loss_fn)
+    compare_whole_steps("22M parameters, scanned", with_stacked_blocks(params), scanned_loss)
 
 
 if __name__ == "__main__":

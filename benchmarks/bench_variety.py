@@ -5,22 +5,12 @@ import jax.numpy as jnp
 import optax
 
 import jaxguard as jg
+from benchmarks.compiled import scanned_loss, with_stacked_blocks
 from benchmarks.timing import interleaved, print_ratios
 from benchmarks.updates import assert_close, compare, compare_on, normal_tree, token_batch
 from examples import transformer
 
 LAYERS = [(384, 1152), (1152,), (384, 1536), (1536, 384), (384,)] * 4
-
-
-def scanned_loss(params, batch):
-    def layer(x, block):
-        x += transformer.attention(transformer.rms_norm(x, block["attention_norm"]), block)
-        return x + transformer.mlp(transformer.rms_norm(x, block["mlp_norm"]), block), None
-
-    x = params["embedding"][batch["inputs"]] + params["position"]
-    x, _ = jax.lax.scan(layer, x, params["blocks"])
-    logits = transformer.rms_norm(x, params["final_norm"]) @ params["head"]
-    return optax.softmax_cross_entropy_with_integer_labels(logits, batch["targets"]).mean()
 
 
 def compare_calls(title, peer, ours, *args):
@@ -80,7 +70,7 @@ def main():
     compare_on("Muon", LAYERS, inner=optax.contrib.muon(1e-3), rounds=3)
 
     params = transformer.init(jax.random.key(0), width=256, layers=6, length=64)
-    params["blocks"] = jax.tree.map(lambda *layers: jnp.stack(layers), *params["blocks"])
+    params = with_stacked_blocks(params)
     compare(
         "whole step of a scanned transformer", params, jax.grad(scanned_loss), token_batch(1, 64)
     )

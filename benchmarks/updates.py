@@ -33,6 +33,11 @@ def by_apply(tx):
     return tx.init, lambda params, state, grads: tx.apply(grads, state, params)
 
 
+def by_step(tx, loss_fn):
+    """It takes a batch in place of the gradients."""
+    return tx.init, lambda params, state, batch: tx.step(loss_fn, params, state, batch)[:2]
+
+
 def optimizers(every, inner, unguarded):
     peer = optax.apply_if_finite(clipped(inner), 100)
     rivals = {GUARDED: by_update(peer if every == 1 else optax.MultiSteps(peer, every))}
@@ -58,6 +63,7 @@ class Run:
             self.compile_seconds = time.perf_counter() - start
             size = sum(x.nbytes for x in jax.tree.leaves(params))
             held = memory.argument_size_in_bytes + memory.output_size_in_bytes
+            self.temporary_bytes = memory.temp_size_in_bytes
             self.temporaries = memory.temp_size_in_bytes / size
             self.peak_bytes = held - memory.alias_size_in_bytes + memory.temp_size_in_bytes
 
