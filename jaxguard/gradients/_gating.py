@@ -17,6 +17,9 @@ from jaxguard._core import versions
 from jaxguard._core.body import Body
 from jaxguard._ir import primitives
 from jaxguard._ir.evaluator import Evaluator, as_written
+from jaxguard._ir.graph import Graph, reach
+from jaxguard._ir.nodes import Value
+from jaxguard._ir.primitives import Kind
 from jaxguard.gradients._leaves import PyTree
 from jaxguard.gradients._xla import by_platform, disguised
 
@@ -49,19 +52,24 @@ def gated(
         cpu=lambda: (condition, always), accelerator=lambda: (always, condition)
     )
     computed = {var for eqn in body.jaxpr.eqns for var in eqn.outvars}
-    olds: dict[Var, Any] = {}
-    for var, old in zip(state_vars, old_leaves, strict=True):
-        if isinstance(var, Var) and var in computed:
-            olds.setdefault(var, old)
+    selects: dict[Var, _Select] = {}
+    new_values = Graph(body).outputs[first:]
+    for var, value, old in zip(state_vars, new_values, old_leaves, strict=True):
+        if isinstance(var, Var) and var in computed and var not in selects:
+            if _is_stored_anyway(value):
+                selects[var] = _Select(old, condition, always)
+            else:
+                selects[var] = _Select(old, early, late)
 
-    gating = _Gating(early, olds)
+    gating = _Gating(selects)
     results = gating.run(body, [])
     updates = results[:first]
     twins = list(map(gating.twin, updates))
     new_leaves = []
     for var, new, old in zip(state_vars, results[first:], old_leaves, strict=True):
-        is_selected = isinstance(var, Var) and olds.get(var) is old
-        new_leaves.append(jnp.where(late if is_selected else condition, new, old))
+        select = selects.get(var) if isinstance(var, Var) else None
+        pending = select.late if select and select.old is old else condition
+        new_leaves.append(jnp.where(pending, new, old))
 
     treedef = jax.tree.structure(shapes)
     return Gated(
@@ -71,11 +79,30 @@ def gated(
     )
 
 
+class _Select(NamedTuple):
+    """What a new leaf of the state falls back on, and its conditions before and after its use."""
+
+    old: jax.Array
+    early: jax.Array
+    late: jax.Array
+
+
+def _is_stored_anyway(moment: Value) -> bool:
+    """Whether a reduction or a matmul reads it, as Muon's does. No one kernel does all that."""
+
+    def later(value: Value) -> list[Value]:
+        is_fused = value.operation.kind in (Kind.ELEMENTWISE, Kind.LAYOUT, Kind.IDENTITY)
+        return value.users if is_fused or value is moment else []
+
+    kinds = (value.operation.kind for value in reach([moment], later) if value is not moment)
+    return bool(moment.shape) and not {Kind.REDUCTION, Kind.CONTRACTION}.isdisjoint(kinds)
+
+
 class _Gating(Evaluator[Any]):
     """Selects each new leaf of the state as soon as it is computed."""
 
-    def __init__(self, condition: jax.Array, olds: dict[Var, Any]) -> None:
-        self._condition, self._olds = condition, olds
+    def __init__(self, selects: dict[Var, _Select]) -> None:
+        self._selects = selects
         # By the identity of an array that is computed entry by entry: it, and how.
         self._recipes: dict[int, tuple[Any, JaxprEqn, list[Any]]] = {}
         self._twins: dict[int, Any] = {}
@@ -90,8 +117,8 @@ class _Gating(Evaluator[Any]):
         if name in primitives.ELEMENTWISE and len(results) == 1:
             self._recipes[id(results[0])] = results[0], eqn, operands
         for index, var in enumerate(eqn.outvars):
-            if var in self._olds:
-                results[index] = jnp.where(self._condition, results[index], self._olds[var])
+            if select := self._selects.get(var):
+                results[index] = jnp.where(select.early, results[index], select.old)
         return results
 
     def twin(self, x: Any) -> Any:

@@ -198,6 +198,45 @@ def the_weights_move_at_once(result):
     return result[0][0] != 1
 
 
+_scheduled = optax.inject_hyperparams(lambda rate: jg.guard(optax.sgd(rate), every=2))(
+    rate=lambda count: 10.0**-count
+)
+
+
+def _two_microbatches(w, state):
+    for _ in range(2):
+        updates, state = _scheduled.update(jnp.ones(2), state, w)
+        w += updates
+    return w, state
+
+
+@claim(
+    "moves_each_microbatch",
+    _two_microbatches,
+    jnp.zeros(2),
+    _scheduled.init(jnp.zeros(2)),
+    says="runs ahead",
+)
+def the_first_update_has_the_second_rate(result):
+    return np.allclose(result[0], -0.1)
+
+
+_scaled = jg.guard(optax.sgd(1.0), loss_scale="dynamic")
+
+
+@claim(
+    "unused_loss_scale",
+    lambda w, state: _scaled.apply(
+        jax.grad(lambda w: w.astype("f2").astype("f4").sum() * 1e-9)(w), state, w
+    ),
+    jnp.zeros(2),
+    _scaled.init(jnp.zeros(2)),
+    says="underflow",
+)
+def a_small_gradient_moves_nothing(result):
+    return not result[0].any()
+
+
 @pytest.mark.parametrize(("kind", "fn", "args", "says", "shows"), CLAIMS)
 def test_the_result_shows_it(kind, fn, args, says, shows):
     assert any(f.kind == kind and says in str(f) for f in findings(fn, *args))
