@@ -8,7 +8,13 @@ import optax
 
 import jaxguard as jg
 from benchmarks import updates
-from benchmarks.compiled import Compiled, scanned_loss, scanned_transformer, transformer_tree
+from benchmarks.compiled import (
+    Compiled,
+    scanned_loss,
+    scanned_transformer,
+    size_of,
+    transformer_tree,
+)
 from benchmarks.updates import ADAMW, EVERY
 from jaxguard import costs
 
@@ -66,7 +72,7 @@ def compare_temporaries(dtype):
     }
     if dtype != jnp.float32:  # Optax would sum in half precision.
         del rivals["optax.microbatch"], rivals["jg.microbatched"]
-    size = optax.tree.size(params) / 1e6
+    size = size_of(params) / 1e6
     print(f"\na scanned transformer of {size:.0f}M {dtype.__name__} parameters: temporaries, GiB")
     for name, (init, step, rows) in rivals.items():
         batch = jax.eval_shape(functools.partial(updates.token_batch, rows, length))

@@ -65,7 +65,7 @@ class Compiled:
         arguments = jax.tree.map(placed, (params, jax.eval_shape(init, params), inputs))
         start = processor_seconds()
         program = jax.jit(step, donate_argnums=(0, 1)).lower(*arguments).compile()
-        return cls(program, optax.tree.size(params) / mesh.size, processor_seconds() - start)
+        return cls(program, size_of(params) / mesh.size, processor_seconds() - start)
 
     @property
     def work(self):
@@ -80,6 +80,10 @@ class Compiled:
     @property
     def temporary_bytes(self):
         return self.program.memory_analysis().temp_size_in_bytes
+
+
+def size_of(shapes):
+    return sum(x.size for x in jax.tree.leaves(shapes))
 
 
 def processor_seconds():

@@ -4,17 +4,22 @@ import functools
 
 import jax
 import jax.numpy as jnp
-import optax
 import pytest
 
 import jaxguard as jg
 from benchmarks import updates
 from benchmarks.bench_h100 import compiled_update
-from benchmarks.compiled import Compiled, scanned_loss, scanned_transformer, transformer_tree
+from benchmarks.compiled import (
+    Compiled,
+    scanned_loss,
+    scanned_transformer,
+    size_of,
+    transformer_tree,
+)
 from jaxguard import costs
 
 # Whether XLA fuses a leaf's work depends on its size, so there are some of each.
-TREE = transformer_tree(1024, layers=2)
+TREE = transformer_tree(1024, layers=4)
 WAYS = pytest.mark.parametrize("way", [updates.by_update, updates.by_apply])
 
 
@@ -29,7 +34,7 @@ def test_a_cpu_needs_almost_no_temporaries(way, every, most):
     params = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:1], ("data",))
     result = compiled_update(mesh, way(guard(every)), params)
-    assert result.temporary_bytes <= most * 4 * optax.tree.size(params)
+    assert result.temporary_bytes <= most * 4 * size_of(params)
 
 
 def test_one_step_on_a_gpu_does_what_optaxs_does_and_no_more(h100s):
@@ -45,6 +50,10 @@ def test_a_window_on_a_gpu_moves_no_byte_twice(h100s):
     assert result.window_bytes(8) <= 110 and result.work.conditionals == 1
 
 
+@pytest.mark.skipif(
+    jax.__version_info__ < (0, 12),
+    reason="for cards that are not there, it replicates the results of every conditional",
+)
 def test_a_sharded_window_gathers_nothing_and_has_no_collective_in_its_branch(h100s):
     result = compiled_update(h100s(8), updates.by_apply(guard(8)), transformer_tree(1024, 1))
     collectives = costs.list_collectives(result.program)
@@ -54,7 +63,7 @@ def test_a_sharded_window_gathers_nothing_and_has_no_collective_in_its_branch(h1
 
 def test_no_whole_gradient_is_stored_on_a_gpu(h100s):
     params, tx = scanned_transformer(512, layers=24, length=32), guard(8)
-    loss_fn, size = functools.partial(scanned_loss, remat=True), 4 * optax.tree.size(params)
+    loss_fn, size = functools.partial(scanned_loss, remat=True), 4 * size_of(params)
     init, update = updates.by_update(updates.ADAMW)
 
     def microbatched(params, state, batch):
