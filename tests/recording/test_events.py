@@ -219,3 +219,22 @@ def test_a_stall_is_an_error_and_a_back_off_is_not(gradients, stalls, tmp_path):
 def test_a_window_that_is_left_open_is_noted():
     assert [f.kind for f in guarded_run(None, [1] * 7, every=4).findings] == ["open_window"]
     assert guarded_run(None, [1] * 8, every=4).findings == ()
+
+
+@pytest.mark.parametrize(("until", "every", "stalls"), [(96, 1, [96]), (290, 1, []), (300, 64, [])])
+def test_parameters_that_stop_moving_are_a_stall_and_a_pause_is_not(until, every, stalls):
+    @jax.jit(donate_argnums=0)
+    def step(w, x, rate):
+        value, gradient = jax.value_and_grad(lambda w: jnp.sum((w * x) ** 2) / 2)(w)
+        return w - rate * gradient, value
+
+    recorder, w, x = jg.Recorder(values=True), jnp.ones((50, 40)), jnp.ones(40)
+    for number in range(300):
+        w, _ = recorder.watch(step)(w, x, 1e-3 * (number < until and number % every == 0))
+    report = recorder.report()
+    assert [(f.kind, f.step, f.path) for f in report.errors] == [
+        ("stalled", n, "w") for n in stalls
+    ]
+    assert report.totals.recompiles == 0
+    if every == 1:
+        assert recorder.series("w", "update").value[1] == pytest.approx(1e-3, rel=0.01)

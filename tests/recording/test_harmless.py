@@ -11,6 +11,10 @@ import pytest
 from jax import lax
 
 import jaxguard as jg
+from jaxguard._core import markers
+from jaxguard._core.body import Body
+from jaxguard.recording._capture.harvest import harvest
+from jaxguard.recording._capture.observing import Measured, Site
 from jaxguard.recording._store.trace_files import TraceWriter
 
 X = np.ones(2, np.float32)
@@ -84,6 +88,16 @@ def test_the_leak_checker_finds_the_users_leaks_and_no_others():
         assert watch(jax.jit(jax.grad(lambda x: lax.map(total, x).sum())))(X).tolist() == [2, 2]
         with pytest.raises(Exception, match="Leaked trace"):
             watch(jax.jit(lambda x: leaked.append(x)))(X)
+
+
+def test_a_constant_gradient_is_hidden_from_the_compilers_folding():
+    def step(x):
+        return jg.observe([x, jnp.zeros(3)], "g", gradient=True)
+
+    with markers.listening(Site, Measured):
+        body = Body.of(jax.make_jaxpr(step)(X))
+    measured = jax.make_jaxpr(lambda x: harvest(body, [x])[2])(X)
+    assert str(measured).count("optimization_barrier") == 1
 
 
 def test_a_float64_gradient_below_float32s_range_is_not_zero():

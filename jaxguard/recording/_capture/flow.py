@@ -30,6 +30,11 @@ class Fact(IntFlag):
     STEPS = auto()  # Its first axis is that of the training loop.
 
 
+def input_fact(position: int) -> int:
+    """A fact of one input's own, which shows what depends on it."""
+    return 1 << (len(Fact) + position)
+
+
 _AXIS_FACTS = int(Fact.LAYERS | Fact.STEPS)
 _KEEP_AXES = primitives.ELEMENTWISE | primitives.IDENTITIES | {markers.marker_p.name}
 

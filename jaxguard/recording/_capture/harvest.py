@@ -32,10 +32,11 @@ Table: TypeAlias = tuple[Sequence[Column], jax.Array]
 
 
 class Legend(NamedTuple):
-    """What the rows of a compiled step stand for."""
+    """What the rows of a compiled step stand for, and the inputs that its gradients depend on."""
 
     columns: tuple[Column, ...] = ()
     lineages: tuple[tuple[str, Lineage], ...] = ()
+    differentiated: tuple[int, ...] = ()
 
 
 def harvest(body: Body, inputs: Sequence[Any]) -> tuple[list[Any], Legend, jax.Array]:
@@ -49,7 +50,7 @@ def harvest(body: Body, inputs: Sequence[Any]) -> tuple[list[Any], Legend, jax.A
     *results, rows = _Harvester(layout, columns, by_step).run(body, inputs)
     if by_step:
         columns, rows = _with_the_loop(by_step, columns, rows)
-    return results, Legend(tuple(columns), layout.lineages), rows
+    return results, Legend(tuple(columns), layout.lineages, tuple(layout.differentiated)), rows
 
 
 def _with_the_loop(

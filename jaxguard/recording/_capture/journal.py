@@ -17,6 +17,7 @@ from jaxguard.recording._capture.measured_step import Measurements
 from jaxguard.recording._capture.observing import Site
 from jaxguard.recording._capture.placements import placement_of
 from jaxguard.recording._capture.scalars import Scalars
+from jaxguard.recording._capture.updates import Sample
 from jaxguard.recording._report.run import Run
 from jaxguard.recording._store.records import (
     Columns,
@@ -105,7 +106,7 @@ class Journal:
                 measurements.rows.copy_to_host_async()
                 self._in_flight.append((track, step, measurements))
             waiting: Any = self._in_flight
-            while waiting and (len(waiting) > _MOST_IN_FLIGHT or waiting[0][2].rows.is_ready()):
+            while waiting and (len(waiting) > _MOST_IN_FLIGHT or _is_ready(waiting[0][2])):
                 self._enter_oldest_values()
             self._write()
 
@@ -128,15 +129,18 @@ class Journal:
 
     def _enter_oldest_values(self) -> None:
         """In an order in which Ctrl-C neither loses the step nor spoils the file."""
-        track, first, (rows, legend, kept) = self._in_flight[0]
+        track, first, (rows, legend, kept, sample) = self._in_flight[0]
         number, scalars = self._described(track, legend)
         try:
             table = np.asarray(rows, "<f4")
         except RuntimeError:  # The step failed on the device, which its own results will say.
             table = np.empty((0, 0, len(Statistic)))
         self._in_flight.popleft()
-        for step, step_rows in enumerate(table, first):
-            self._enter(Values(step, number, step_rows.tobytes()))
+        records = [Values(step, number, each.tobytes()) for step, each in enumerate(table, first)]
+        if sample and records:
+            records[-1] = self._with_updates(track, legend, records[-1], sample)
+        for record in records:
+            self._enter(record)
         if self.explainer and kept:
             self._write()  # A replay takes a while, and the run may be killed meanwhile.
             if explanation := self.explainer.explain(track, first, table, legend, kept):
@@ -144,6 +148,13 @@ class Journal:
         for step, step_rows in enumerate(table, first):
             if self._callback:
                 self._call_back(self._callback, step, scalars.of(step_rows))
+
+    def _with_updates(self, track: str, legend: Legend, values: Values, sample: Sample) -> Values:
+        rows = sample.meter.rows(values.step, sample)
+        if rows is None:
+            return values
+        longer = legend._replace(columns=legend.columns + sample.meter.columns)
+        return Values(values.step, self._described(track, longer)[0], values.data + rows.tobytes())
 
     def _described(self, track: str, legend: Legend) -> tuple[int, Scalars]:
         """The number of a legend's record, which is entered if it is new, and its scalars."""
@@ -175,6 +186,11 @@ class Journal:
         if self._writer:
             self._writer.write(self._unwritten)
         self._unwritten.clear()
+
+
+def _is_ready(measurements: Any) -> bool:
+    rows, sample = measurements.rows, measurements.sample
+    return bool(rows.is_ready() and (sample is None or sample.entries.is_ready()))
 
 
 def _observation(track: str, step: int, site: Site) -> Observation:

@@ -1,5 +1,6 @@
 """Keeping a call's arguments until its statistics are in, to replay it if they are not finite."""
 
+import contextvars
 import dataclasses
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from jaxguard._core.body import Body
 from jaxguard._ir.control import walk
 from jaxguard.recording._capture.columns import assign_columns
 from jaxguard.recording._capture.harvest import Legend
+from jaxguard.recording._capture.updates import FedBack
 from jaxguard.recording._replay.nonfinite import first_origin
 from jaxguard.recording._report.wording import listed
 from jaxguard.recording._store.records import Column, Explanation, Lineage, Role, Statistic
@@ -51,12 +53,13 @@ class Keeper:
 
     def __init__(self, most_bytes: int) -> None:
         self._most_bytes = most_bytes
-        self._results: dict[int, int] = {}  # The position of each latest result, by its `id`.
+        self._fed_back = FedBack()
 
     def before(self, inputs: Sequence[Any], donated: Collection[int]) -> list[Any]:
         """Those that fit. State comes last, because the call's results can stand in for it."""
         sizes = [getattr(x, "nbytes", 0) for x in inputs]
-        order = sorted(range(len(inputs)), key=lambda i: (id(inputs[i]) in self._results, sizes[i]))
+        is_state = [self._fed_back.place(x) is not None for x in inputs]
+        order = sorted(range(len(inputs)), key=lambda i: (is_state[i], sizes[i]))
         kept: list[Any] = [None] * len(inputs)
         room, to_copy = self._most_bytes, []
         for position in order:
@@ -69,7 +72,9 @@ class Keeper:
             if position in donated and isinstance(x, jax.Array):
                 to_copy.append(position)
         if to_copy:
-            for position, copy in zip(to_copy, _copied([kept[i] for i in to_copy]), strict=True):
+            # In a context of its own, its compilation is not taken for the step's.
+            copies = contextvars.Context().run(_copied, [kept[i] for i in to_copy])
+            for position, copy in zip(to_copy, copies, strict=True):
                 kept[position] = copy
         return kept
 
@@ -78,11 +83,11 @@ class Keeper:
     ) -> Kept:
         stand_ins = []
         for position, x in enumerate(inputs):
-            place = self._results.get(id(x), len(results))
-            if kept[position] is None and place < len(results):
+            place = self._fed_back.place(x)
+            if kept[position] is None and place is not None and place < len(results):
                 kept[position] = results[place]
                 stand_ins.append(position)
-        self._results = {id(x): place for place, x in enumerate(results)}
+        self._fed_back = FedBack(results)
         return Kept(step, kept, stand_ins)
 
 

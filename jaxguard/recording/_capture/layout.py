@@ -7,7 +7,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxguard._ir.control import Scan, control_of, inner_jaxprs, walk
 from jaxguard.recording._capture.columns import assign_columns, is_probe
-from jaxguard.recording._capture.flow import Fact, Flow
+from jaxguard.recording._capture.flow import Fact, Flow, input_fact
 from jaxguard.recording._capture.loops import training_loop
 from jaxguard.recording._capture.observing import Measured
 from jaxguard.recording._store.records import Column, Lineage, Role
@@ -25,6 +25,7 @@ class Layout:
         missing: The gradients that are absent.
         loop: The training loop, after the jits around it, if the step holds one.
         lineages: What each value is made of, if the step differentiates.
+        differentiated: The positions of the inputs that a gradient depends on.
     """
 
     def __init__(self, jaxpr: Any) -> None:
@@ -38,7 +39,10 @@ class Layout:
         self.loop = loop
         self.assigned, self.missing = assign_columns(jaxpr)
         inputs = [Fact.VARIES | (Fact.SOURCE if var.aval.shape else 0) for var in jaxpr.invars]
-        self._flow = Flow(jaxpr, inputs, loop[-1] if loop else None)
+        own = [input_fact(position) for position in range(len(inputs))]
+        facts = [int(common) | fact for common, fact in zip(inputs, own, strict=True)]
+        self._flow = Flow(jaxpr, facts, loop[-1] if loop else None)
+        self.differentiated = [i for i, fact in enumerate(own) if self._flow.differentiated & fact]
         self._columns: dict[Any, list[Column]] = {}
         self._with_members: set[Column] = set()
         probes = [eqn for eqn, _ in walk(jaxpr) if id(eqn) in self.assigned]
@@ -50,7 +54,7 @@ class Layout:
         self.lineages = self._lineages(probe for probe in probes if id(probe) in self.assigned)
 
     def facts(self, probe: JaxprEqn) -> int:
-        return self._flow.marked.get(id(probe), Fact.VARIES)
+        return self._flow.marked.get(id(probe), Fact.VARIES) & (input_fact(0) - 1)
 
     def is_by_step(self, probe: JaxprEqn) -> bool:
         """Whether it marks a result in which the training loop has stacked a scalar."""

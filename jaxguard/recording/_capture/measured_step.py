@@ -26,6 +26,7 @@ from jaxguard.recording._capture.harvest import Legend, harvest, specified
 from jaxguard.recording._capture.keeping import Keeper, Kept, MarkedStep
 from jaxguard.recording._capture.observing import ARRAYS, NUMBERS, Measured
 from jaxguard.recording._capture.signatures import Convention, unboxed
+from jaxguard.recording._capture.updates import Sample, UpdateMeter
 from jaxguard.recording._store.records import Column, Role
 
 _MOST_JITS = 256
@@ -40,19 +41,30 @@ class Measurements(NamedTuple):
     rows: jax.Array
     legend: Legend
     kept: Kept | None = None
+    sample: Sample | None = None
+
+
+class _Jit(NamedTuple):
+    """The measured step for one kind of call, and the positions of the inputs that it donates."""
+
+    call: Callable[..., Any]
+    donated: frozenset[int]
+    meter: UpdateMeter
 
 
 @jax.tree_util.register_static
 class _Skeleton(NamedTuple):
     """A pytree without its traced leaves, and for a step's result the legend of its rows.
 
-    For a replay, that of a result also has the paths of the inputs and the marked trace.
+    That of a result also has the paths of the inputs, those that may be parameters, and for a
+    replay the marked trace.
     """
 
     structure: Any
     statics: Statics
     legend: Legend = Legend()
     paths: tuple[str, ...] = ()
+    candidates: tuple[tuple[int, str], ...] = ()
     marked: MarkedStep | None = None
 
     def filled(self, arrays: Sequence[Any]) -> Any:
@@ -85,27 +97,27 @@ class MeasuredStep:
         self._traces = functools.cache(convention.traces)
         self._keeper = keeper
         self._paths: dict[int, str] = {}  # Of the arguments that are being traced, by `id`.
-        self._jits: dict[_Skeleton, tuple[Callable[..., Any], frozenset[int]]] = {}
+        self._of_guards: set[int] = set()
+        self._jits: dict[_Skeleton, _Jit] = {}
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Measurements]:
         return self._run(self._convention.boxed(args, kwargs))
 
     def _run(self, inputs: Any) -> tuple[Any, Measurements]:
         arrays, skeleton = _split(inputs, self._traces)
-        jitted, donated = self._jits.get(skeleton) or self._add_jit(skeleton, arrays)
+        jitted, donated, meter = self._jits.get(skeleton) or self._add_jit(skeleton, arrays)
         copies = self._keeper.before(arrays, donated) if self._keeper else []
         results, skeleton, rows = jitted(*arrays)
         kept = (
             self._keeper.after(skeleton.marked, arrays, copies, results) if self._keeper else None
         )
-        return skeleton.filled(results), Measurements(rows, skeleton.legend, kept)
+        sample = meter.after_call(arrays, results, skeleton.candidates)
+        return skeleton.filled(results), Measurements(rows, skeleton.legend, kept, sample)
 
     def cache_size(self) -> int:
-        return sum(dispatch_cache_size(jitted) or 0 for jitted, _ in self._jits.values())
+        return sum(dispatch_cache_size(each.call) or 0 for each in self._jits.values())
 
-    def _add_jit(
-        self, skeleton: _Skeleton, arrays: Sequence[Any]
-    ) -> tuple[Callable[..., Any], frozenset[int]]:
+    def _add_jit(self, skeleton: _Skeleton, arrays: Sequence[Any]) -> _Jit:
         marked = jax.jit(functools.partial(self._marked_step, skeleton))
 
         def measured(*inputs: Any) -> tuple[list[Any], _Skeleton, jax.Array]:
@@ -113,27 +125,38 @@ class MeasuredStep:
             body, outline = Body.of(traced.jaxpr), traced.out_info[1]
             results, legend, rows = harvest(body, inputs)
             step = MarkedStep(body, outline.paths) if self._keeper else None
-            return results, outline._replace(legend=legend, marked=step), rows
+            needed = set(legend.differentiated)
+            candidates = tuple(each for each in outline.candidates if each[0] in needed)
+            return (
+                results,
+                outline._replace(legend=legend, candidates=candidates, marked=step),
+                rows,
+            )
 
         measured.__name__ = getattr(self._convention.fn, "__name__", "step")
         if len(self._jits) == _MOST_JITS:
             del self._jits[next(iter(self._jits))]
         options = _jit_options(_trace(marked, arrays).jaxpr.jaxpr)
         options["compiler_options"].update(self._compiler_options)
-        self._jits[skeleton] = jax.jit(measured, **options), frozenset(options["donate_argnums"])
+        self._jits[skeleton] = _Jit(
+            jax.jit(measured, **options), frozenset(options["donate_argnums"]), UpdateMeter()
+        )
         return self._jits[skeleton]
 
     def _marked_step(self, skeleton: _Skeleton, *arrays: Any) -> tuple[list[Any], _Skeleton]:
         result = self._call_marked(*skeleton.filled(arrays))
         results, outline = _split(result, lambda leaf_type: issubclass(leaf_type, ARRAYS))
         paths = tuple(self._paths.get(id(x), f"input {i}") for i, x in enumerate(arrays))
-        return results, outline._replace(paths=paths)
+        floats = [i for i, x in enumerate(arrays) if _may_be_a_parameter(x)]
+        candidates = tuple((i, paths[i]) for i in floats if id(arrays[i]) not in self._of_guards)
+        return results, outline._replace(paths=paths, candidates=candidates)
 
     def _call_marked(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         arguments = named_arguments(self._convention.fn, args, kwargs)
-        if self._keeper:
-            leaves = (leaf for name, tree in arguments for leaf in named_leaves(tree, name))
-            self._paths = {id(x): path for path, x in leaves}
+        leaves = (leaf for name, tree in arguments for leaf in named_leaves(tree, name))
+        self._paths = {id(x): path for path, x in leaves}
+        guards = list(filter(_is_guard, jax.tree.leaves((args, kwargs), is_leaf=_is_guard)))
+        self._of_guards = set(map(id, jax.tree.leaves(guards)))
         if self._all_values:
             for name, argument in arguments:
                 _mark_values(named_leaves(argument, name), every=True)
@@ -248,6 +271,13 @@ def _trace(jitted: Any, arrays: Sequence[Any]) -> Any:
             raise
     with jax.check_tracer_leaks(False):
         return jitted.trace(*arrays)
+
+
+def _may_be_a_parameter(x: Any) -> bool:
+    aval = jax.typeof(x)
+    if not (isinstance(aval, jax.core.ShapedArray) and jnp.issubdtype(aval.dtype, jnp.floating)):
+        return False
+    return bool(aval.size) and aval.memory_space != jax.memory.Space.Host
 
 
 def _is_guard(x: Any) -> bool:

@@ -1,12 +1,12 @@
 """A run as one HTML page that needs no network and runs no script."""
 
 from importlib import resources
+from pathlib import PurePath
 
 from jaxguard._core.extras import import_extra
 from jaxguard._core.rendering import printable
 from jaxguard.recording._kinds import RunKind
 from jaxguard.recording._report import plots
-from jaxguard.recording._report.conflicts import Conflict
 from jaxguard.recording._report.onsets import Onset
 from jaxguard.recording._report.recompiles import Recompiled
 from jaxguard.recording._report.run import Run
@@ -27,10 +27,11 @@ def render_page(run: Run, title: str) -> str:
     onsets = [f for f in report.findings if isinstance(f, Onset) and f.kind in _MARKED]
     curves, more_curves = plots.curves(timeline, steps, onsets)
     findings, hidden = abridged(
-        f for f in report.findings if not isinstance(f, Conflict | Recompiled)
+        f for f in report.findings if not isinstance(f, Recompiled) or f.conflicts
     )
     page: str = environment.from_string(template).render(
         title=title,
+        file_name=lambda path: PurePath(path).name,
         report=report,
         findings=findings,
         hidden=hidden,

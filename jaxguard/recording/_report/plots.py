@@ -83,6 +83,11 @@ def curves(
     shown = [curve(position) for position in wholes[:_MOST_CURVES]]
     if gradients := [i for i in parameter_gradients(columns) if i < table.shape[1]]:
         shown.append(Curve("gradient norm", *[total_norm(table, gradients)] * 2))
+    if updates := [i for i, c in enumerate(columns[: table.shape[1]]) if c.role == Role.UPDATE]:
+        moves = high[:, updates]
+        shown.append(
+            Curve("update / size, by leaf", np.fmin.reduce(moves, 1), np.fmax.reduce(moves, 1))
+        )
     charts = [
         (each.label, _curve_chart(starts, each, steps, onsets, is_first=not place))
         for place, each in enumerate(shown)
@@ -112,7 +117,7 @@ def _curve_chart(
             colour = _RED if onset.severity == Severity.ERROR else _AMBER
             axes.axvline(onset.step, color=colour, linewidth=1, linestyle=":")
             if is_first and place < _MOST_LABELS:
-                at = onset.step, 0.92 - 0.14 * (place % 3), f" {onset.kind}"
+                at = onset.step, 0.85 - 0.14 * (place % 3), f"\N{EN SPACE}{onset.kind}"
                 axes.text(*at, transform=axes.get_xaxis_transform(), color=colour)
 
     return _chart(draw, 0.9, steps, names_its_axis=False)

@@ -170,7 +170,7 @@ class Run:
 
         Args:
             name: An id, as in `result[2]` or `params['w']`. `hidden[3]` is one layer or member.
-            role: `"value"`, `"gradient"`, `"loss_scale"` or `"skipped"`. By default,
+            role: `"value"`, `"gradient"`, `"update"`, `"loss_scale"` or `"skipped"`. By default,
                 the first of these that the id has.
 
         Raises:

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxguard.recording._kinds import RunKind
 from jaxguard.recording._report.onsets import Onset, finest, names
+from jaxguard.recording._report.spikes import parameter_gradients, total_norm
 from jaxguard.recording._report.wording import listed
 from jaxguard.recording._store.records import LARGEST_STEP, Column, Role, Statistic
 from jaxguard.recording._store.summaries import ValueSummary
@@ -17,7 +18,8 @@ from jaxguard.recording._store.summaries import ValueSummary
 _STALLED, _REPAID = 10.0, 0.75
 _BACK_OFF = 0.5  # The weight of a skip that a lower loss scale may yet cure.
 _MOST_STALLS = 10
-_STEPS_TO_STOP = 20
+_STEPS_TO_STOP, _STEPS_TO_START = 20, 100
+_VANISHED = 1e-2  # Of the greatest norm that the gradient had.
 
 
 @dataclasses.dataclass
@@ -103,6 +105,26 @@ class StallWatch:
                 step=stall.step,
                 paths=paths,
             )
+
+
+def frozen(
+    starts: Any, table: Any, columns: Sequence[Column], summaries: Mapping[Column, ValueSummary]
+) -> Onset | None:
+    """The finding if no parameter moves any more, though that is no pause and no convergence."""
+    updates = [i for i, c in enumerate(columns[: table.shape[1]]) if c.role == Role.UPDATE]
+    stop = stopped({columns[i]: summaries[columns[i]] for i in updates}, "update")
+    if stop is None or not len(starts):
+        return None
+    moved = starts[(table[:, updates, Statistic.NORM] > 0).any(axis=1)]
+    # Accumulation pauses between updates, and a schedule may reach zero just before the end.
+    pause = np.diff(moved, prepend=starts[0]).max() if len(moved) else _STEPS_TO_START / 3
+    if starts[-1] - stop.step < max(3 * pause, (starts[-1] - starts[0]) / 5):
+        return None
+    if gradients := parameter_gradients(columns[: table.shape[1]]):
+        norms = np.nan_to_num(total_norm(table, gradients))
+        if norms[starts >= stop.step].max(initial=0) < _VANISHED * norms.max():
+            return None
+    return stop
 
 
 def stopped(summaries: Mapping[Column, ValueSummary], what: str) -> Onset | None:

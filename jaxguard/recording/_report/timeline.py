@@ -7,7 +7,7 @@ import numpy as np
 from jaxguard.recording._report.divergence import divergence
 from jaxguard.recording._report.onsets import Onset, explained
 from jaxguard.recording._report.spikes import SpikeWatch, parameter_gradients
-from jaxguard.recording._report.stalls import StallWatch, stopped
+from jaxguard.recording._report.stalls import StallWatch, frozen, stopped
 from jaxguard.recording._store.history import History
 from jaxguard.recording._store.records import (
     EMPTY_ROWS,
@@ -111,10 +111,12 @@ class Timeline:
         return sorted([*events, *stalls], key=lambda event: event.step)
 
     def _stop(self, summaries: dict[Column, ValueSummary]) -> list[Onset]:
-        """The finding of a run whose gradients have all become zero, unless it has converged."""
+        """The finding if all gradients or updates have become zero, and the loss has not."""
         columns = self.columns
         gradients = [columns[position] for position in parameter_gradients(columns)]
         stop = stopped({column: summaries[column] for column in gradients}, "gradient")
+        if stop is None:
+            stop = frozen(*self.history.coarse(), columns, summaries)
         if stop is None:
             return []
         for column, summary in summaries.items():

@@ -107,6 +107,7 @@ class Role(StrEnum):
     VALUE = auto()
     GRADIENT = auto()
     MISSING_GRADIENT = auto()
+    UPDATE = auto()
     LOSS_SCALE = auto()
     SKIPPED = auto()
     APPLIED = auto()
@@ -129,8 +130,8 @@ class Column(NamedTuple):
         return self.id + "".join(f"[{index}]" for index in self.part)
 
     def __str__(self) -> str:
-        if self.role == Role.GRADIENT:
-            return f"the gradient of {self.name}"
+        if self.role in (Role.GRADIENT, Role.UPDATE):
+            return f"the {self.role} of {self.name}"
         return self.name
 
 
