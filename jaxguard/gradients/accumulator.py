@@ -13,7 +13,6 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxguard._core.errors import GradientTransformError, WeightedAccumulationError, refusal
 from jaxguard._core.kinds import AccumulationKind
-from jaxguard.gradients._fit import in_structure_of, require_fit
 from jaxguard.gradients._leaves import (
     PyTree,
     checked_dtype,
@@ -27,7 +26,7 @@ from jaxguard.gradients._leaves import (
 )
 from jaxguard.gradients._scalars import checked_scalar
 from jaxguard.gradients._sharding import in_places_of, placed_like
-from jaxguard.gradients._validation import Gradients, validated
+from jaxguard.gradients._validation import Gradients, in_structure_of, require_fit, validated
 from jaxguard.gradients._weights import Addition, require_weight, screened_weight, weight_unit
 from jaxguard.gradients._xla import disguised
 

@@ -56,7 +56,7 @@ class HistoryState(NamedTuple):
     """Counts since `init`, and what the last closed window was like.
 
     Attributes:
-        alarm: What the host looks at to tell that a run has stalled. See `_alarms`.
+        alarm: What the host looks at to tell that a run has stalled. See `_guard/alarms.py`.
     """
 
     last_outcome: jax.Array

@@ -2,13 +2,13 @@ import time
 
 import pytest
 
-from jaxguard.gradients import _alarms
+from jaxguard.gradients._guard import alarms
 
 
 @pytest.fixture
 def log(caplog):
     """Gives the messages so far, once the watcher has looked at every state that it was shown."""
-    watcher = _alarms._watcher
+    watcher = alarms._watcher
 
     def messages():
         deadline, idle_rounds = time.monotonic() + 20, 0

@@ -11,10 +11,10 @@ from jax.typing import ArrayLike
 
 from jaxguard._core.errors import refusal
 from jaxguard._core.kinds import GradientKind
+from jaxguard.gradients._guard.spikes import SpikeSkipping
 from jaxguard.gradients._leaves import dtype_of, is_traced
 from jaxguard.gradients._loss_scale import DynamicLossScale
 from jaxguard.gradients._scalars import require_scalar
-from jaxguard.gradients._spikes import SpikeSkipping
 
 # Marks a field of a pytree dataclass that is no array, and so part of a compiled program's key.
 STATIC = {"static": True}

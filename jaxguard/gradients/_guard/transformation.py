@@ -9,16 +9,16 @@ import optax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxguard.gradients import _alarms
-from jaxguard.gradients._calls import Guard
+from jaxguard.gradients._guard import alarms
+from jaxguard.gradients._guard.calls import Guard
+from jaxguard.gradients._guard.settings import Settings, require_every
+from jaxguard.gradients._guard.spikes import SpikeSkipping
+from jaxguard.gradients._guard.states import adopted, members_of, restored
+from jaxguard.gradients._guard.step import trained_once
 from jaxguard.gradients._leaves import PyTree, checked_dtype
 from jaxguard.gradients._loss_scale import DynamicLossScale
 from jaxguard.gradients._models import Unboxed, optimizer_specs
-from jaxguard.gradients._settings import Settings, require_every
 from jaxguard.gradients._sharding import axis_tuple
-from jaxguard.gradients._spikes import SpikeSkipping
-from jaxguard.gradients._states import adopted, members_of, restored
-from jaxguard.gradients._step import trained_once
 from jaxguard.gradients.state import GuardState, WindowState
 
 
@@ -86,7 +86,7 @@ def guard(
     )
     settings.require_usable()
     if warn:
-        _alarms.watch_states()
+        alarms.watch_states()
     methods = Guard(settings, optax.with_extra_args_support(inner), every, param_specs)
     return GuardedTransformation(methods.init, methods.update)
 

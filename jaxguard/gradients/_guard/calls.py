@@ -17,8 +17,25 @@ from jaxguard._core.findings import Finding
 from jaxguard._core.kinds import AccumulationKind, GradientKind
 from jaxguard._core.paths import leaf_path
 from jaxguard._core.source import caller_source
-from jaxguard.gradients import _alarms, _sharding, _window
-from jaxguard.gradients._fit import require_fit
+from jaxguard.gradients import _sharding
+from jaxguard.gradients._guard import alarms
+from jaxguard.gradients._guard.optimizer import Frame, Optimizer
+from jaxguard.gradients._guard.plan import (
+    Plan,
+    plan_of,
+    refuse_objectives,
+    shaped_like_params,
+    unread_keywords,
+)
+from jaxguard.gradients._guard.settings import Settings
+from jaxguard.gradients._guard.states import initial_state
+from jaxguard.gradients._guard.window import (
+    Closing,
+    Microbatch,
+    closed_if_due,
+    stepped,
+    without_outcome,
+)
 from jaxguard.gradients._leaves import (
     Keys,
     PyTree,
@@ -32,17 +49,7 @@ from jaxguard.gradients._leaves import (
 )
 from jaxguard.gradients._loss_scale import ScaleInUse
 from jaxguard.gradients._models import keep_finite
-from jaxguard.gradients._optimizer import Frame, Optimizer
-from jaxguard.gradients._plan import (
-    Plan,
-    plan_of,
-    refuse_objectives,
-    shaped_like_params,
-    unread_keywords,
-)
-from jaxguard.gradients._settings import Settings
-from jaxguard.gradients._states import initial_state
-from jaxguard.gradients._validation import Gradients, validated
+from jaxguard.gradients._validation import Gradients, require_fit, validated
 from jaxguard.gradients._weights import require_weight
 from jaxguard.gradients.state import GuardState, guards_in
 
@@ -117,7 +124,7 @@ class Guard:
             has_masters = any(guard.master_params is not None for guard in mapped)
             return state._replace(master_params=params if has_masters else None)
         if not versions.is_staging():
-            _alarms.start_run()
+            alarms.start_run()
         ready: GuardState = _sharding.placed_like(_sharding.unaliased(state, params), params)
         return ready
 
@@ -171,10 +178,10 @@ class Guard:
             optimizer = dataclasses.replace(
                 call.optimizer, takes_value=with_value or call.optimizer.takes_value
             )
-            state = state._replace(history=_window.without_outcome(state.history))
+            state = state._replace(history=without_outcome(state.history))
             absent = [False] * len(call.wanted)
-            closing = _window.Closing(absent, True, call.every, True, adds_now=False)
-            results, state = _window.closed_if_due(call.frame, optimizer, state, closing)
+            closing = Closing(absent, True, call.every, True, adds_now=False)
+            results, state = closed_if_due(call.frame, optimizer, state, closing)
         return call.with_results(params, results, {}), state
 
     def averaged(self, state: GuardState, params: PyTree) -> PyTree:
@@ -243,8 +250,8 @@ class Guard:
         used = {keys: x for keys, x in gradients.proper().items() if keys not in unwanted}
         _require_own_gradients(self.settings, used)
         present = [gradients.get(keys) is not None for keys in paths]
-        batch = _window.Microbatch(list(map(used.get, paths)), present, call.weight, call.value)
-        return _window.stepped(call.frame, call.optimizer, state, batch, call.every, call.flush)
+        batch = Microbatch(list(map(used.get, paths)), present, call.weight, call.value)
+        return stepped(call.frame, call.optimizer, state, batch, call.every, call.flush)
 
     def _stand_in_params(self, grads: PyTree, state: GuardState) -> PyTree:
         """A tree with the parameters' shapes, for optimizers that are called without them."""

@@ -9,14 +9,23 @@ import optax
 from jax import lax
 
 from jaxguard._core import markers, versions
-from jaxguard.gradients import _window
-from jaxguard.gradients._backward import accumulated
-from jaxguard.gradients._calls import Call, Guard, overwrites, require_state
-from jaxguard.gradients._differentiation import (
+from jaxguard.gradients._differentiation.backward import accumulated
+from jaxguard.gradients._differentiation.objective import (
     Evaluation,
     Objective,
     differentiable_leaves,
     require_loss_function,
+)
+from jaxguard.gradients._guard.calls import Call, Guard, overwrites, require_state
+from jaxguard.gradients._guard.window import (
+    Closing,
+    Microbatch,
+    closed_if_due,
+    extended,
+    flags,
+    next_addition,
+    stepped,
+    weighed,
 )
 from jaxguard.gradients._leaves import Keys, PyTree, float_leaves, is_overwritten
 from jaxguard.gradients._models import Unboxed, model_of, took_batch
@@ -80,10 +89,8 @@ def _adding_afterwards(
         marked = [
             mark_gradient(keys, grads[keys]) if keys in grads else None for keys in plan.paths
         ]
-        batch = _window.Microbatch(marked, [True] * len(marked), call.weight, evaluation.loss)
-        results, state = _window.stepped(
-            call.frame, call.optimizer, state, batch, call.every, call.flush
-        )
+        batch = Microbatch(marked, [True] * len(marked), call.weight, evaluation.loss)
+        results, state = stepped(call.frame, call.optimizer, state, batch, call.every, call.flush)
     return results, state, grads, evaluation
 
 
@@ -94,8 +101,8 @@ def _adding_inside(
     assert window is not None
     before = dict(zip(frame.plan.paths, frame.plan.listed(window.window_sums), strict=True))
     with jax.named_scope(markers.GUARD_SCOPE):
-        weight = _window.weighed(frame.settings, state.history, call.weight)
-        addition = _window.next_addition(frame.settings, window, weight).over(objective.scale)
+        weight = weighed(frame.settings, state.history, call.weight)
+        addition = next_addition(frame.settings, window, weight).over(objective.scale)
         # With an axis_name a sum is this device's row of a stack.
         sums = [before.get(keys) for keys in paths]
         sums = jax.tree.map(lambda x: x[0], sums) if frame.settings.axis_names else sums
@@ -111,12 +118,10 @@ def _adding_inside(
             for keys, total in before.items()
         ]
         present = [True] * len(sums)
-        window = _window.extended(
-            frame, window, weight, sums, _window.flags(present), evaluation.loss
-        )
+        window = extended(frame, window, weight, sums, flags(present), evaluation.loss)
         state = state._replace(history=weight.history, window=window)
-        closing = _window.Closing(present, True, call.every, call.flush, adds_now=False)
-        results, state = _window.closed_if_due(frame, call.optimizer, state, closing)
+        closing = Closing(present, True, call.every, call.flush, adds_now=False)
+        results, state = closed_if_due(frame, call.optimizer, state, closing)
     return results, state, grads, evaluation
 
 
@@ -125,7 +130,7 @@ def _over_devices(call: Call, state: GuardState, loss: jax.Array) -> jax.Array:
     settings = call.frame.settings
     if not settings.axis_names:
         return loss
-    own, total, _ = _window.weighed(settings, state.history, call.weight)
+    own, total, _ = weighed(settings, state.history, call.weight)
     addition = Addition.weighted(own, jnp.zeros_like(total), total)
     summed = lax.psum(addition.term(loss, total.dtype), settings.axis_names)
     mean: jax.Array = summed / jnp.where(total == 0, 1, divisor_of(total))

@@ -13,8 +13,14 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxguard._core.errors import refusal
 from jaxguard._core.kinds import AccumulationKind
 from jaxguard._core.paths import leaf_path
-from jaxguard.gradients._alarms import no_alarm
-from jaxguard.gradients._fit import (
+from jaxguard.gradients._guard.alarms import no_alarm
+from jaxguard.gradients._guard.plan import Plan, refuse_unsupported
+from jaxguard.gradients._guard.settings import Settings
+from jaxguard.gradients._guard.window import origins
+from jaxguard.gradients._leaves import Keys, PyTree, dtype_of, owner_of, real_dtype
+from jaxguard.gradients._scalars import checked_scalar
+from jaxguard.gradients._sharding import in_places_of, per_device, sharding_of
+from jaxguard.gradients._validation import (
     Leaves,
     by_plain_path,
     in_structure_of,
@@ -22,12 +28,6 @@ from jaxguard.gradients._fit import (
     require_fit,
     require_fitting_leaves,
 )
-from jaxguard.gradients._leaves import Keys, PyTree, dtype_of, owner_of, real_dtype
-from jaxguard.gradients._plan import Plan, refuse_unsupported
-from jaxguard.gradients._scalars import checked_scalar
-from jaxguard.gradients._settings import Settings
-from jaxguard.gradients._sharding import in_places_of, per_device, sharding_of
-from jaxguard.gradients._window import origins
 from jaxguard.gradients.state import (
     GuardState,
     HistoryState,
@@ -174,12 +174,8 @@ def _resumed(
         return window  # The comparison of types will say what is wrong.
     # Under `pmap` each member is a device, and holds one row.
     members = int(np.prod(stacked)) if settings.axis_names else 1
-    origin = np.broadcast_to(
-        origins(settings.weighted, new * members)
-        .reshape(-1, new, 3)
-        .squeeze(0 if members == 1 else ()),
-        fresh.window_origin.shape,
-    )
+    rows, shape = origins(settings.weighted, new * members), fresh.window_origin.shape
+    origin = rows.reshape(shape) if members > 1 else np.broadcast_to(rows, shape)
     if not np.any(window.window_microbatches):
         if has_origin and old == new:
             return window

@@ -10,11 +10,11 @@ import optax
 from jax import lax
 
 from jaxguard._core import markers
-from jaxguard.gradients._alarms import next_alarm
+from jaxguard.gradients._guard.alarms import next_alarm
+from jaxguard.gradients._guard.plan import Plan
+from jaxguard.gradients._guard.settings import Settings
 from jaxguard.gradients._norm import Rescaling, Squares
-from jaxguard.gradients._plan import Plan
 from jaxguard.gradients._scalars import checked_scalar
-from jaxguard.gradients._settings import Settings
 from jaxguard.gradients._xla import computed_once
 from jaxguard.gradients.state import HistoryState, LeafFault, LossScaleState, Outcome, SpikeState
 

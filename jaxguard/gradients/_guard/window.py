@@ -10,9 +10,7 @@ import optax
 from jax import lax
 
 from jaxguard._core import markers
-from jaxguard.gradients._leaves import real_dtype
-from jaxguard.gradients._norm import Squares, accelerator_squares, leaf_squares, stored_cpu_squares
-from jaxguard.gradients._optimizer import (
+from jaxguard.gradients._guard.optimizer import (
     Frame,
     Optimized,
     Optimizer,
@@ -20,9 +18,11 @@ from jaxguard.gradients._optimizer import (
     updates_of,
     withheld_leaves,
 )
-from jaxguard.gradients._settings import Settings
+from jaxguard.gradients._guard.settings import Settings
+from jaxguard.gradients._guard.verdict import Ledger, Totals, Verdict, judged, recorded, with_alarm
+from jaxguard.gradients._leaves import real_dtype
+from jaxguard.gradients._norm import Squares, accelerator_squares, leaf_squares, stored_cpu_squares
 from jaxguard.gradients._sharding import are_bound, made_varying, varying_axes
-from jaxguard.gradients._verdict import Ledger, Totals, Verdict, judged, recorded, with_alarm
 from jaxguard.gradients._weights import Addition, divisor_of, screened_weight
 from jaxguard.gradients._xla import branch, by_platform, compiled_when_eager
 from jaxguard.gradients.state import GuardState, HistoryState, LeafFault, Outcome, WindowState

@@ -9,15 +9,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxguard._core import markers
-from jaxguard.gradients import _masters
-from jaxguard.gradients._fit import in_types_of
-from jaxguard.gradients._gating import gated
+from jaxguard.gradients._guard.gating import gated
+from jaxguard.gradients._guard.masters import moved, precise_value, step_towards
+from jaxguard.gradients._guard.plan import Plan, shaped_for_inner
+from jaxguard.gradients._guard.settings import STATIC, Settings
+from jaxguard.gradients._guard.verdict import Verdict
 from jaxguard.gradients._leaves import PyTree, owner_of, times
 from jaxguard.gradients._norm import Rescaling, accelerator_any, any_within_shards, cpu_any
-from jaxguard.gradients._plan import Plan, shaped_for_inner
-from jaxguard.gradients._settings import STATIC, Settings
 from jaxguard.gradients._sharding import Axes, device_count
-from jaxguard.gradients._verdict import Verdict
+from jaxguard.gradients._validation import in_types_of
 from jaxguard.gradients._xla import after, by_platform, compiled_when_eager
 
 
@@ -115,8 +115,8 @@ class Optimizer:
             updates, twins, inner_state = gated(update, before.inner_state, sound)
         present = [None if flag is True else flag for flag in present]
         before = before._replace(inner_state=None)
-        moved, withheld = _taken(frame, before, precise, updates, twins, present, sound)
-        return moved._replace(inner_state=inner_state), withheld
+        result, withheld = _taken(frame, before, precise, updates, twins, present, sound)
+        return result._replace(inner_state=inner_state), withheld
 
     def _restarted(self, state: PyTree, params: PyTree, restarts: jax.Array) -> PyTree:
         """After an update that was not finite, the entries that it spoilt begin again.
@@ -169,9 +169,7 @@ def _in_work_dtypes(
     """The gradients and the parameters as the optimizer gets them."""
     means, precise = [], []
     for role, x, master, total in zip(frame.plan.roles, frame.params, masters, sums, strict=True):
-        precise.append(
-            x.astype(role.dtype) if master is None else _masters.precise_value(x, master)
-        )
+        precise.append(x.astype(role.dtype) if master is None else precise_value(x, master))
         if total is None:
             means.append(jnp.zeros_like(precise[-1]))
         else:  # A line search would not end on a NaN.
@@ -192,7 +190,7 @@ class _Proposal(NamedTuple):
         # Rounded last: in half precision, a long step would miss a value near zero.
         wide = max(self.start.dtype, self.update.dtype, key=lambda dtype: dtype.itemsize)
         start, update = self.start.astype(wide), self.update.astype(wide)
-        return _masters.moved(start, update, self.parameter.dtype).astype(self.start.dtype)
+        return moved(start, update, self.parameter.dtype).astype(self.start.dtype)
 
     @property
     def is_finite(self) -> jax.Array:
@@ -311,6 +309,6 @@ def updates_of(frame: Frame, result: Optimized, is_sound: jax.Array) -> list[Any
         x, master = frame.params[index], result.masters[index]
         step = result.steps[index]
         if master is not None:  # An infinite parameter that stays so has no step to take.
-            step = jnp.where(jnp.isfinite(x), _masters.step_towards(x, master), 0)
+            step = jnp.where(jnp.isfinite(x), step_towards(x, master), 0)
         updates[index] = jnp.where(is_sound, step, 0).astype(x.dtype)
     return updates

@@ -17,13 +17,13 @@ from jaxguard._core.findings import Finding
 from jaxguard._core.kinds import GradientKind
 from jaxguard._core.paths import named_leaves
 from jaxguard._ir.graph import Graph, reach
-from jaxguard.gradients._backward import accumulated
-from jaxguard.gradients._batches import Batch, key_implementation, own_key, stacked
-from jaxguard.gradients._differentiation import Objective, require_loss_function
+from jaxguard.gradients._differentiation.backward import accumulated
+from jaxguard.gradients._differentiation.batches import Batch, key_implementation, own_key, stacked
+from jaxguard.gradients._differentiation.objective import Objective, require_loss_function
+from jaxguard.gradients._differentiation.separability import Dependence, Form, Separability
 from jaxguard.gradients._leaves import PyTree, is_inexact, is_traced, to_work_dtype
 from jaxguard.gradients._loss_scale import ScaleInUse
 from jaxguard.gradients._models import Variables, all_finite, model_of
-from jaxguard.gradients._separability import Dependence, Form, Separability
 from jaxguard.gradients._sharding import axis_tuple
 from jaxguard.gradients._weights import Addition, divisor_of, require_weight, screened_weight
 from jaxguard.gradients._xla import compiled_when_eager

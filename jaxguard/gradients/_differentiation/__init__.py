@@ -1,0 +1,1 @@
+"""Making gradients: at a loss scale, by microbatch, and straight into their sums."""
