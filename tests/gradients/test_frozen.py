@@ -76,6 +76,16 @@ def test_an_update_that_is_zero_for_now_is_not_frozen(inner):
     assert len(jax.tree.leaves(state.window.window_sums)) == 3
 
 
+def test_a_leaf_that_python_thaws_is_trained_from_then_on():
+    mask = dict(MASK)
+    frozen = optax.masked(optax.set_to_zero(), lambda _: mask)
+    tx, params = jg.guard(optax.chain(optax.sgd(1.0), frozen)), optax.tree.cast(PARAMS, "f4")
+    state = tx.init(params)
+    assert tx.apply(params, state, params)[0]["base"].all()
+    mask["base"] = False
+    assert not tx.apply(params, state, params)[0]["base"].any()
+
+
 def test_an_optimizer_with_keywords_of_its_own():
     def update(grads, state, params=None, *, gain, **_):
         return optax.tree.scale(-gain, grads), state

@@ -173,7 +173,7 @@ class _Watcher:
         self._last_seen = now = time.monotonic()
         if now > self._period_end:
             self._allowance, self._period_end = self._COPIES, now + self._PERIOD
-        if self._allowance and not versions.is_staging():
+        if self._allowance and versions.outermost_trace() is None:
             self._allowance -= 1
             self._copy(sighting)
             self._rouse()

@@ -95,9 +95,11 @@ class Guard:
     def plan(self, params: PyTree) -> Plan:
         floats = float_leaves(params)
         known = self._known_of(floats)
-        if "plan" not in known:
-            known["plan"] = plan_of(self._inner, floats, checked_dtype(self.settings.dtype))
-        plan: Plan = known["plan"]
+        plan: Plan | None = known.get("plan")
+        if plan is None:
+            plan = plan_of(self._inner, floats, checked_dtype(self.settings.dtype))
+            # A mask that Python computes may thaw a leaf later, so what is frozen is asked anew.
+            known["plan"] = plan if len(plan.trained) == len(plan.roles) else None
         return plan
 
     def _known_of(self, floats: PyTree) -> dict[Any, Any]:
@@ -117,6 +119,8 @@ class Guard:
             sharding = getattr(x, "sharding", None) if not is_traced(x) else jax.typeof(x).sharding
             if isinstance(sharding, NamedSharding):
                 self._require_replicated(keys, _sharding.axes_in(sharding.spec))
+        if self.settings.warn:  # NNX puts this state into the variables that it will keep.
+            alarms.watch_states()
         state = initial_state(self.settings, self._inner, self.plan(params), float_leaves(params))
         if versions.is_optax_placeholder(params):
             # It has no dtype to tell whether there are masters, but the state that is mapped does.
@@ -210,6 +214,8 @@ class Guard:
     ) -> Call:
         """Check a call that brings these float parameters. Unless it `adds`, it only closes."""
         settings, extra = self.settings, dict(keywords)
+        if settings.warn:
+            alarms.watch_states()
         weight, flush, value = (extra.pop(name, None) for name in _OWN_KEYWORDS)
         if adds:
             _require_weight_as_set(settings, weight)
@@ -218,7 +224,7 @@ class Guard:
             refuse_objectives(extra)
         plan = self.plan(floats)
         self._require_fitting(state, plan, floats, has_params)
-        self._require_read(floats, extra, is_chained=not applies)
+        self._require_read(plan, floats, extra, is_chained=not applies)
 
         wanted = plan
         if not plan.is_complete:  # With the keywords at hand, the frozen leaves can be found now.
@@ -274,10 +280,10 @@ class Guard:
     def _require_fitting(
         self, state: GuardState, plan: Plan, floats: PyTree, has_params: bool
     ) -> None:
-        known, mesh = self._known_of(floats), jax.sharding.get_abstract_mesh()
-        if mesh not in known:
+        known, key = self._known_of(floats), (plan.roles, jax.sharding.get_abstract_mesh())
+        if key not in known:
             build = functools.partial(initial_state, self.settings, self._inner, plan)
-            known[mesh] = jax.eval_shape(build, floats)
+            known[key] = jax.eval_shape(build, floats)
         remedy = "use a state made for these parameters, by a guard with these settings"
         if state.history.alarm is None:
             remedy = "pass a state of an earlier release through tx.restore(state, params)"
@@ -286,9 +292,11 @@ class Guard:
         if not has_params:
             remedy += "; if some gradients are absent, pass params too"
         # NNX shows `init` other paths than `update`, so the names may differ in length.
-        require_fit(state, known[mesh]._replace(leaf_names=state.leaf_names), "state", remedy)
+        require_fit(state, known[key]._replace(leaf_names=state.leaf_names), "state", remedy)
 
-    def _require_read(self, floats: PyTree, extra: Mapping[str, Any], is_chained: bool) -> None:
+    def _require_read(
+        self, plan: Plan, floats: PyTree, extra: Mapping[str, Any], is_chained: bool
+    ) -> None:
         """Refuse a keyword that nothing reads, since it was meant to change something.
 
         In a chain it may be another link's, so only one that is nearly the guard's own is refused.
@@ -299,7 +307,7 @@ class Guard:
             return
         known, key = self._known_of(floats), frozenset(extra)
         if key not in known:
-            keywords = {"value": 0.0, **extra} if self.plan(floats).takes_value else extra
+            keywords = {"value": 0.0, **extra} if plan.takes_value else extra
             known[key] = unread_keywords(self._inner, floats, self.settings.dtype, keywords)
         for name in (name for name in suspects if name in known[key]):
             raise refusal(

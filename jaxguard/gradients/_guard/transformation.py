@@ -9,7 +9,6 @@ import optax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxguard.gradients._guard import alarms
 from jaxguard.gradients._guard.calls import Guard
 from jaxguard.gradients._guard.settings import Settings, require_every
 from jaxguard.gradients._guard.spikes import SpikeSkipping
@@ -85,8 +84,6 @@ def guard(
         axis_names=axis_tuple(axis_name),
     )
     settings.require_usable()
-    if warn:
-        alarms.watch_states()
     methods = Guard(settings, optax.with_extra_args_support(inner), every, param_specs)
     return GuardedTransformation(methods.init, methods.update)
 
