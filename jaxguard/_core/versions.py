@@ -48,8 +48,9 @@ _OLDER_NAMES = {
 def primitive_name(eqn: JaxprEqn) -> str:
     """The name of the primitive. One that replaces an older one goes by that one's name."""
     name = eqn.primitive.name
-    if name == "vprim":  # Equinox's, for one of its own under `vmap`.
-        return str(eqn.params["prim"].name)
+    params = eqn.params
+    while name == "vprim":  # Equinox's, for one of its own under each `vmap`.
+        name, params = params["prim"].name, dict(params["params"])
     if name != _WRAPPER:
         return name
     name = type(eqn.params["_prim"]).__name__

@@ -29,10 +29,10 @@ def are_meant_to_agree(first: Use, second: Use) -> bool:
     # One shuffle for several arrays keeps the rows of a batch together.
     if _draws_rows(first) and _draws_rows(second) and _arrays_of(first) != _arrays_of(second):
         return True
-    if intent.caller(first.value) != intent.caller(second.value):
-        return False
-    # One expression that is run twice: for an image and its mask, or at two points.
-    return (_decides(first) and _decides(second)) or _are_subtracted(first, second)
+    # One expression may be run for an image, and again for its mask.
+    if _is_one_expression(first, second) and _decides(first) and _decides(second):
+        return True
+    return are_subtracted(first, second)
 
 
 def are_exclusive(first: Use, second: Use, graph: Graph) -> bool:
@@ -60,6 +60,10 @@ def _is_from_an_argument(value: Value) -> bool:
     return any(each.op == "input" for each in earlier)
 
 
+def _is_one_expression(first: Use, second: Use) -> bool:
+    return intent.caller(first.value) == intent.caller(second.value)
+
+
 def _decides(draw: Use) -> bool:
     """Whether it is one toss of a coin, on which a whole argument is changed or not."""
     if any(result.shape for result in draw.results):
@@ -71,8 +75,10 @@ def _decides(draw: Use) -> bool:
     return False
 
 
-def _are_subtracted(first: Use, second: Use) -> bool:
+def are_subtracted(first: Use, second: Use) -> bool:
     """Whether one random function is taken at two points, as for a Brownian increment."""
+    if not _is_one_expression(first, second):
+        return False
 
     def later(value: Value) -> list[Value]:
         return [user for user in value.users if user.order > value.order and not user.is_backward]

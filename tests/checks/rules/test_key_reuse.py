@@ -410,3 +410,14 @@ def test_draws_for_their_shapes_in_a_forward_pass(bug):
         return (w + (noise if bug else jnp.zeros_like(noise))).sum()
 
     return jax.grad(loss), f32(4), KEY
+
+
+@pair(KIND)
+def test_a_solver_that_takes_increments_of_one_path(bug):
+    def path(key, t):
+        return random.normal(key) * jnp.sqrt(t)
+
+    def solve(key, times):
+        return lax.map(lambda t: path(key, t + 1) - (0 if bug else path(key, t)), times)
+
+    return solve, KEY, f32(4)

@@ -2,6 +2,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from equinox.internal import create_vprim
 from jax.extend.core import Primitive
 
 import jaxguard as jg
@@ -40,3 +41,9 @@ def test_a_rule_whose_searches_grow_too_long_says_so(monkeypatch):
     monkeypatch.setattr("jaxguard.checks.registry._STEPS_FOR_EACH", 0)
     report = jg.check(lambda a, b: jnp.mean(a - b), f32(4, 1), f32(4))
     assert "the rule outer_broadcast could not finish: its searches grew too long" in str(report)
+
+
+def test_a_primitive_of_equinox_goes_by_its_own_name_under_vmaps():
+    wrapped = create_vprim("wrapped", lambda x: [x], lambda x: [x], None, None)
+    (note,) = findings(jax.vmap(jax.vmap(wrapped.bind)), f32(2, 3))
+    assert note.message == "the rules do not know the primitive `wrapped`"

@@ -64,7 +64,7 @@ def find(program: Program) -> Iterator[Suspicion]:
     reported = set()
     for reuse in itertools.chain(
         _used_twice(uses, numbers, program),
-        _repeated(draws, program),
+        _repeated(draws, numbers, program),
         _handed_on(draws, numbers, program),
     ):
         if reuse.cause in reported:
@@ -128,7 +128,7 @@ def _second_use(first: Use, second: Use, numbers: KeyNumbers) -> _Reuse:
     return _Reuse(second, cause, message, remedy, places.place_in(later))
 
 
-def _repeated(draws: Sequence[Use], program: Program) -> Iterator[_Reuse]:
+def _repeated(draws: Sequence[Use], numbers: KeyNumbers, program: Program) -> Iterator[_Reuse]:
     variation = Variation({slot.old for slot in program.state if earliest(slot.new) is slot.old})
     is_step = any(subtree.is_fed_back for subtree in program.subtrees)
     bodies = _differentiated_bodies(program)
@@ -142,6 +142,9 @@ def _repeated(draws: Sequence[Use], program: Program) -> Iterator[_Reuse]:
         changes = variation[draw.key]
         loops = [loop for loop in draw.scope.loops if loop.trips != 1]
         if not changes.issuperset(loops) or _was_hoisted(draw, bodies):
+            twins = [x for x in draws if numbers.number(x.key) == numbers.number(draw.key)]
+            if any(samples.are_subtracted(draw, twin) for twin in twins if twin is not draw):
+                continue  # A solver takes its increments from one Brownian path.
             remedy = "fold the index into it, or split it and carry one part"
             yield reuse(draw, "every turn of the loop draws from the same key", remedy)
         elif Changes.EACH_CALL not in changes:
