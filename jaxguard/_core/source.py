@@ -4,16 +4,18 @@ import inspect
 import traceback
 from collections.abc import Iterator, Sequence
 from types import CodeType
-from typing import Any
-
-from jax.extend.core import JaxprEqn
+from typing import TYPE_CHECKING, Any
 
 from jaxguard._core.files import is_plumbing_file, is_user_file
 from jaxguard._core.findings import Source
-from jaxguard._core.versions import Frame, equation_frames, is_jax_function
+
+if TYPE_CHECKING:
+    from jax.extend.core import JaxprEqn
+
+    from jaxguard._core.versions import Frame
 
 
-def equation_source(eqn: JaxprEqn, *enclosing: JaxprEqn) -> Source | None:
+def equation_source(eqn: "JaxprEqn", *enclosing: "JaxprEqn") -> Source | None:
     """The user's line that made `eqn`. Pass the equations that enclose it, outermost first."""
     for code, offset in _frames([*enclosing, eqn]):
         if is_user_file(code.co_filename):
@@ -21,7 +23,7 @@ def equation_source(eqn: JaxprEqn, *enclosing: JaxprEqn) -> Source | None:
     return None
 
 
-def equation_stack(*chain: JaxprEqn) -> Iterator[Source]:
+def equation_stack(*chain: "JaxprEqn") -> Iterator[Source]:
     """Every line outside JAX that made the last of these nested equations, innermost first."""
     for code, offset in _frames(chain):
         if not is_plumbing_file(code.co_filename):
@@ -46,7 +48,10 @@ def function_source(fn: Any) -> Source | None:
     return Source(code.co_filename, code.co_firstlineno, code.co_name)
 
 
-def _frames(chain: Sequence[JaxprEqn]) -> Iterator[Frame]:
+def _frames(chain: Sequence["JaxprEqn"]) -> Iterator["Frame"]:
+    # Errors need this module, and the command loads those before JAX may be imported.
+    from jaxguard._core.versions import equation_frames, is_jax_function
+
     # One of JAX's jitted functions is traced once, so the frames inside it belong to its first
     # caller, or stop short of any.
     for depth, outer in enumerate(chain):
