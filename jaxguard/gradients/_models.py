@@ -13,6 +13,7 @@ import optax
 from jax.typing import ArrayLike
 
 from jaxguard.gradients._leaves import FLAX_FP8_COLLECTION, PyTree, Untrained, is_inexact
+from jaxguard.gradients._sharding import true_along, varying_axes
 from jaxguard.gradients.state import GuardState, Outcome, find_guards, unboxed
 
 Variables: TypeAlias = dict[tuple[Any, ...], Any]
@@ -40,7 +41,9 @@ def took_batch(guard: GuardState) -> jax.Array:
     outcome = unboxed(guard.history.last_outcome)
     if guard.window is None:
         return outcome != Outcome.SKIPPED.value
-    is_pending = (outcome == Outcome.ACCUMULATED.value) & all_finite(guard.window.window_sums)
+    is_finite = all_finite(guard.window.window_sums)
+    is_finite = true_along(is_finite, tuple(varying_axes(is_finite) - varying_axes(outcome)))
+    is_pending = (outcome == Outcome.ACCUMULATED.value) & is_finite
     return is_pending | (outcome == Outcome.UPDATED.value)
 
 

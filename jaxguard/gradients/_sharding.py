@@ -123,6 +123,12 @@ def made_varying(tree: PyTree, axis_names: Any) -> PyTree:
     return jax.tree.map(vary, tree)
 
 
+def true_along(flag: jax.Array, axis_names: Axes) -> jax.Array:
+    """Whether `flag` holds on every device along these axes, so that all of them act alike."""
+    failures: jax.Array = lax.psum(made_varying((~flag).astype(jnp.int32), axis_names), axis_names)
+    return failures == 0
+
+
 def tracked_axes(axis_names: Any) -> list[Any]:
     """Those for which JAX knows what varies: under `shard_map`, unless `check_vma=False`."""
     return [name for name in axis_names if name in varying_axes(lax.axis_index(name))]

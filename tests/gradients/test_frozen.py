@@ -12,11 +12,22 @@ from tests.gradients.helpers import assert_close, assert_equal, by_apply, by_upd
 PARAMS = {"base": jnp.ones((64, 64), jnp.bfloat16), "head": jnp.zeros(2)}
 MASK = {"base": True, "head": False}
 LABELS = {"base": "frozen", "head": "trained"}
+
+
+def masking(optimizer, mask):
+    return optax.chain(optimizer, optax.stateless(lambda x, _: jax.tree.map(mask, x, MASK)))
+
+
 FREEZINGS = {
     "partition": lambda o: optax.partition({"trained": o, "frozen": optax.set_to_zero()}, LABELS),
     "selective": lambda o: optax.selective_transform(o, freeze_mask=MASK),
     "freeze first": lambda o: optax.chain(optax.freeze(MASK), o),
     "freeze last": lambda o: optax.chain(o, optax.freeze(MASK)),
+    "a rate of 0": lambda o: optax.partition({"trained": o, "frozen": optax.scale(0.0)}, LABELS),
+    "times a mask": lambda o: masking(
+        o, lambda x, frozen: x * np.full(x.shape, not frozen, x.dtype)
+    ),
+    "where": lambda o: masking(o, lambda x, frozen: jnp.where(frozen, 0, x)),
     "scheduled": lambda o: optax.chain(
         optax.selective_transform(o, freeze_mask=MASK), optax.scale_by_schedule(lambda n: 1 + 0 * n)
     ),
@@ -84,6 +95,19 @@ def test_a_leaf_that_python_thaws_is_trained_from_then_on():
     assert tx.apply(params, state, params)[0]["base"].all()
     mask["base"] = False
     assert not tx.apply(params, state, params)[0]["base"].any()
+
+
+def test_a_leaf_is_thawed_by_restore_between_windows():
+    first, second = (
+        jg.guard(optax.chain(optax.sgd(1.0, 0.5), optax.freeze(mask)), every=2)
+        for mask in (MASK, False)
+    )
+    params, state = first.apply(PARAMS, first.init(PARAMS), PARAMS)
+    with pytest.raises(jg.WeightedAccumulationError, match=r"\['base'\]"):
+        second.restore(state, params)
+    params, state = first.flush(state, params)
+    params, _ = second.apply(params, second.restore(state, params), params, flush=True)
+    assert not params["base"].any()
 
 
 def test_an_optimizer_with_keywords_of_its_own():

@@ -297,6 +297,24 @@ def test_a_loss_that_is_already_reduced_is_refused(mapping):
     trace(lambda loss: loss)
     with refused("parameter_mismatch"):
         trace(lambda loss: lax.psum(loss, "data") / 8)
+    with refused("parameter_mismatch"):
+        trace(lambda loss: loss / jnp.maximum(lax.psum(jnp.sign(loss), "data"), 1))
+
+
+def test_step_is_refused_where_nothing_would_sum_its_gradients():
+    mesh, tx = mesh_of(AxisType.Auto), jg.guard(optax.sgd(1.0), param_specs=P())
+
+    def train(x, reduce=lambda loss: lax.pmean(loss, "data")):
+        return tx.step(lambda w: reduce((w * x).mean()), 1.0, tx.init(1.0))[0]
+
+    x = np.float32([1, 2, 3, 6])
+    mapped = functools.partial(jax.shard_map, train, mesh=mesh, in_specs=P("data"), out_specs=P())
+    assert jax.jit(mapped())(x) == -2
+    for unchecked in mapped(check_vma=False), jax.pmap(train, "data"):
+        with refused("ambiguous_sharding"):
+            jax.eval_shape(unchecked, x)
+    independent = jax.pmap(functools.partial(train, reduce=lambda loss: loss), "data")
+    assert independent(x).tolist() == [0, -1, -2, -5]
 
 
 def test_a_window_from_one_device_is_refused_or_dropped(log):

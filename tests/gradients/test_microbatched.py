@@ -58,6 +58,9 @@ SEPARABLE = {
         w * x, m.astype(int)
     ).mean(),
     "a mean for each row": lambda w, x, m: jnp.mean(jnp.sin(w * x), 1, where=x > -9).mean(),
+    "a stable exponential": lambda w, x, m: jax.nn.log_softmax(w * x - x.max())[:, 0].mean(),
+    "time first": lambda w, x, m: jnp.sin(w * x.T.ravel()).mean(),
+    "sorted within rows": lambda w, x, m: jnp.take_along_axis(w * x, x.argsort(1), 1)[:, 0].mean(),
     "vmap": lambda w, x, m: jax.vmap(lambda row: jnp.linalg.norm(w * row))(x).mean(),
     "lax.map": lambda w, x, m: jax.lax.map(lambda row: (w * row).max(), x).mean(),
     "scan": lambda w, x, m: over_time(w, x),
@@ -86,6 +89,12 @@ INSEPARABLE = {
     "contrastive": lambda w, x, m: -jnp.diag(jax.nn.log_softmax(w * x @ x.T)).mean(),
     "centred": lambda w, x, m: (w * x[:, 0] * (m - m.mean())).mean(),
     "a mean plus a sum": lambda w, x, m: (w * x).mean() + (w * x).sum(),
+    "priorities": lambda w, x, m: (w * x[:, 0] * (m + 1) / (m + 1).max()).mean(),
+    "a recurrence": lambda w, x, m: jax.lax.scan(lambda h, r: (w * h + r,) * 2, x[0] * 0, x)[
+        1
+    ].mean(),
+    "a discount": lambda w, x, m: (w * x[:, 0] * 0.9 ** jnp.arange(len(x))).mean(),
+    "another row's": lambda w, x, m: (w * x[m.astype(int)]).mean(),
     "a Python loop": lambda w, x, m: sum((w * row).sum() for row in x) / m.sum(),
 }
 
@@ -128,6 +137,12 @@ def test_aux_values_are_those_of_the_full_batch(size):
     assert jax.tree.map(lambda x: x.str_short(), types(actual)) == jax.tree.map(
         lambda x: x.str_short(), types(expected)
     )
+
+
+@pytest.mark.parametrize("aux", [lambda x: x.T.ravel(), lambda x: jnp.arange(len(x))])
+def test_rows_that_would_be_joined_in_another_order_are_refused(aux):
+    with refused("inseparable_batch"):
+        jg.microbatched(lambda w, x: (w * x.mean(), aux(x)), size=3, has_aux=True)(1.0, X)
 
 
 def test_aux_values_that_no_microbatch_can_give_are_named_or_chosen():

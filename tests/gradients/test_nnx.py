@@ -141,3 +141,37 @@ def test_axis_name(nnx, every):
         tx.flush(optimizer, model)
     assert_close(nnx.state(model), expected)
     assert np.all(jg.status(optimizer).steps == 1)
+
+
+@pytest.mark.parametrize("in_one_call", [False, True])
+def test_devices_agree_on_the_statistics_of_a_synchronized_batch_norm(nnx, in_one_call):
+    mesh = jax.sharding.Mesh(jax.devices("cpu"), ("d",))
+    tx = jg.guard(optax.sgd(1.0), every=2, axis_name="d")
+
+    def loss_fn(model, x):
+        return jnp.mean(model(x) * x)
+
+    with jax.set_mesh(mesh):
+        model = nnx.BatchNorm(2, momentum=0.0, axis_name="d", rngs=nnx.Rngs(0))
+        nnx.update(model, jax.device_put(nnx.state(model), P()))
+        optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+
+        @nnx.jit
+        @nnx.shard_map(mesh=mesh, in_specs=(P(), tx.nnx_specs, P("d")), out_specs=None)
+        def step(model, optimizer, x):
+            if in_one_call:
+                tx.step(loss_fn, model, optimizer, x)
+            else:
+                jg.value_and_grad(loss_fn, optimizer, axis_name="d")(model, x)
+
+        step(model, optimizer, X)
+    assert_close(model.mean[...], X.mean(0))
+
+
+def test_an_optimizers_state_is_restored_from_pure_dicts(nnx):
+    model, tx = nnx.Linear(1, 1, rngs=nnx.Rngs(0)), jg.guard(optax.adam(1.0), every=4)
+    first, second = (nnx.Optimizer(model, tx, wrt=nnx.Param) for _ in range(2))
+    first.update(model, nnx.state(model))
+    saved = nnx.to_pure_dict(nnx.state(first.opt_state))
+    nnx.update(second.opt_state, nnx.state(tx.restore(saved, nnx.state(model))))
+    assert_equal(nnx.state(second.opt_state), nnx.state(first.opt_state))

@@ -24,7 +24,7 @@ from jaxguard.gradients._differentiation.separability import Dependence, Form, S
 from jaxguard.gradients._leaves import PyTree, is_inexact, is_traced, to_work_dtype
 from jaxguard.gradients._loss_scale import ScaleInUse
 from jaxguard.gradients._models import Variables, all_finite, model_of
-from jaxguard.gradients._sharding import axis_tuple
+from jaxguard.gradients._sharding import axis_tuple, true_along
 from jaxguard.gradients._weights import Addition, divisor_of, require_weight, screened_weight
 from jaxguard.gradients._xla import compiled_when_eager
 
@@ -80,8 +80,8 @@ def microbatched(
         batch = Batch.of(model.args, model.kwargs)
         reading = _Reading(objective, batch, min(size, len(batch)))
         reading.require_own_draws()
-        choices = reading.aux_choices(aux, is_weighted=weight is not None)
         is_sum = weight is None and reading.is_loss_a_sum()
+        choices = reading.aux_choices(aux, is_weighted=weight is not None)
 
         loop = _Loop(objective, batch, reading.generators, _weighing(weight, is_sum))
         sums, held, groups = loop.run(reading.size)
@@ -89,7 +89,11 @@ def microbatched(
         total = weights.sum()
         divisor = jnp.where(is_sum | (total == 0), 1, divisor_of(total))
         grads = objective.as_tree(objective.rescaled(sums, Addition(factor=1 / divisor)))
-        model.commit(model.screened(held, model.held, lambda: all_finite(grads)))
+        model.commit(
+            model.screened(
+                held, model.held, lambda: true_along(all_finite(grads), objective.axis_names)
+            )
+        )
         scale.note(grads)
 
         loss = _reduced([losses], "sum" if is_sum else "mean", weights)
@@ -317,7 +321,7 @@ class _Loop(NamedTuple):
         results = zip(added, carry.sums, is_summed, strict=True)
         sums = [x if flag else jnp.maximum(x, before) for x, before, flag in results]
         changes = {path: x for path, x in changes.items() if path in carry.held}
-        changes = objective.model.screened(changes, carry.held, lambda: jnp.isfinite(loss))
+        changes = objective.model.screened(changes, carry.held, lambda: True)
         return _Carry(sums, carry.held | changes, total), (weight, loss, aux)
 
 

@@ -1,7 +1,7 @@
 """Differentiating a loss function at the guard's loss scale."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -25,7 +25,14 @@ from jaxguard.gradients._leaves import (
 )
 from jaxguard.gradients._loss_scale import ScaleInUse
 from jaxguard.gradients._models import Model, Variables, all_finite, model_of
-from jaxguard.gradients._sharding import Axes, axis_tuple, made_varying, tracked_axes, varying_axes
+from jaxguard.gradients._sharding import (
+    Axes,
+    axis_tuple,
+    made_varying,
+    tracked_axes,
+    true_along,
+    varying_axes,
+)
 from jaxguard.gradients._weights import Addition
 from jaxguard.gradients.state import find_guards
 
@@ -64,7 +71,13 @@ def value_and_grad(
         objective = Objective.of(model, loss_fn, has_aux, scale.value, axis_tuple(axis_name))
         scaled, (loss, aux, changes) = objective.gradients(model.held, model.args, model.kwargs)
         grads = objective.as_tree(objective.rescaled(scaled, Addition().over(scale.value)))
-        model.commit(model.screened(changes, model.held, lambda: all_finite((loss, grads))))
+        model.commit(
+            model.screened(
+                changes,
+                model.held,
+                lambda: true_along(all_finite((loss, grads)), objective.axis_names),
+            )
+        )
         scale.note(grads)
         return (loss, aux) if has_aux else loss, grads
 
@@ -160,15 +173,15 @@ class Objective:
         return grads, result
 
     def _require_own_loss(self, held: Variables, args: Any, kwargs: Any) -> None:
-        """Under `pmap` and `check_vma=False` only its jaxpr says that a loss is reduced."""
-        untracked = [x for x in self.axis_names if x not in tracked_axes(self.axis_names)]
-        if not untracked:
-            return
+        """Refuse a loss that is a mean over all devices already, or one device's share of that."""
+        if self.axis_names and (axes := self.reduced_axes(self.axis_names, held, args, kwargs)):
+            raise _already_reduced(axes[0])
+
+    def reduced_axes(self, axis_names: Axes, held: Variables, args: Any, kwargs: Any) -> Axes:
+        """Those of these axes over which the loss is reduced, as its jaxpr tells."""
         forward = jax.make_jaxpr(lambda free: self.evaluate(free, held, args, kwargs).loss)
         graph = Graph(Body.of(forward(self.free_leaves)))
-        for name in untracked:
-            if _is_reduced(graph, name):
-                raise _already_reduced(name)
+        return tuple(name for name in axis_names if _is_reduced(graph, name))
 
     def rescaled(self, grads: Sequence[Any], addition: Addition) -> list[Any]:
         pairs = zip(grads, self.sum_dtypes, strict=True)
@@ -186,11 +199,17 @@ class Objective:
 
 
 def _is_reduced(graph: Graph, axis_name: Hashable) -> bool:
-    """Whether all that the result has of the devices' own data comes through a sum over them."""
+    """Whether all data reach the result through a sum over devices, or such a sum divides it."""
 
     def is_sum(value: Value) -> bool:
         return value.op in primitives.SHARD_SUMS and axis_name in value.params["axes"]
 
+    def scalar_sources(values: Iterable[Value]) -> list[Value]:
+        return list(reach(values, lambda value: [x for x in value.inputs if not x.shape]))
+
+    divisors = [value.inputs[1] for value in scalar_sources(graph.outputs) if value.op == "div"]
+    if any(map(is_sum, scalar_sources(divisors))):
+        return True
     sources = list(reach(graph.outputs, lambda value: () if is_sum(value) else value.inputs))
     own = (value for value in sources if value.op == "input" and value not in graph.inputs)
     return any(map(is_sum, sources)) and not any(own)
@@ -200,7 +219,7 @@ def _already_reduced(axis_name: Hashable) -> GuardError:
     return refusal(
         GradientKind.PARAMETER_MISMATCH,
         f"the loss is already reduced over {axis_name!r}, and the guard would do that again",
-        "return each device's own mean loss, without its pmean or psum",
+        "return each device's own mean loss, with no pmean or psum of it or of its count",
     )
 
 

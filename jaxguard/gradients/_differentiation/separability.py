@@ -7,8 +7,10 @@ is a sum over rows, a mean, a ratio of two sums, or something that no microbatch
 
 import dataclasses
 import functools
+import math
+import operator
 from collections.abc import Hashable, Iterator, Sequence
-from enum import Enum, auto
+from enum import Enum, Flag, auto
 from typing import Any
 
 import jax
@@ -49,6 +51,16 @@ class Form(Enum):
     OTHER = auto()
 
 
+class Trait(Flag):
+    NONE = 0
+    POSITION = auto()
+    """It follows from a row's place, which differs in a microbatch. That only serves to index."""
+    INTERLEAVED = auto()
+    """The batch is merged into an axis as its inner factor, so joining would change the order."""
+    ONE_ROW = auto()
+    """It belongs to the row that a scan over the batch has reached."""
+
+
 _EXTREMES = {
     Form.MAX: ("reduce_max", "reduce_or", "max", "or"),
     Form.MIN: ("reduce_min", "reduce_and", "min", "and"),
@@ -64,18 +76,20 @@ class Dependence:
         count: For a `RATIO`, what tells its denominator from others.
         mixes: Whether rows that meet it are no longer computed as they would be in a larger batch.
             A batch norm's statistics are let through, since taking them by microbatch is usual.
+        traits: What else has to be known of it.
     """
 
     form: Form
     degree: int = 0
     count: Hashable = None
     mixes: bool = False
+    traits: Trait = Trait.NONE
 
     @property
     def combination(self) -> str | None:
         """How microbatches' values give the whole batch's, if they do so without weights."""
         if self.form is Form.ROWS:
-            return None if self.mixes or self.degree else "concatenate"
+            return None if self.mixes or self.degree or self.traits else "concatenate"
         return _COMBINATIONS.get((self.form, self.degree))
 
 
@@ -127,13 +141,44 @@ class Separability(Forward[Dependence]):
         is_plain = predicate.form in (Form.ZERO, Form.SHARED) or fact.form is Form.ROWS
         return fact if is_plain else _OTHER
 
+    def transfer(self, operation: Operation, operands: Sequence[Dependence]) -> list[Dependence]:
+        traits = functools.reduce(operator.or_, (each.traits for each in operands), Trait.NONE)
+        results = []
+        for value, fact in zip(
+            operation.results, super().transfer(operation, operands), strict=True
+        ):
+            # What a scan over the batch carries takes one row's values to the next.
+            mixes = fact.mixes or (operation.name == "carry" and Trait.ONE_ROW in traits)
+            own = self._traits(value, operands, traits)
+            results.append(dataclasses.replace(fact, mixes=mixes, traits=own))
+        return results
+
+    def _traits(self, value: Value, operands: Sequence[Dependence], inherited: Trait) -> Trait:
+        axes = self.batch_axes(value)
+        if not axes:
+            is_one_row = value.op == "scan_in" and operands[0].form is Form.ROWS
+            return Trait.ONE_ROW if is_one_row else inherited & Trait.ONE_ROW
+        if value.op == "iota":
+            return Trait.POSITION if value.params["dimension"] in axes else Trait.NONE
+        if value.op == "gather":
+            return operands[0].traits
+        if value.op in primitives.SCATTERS:
+            return operands[0].traits | operands[2].traits
+        if value.op == "reshape" and (before := self.batch_axes(value.inputs[0])):
+            outer = value.inputs[0].shape[: before[0]]
+            if math.prod(outer) != math.prod(value.shape[: axes[0]]):
+                inherited |= Trait.INTERLEAVED
+        return inherited & ~Trait.ONE_ROW
+
     def primitive(self, operation: Operation, operands: Sequence[Dependence]) -> list[Dependence]:
         return [self._dependence(value, operands) for value in operation.results]
 
     def _dependence(self, value: Value, operands: Sequence[Dependence]) -> Dependence:
         if self.batch_axes(value):
             rows = _rows(value.op, operands)
-            return dataclasses.replace(rows, mixes=True) if self._mixes_rows(value) else rows
+            return (
+                dataclasses.replace(rows, mixes=True) if self._mixes_rows(value, operands) else rows
+            )
         if value.op == "constant":
             return _constant(value.data, self._twins[value].data)
         if any(each.form is Form.ROWS for each in operands):
@@ -145,12 +190,18 @@ class Separability(Forward[Dependence]):
         result = _combined(value, operands)
         return dataclasses.replace(result, mixes=any(each.mixes for each in operands))
 
-    def _mixes_rows(self, value: Value) -> bool:
+    def _mixes_rows(self, value: Value, operands: Sequence[Dependence]) -> bool:
         """Whether it pairs rows with each other, or moves them along the batch."""
         axis, *others = self.batch_axes(value)
         if others or self._twins[value].shape[axis] != 2 * value.shape[axis]:
             return True
         params = value.params
+        if value.op == "gather" and Trait.POSITION not in operands[1].traits:
+            indexed = params["dimension_numbers"].start_index_map
+            is_chosen_by_data = operands[1].form is Form.ROWS
+            return is_chosen_by_data and not set(indexed).isdisjoint(
+                self.batch_axes(value.inputs[0])
+            )
         moved = params.get("dimensions", [params.get("dimension", params.get("axis"))])
         return value.op in _REORDERING and axis in moved
 
@@ -191,7 +242,8 @@ def _constant(data: Any, twin: Any) -> Dependence:
 
 def _rows(name: str, operands: Sequence[Dependence]) -> Dependence:
     """What an operation gives that keeps the batch axis."""
-    mixes = any(each.mixes for each in operands)
+    # Taking off the largest of all entries only keeps an exponential in range.
+    mixes = any(each.mixes for each in operands if name != "sub" or each.form is not Form.MAX)
     scaled = (Form.SHARED, Form.ROWS)
     degrees = [each.degree if each.form in scaled else 0 for each in operands]
     if name == "div":
@@ -216,13 +268,16 @@ def _reduced(value: Value, operands: Sequence[Dependence]) -> Dependence:
     if value.op == "scatter-add" and operands[0].form is Form.ZERO:  # A histogram.
         is_sum, operands = True, operands[1:]
     is_scalar_sum = is_sum and not value.shape
-    if any(each.mixes or each.form not in (Form.ROWS, Form.SHARED) for each in operands):
+    is_mixed = any(each.mixes or Trait.POSITION in each.traits for each in operands)
+    if is_mixed or any(each.form not in (Form.ROWS, Form.SHARED) for each in operands):
         return Dependence(Form.OTHER, mixes=is_scalar_sum)
     degree = sum(each.degree for each in operands)
     if is_sum:
         return Dependence(Form.TOTAL, degree, mixes=is_scalar_sum)
     forms = (form for form, names in _EXTREMES.items() if value.op in names and not degree)
-    return Dependence(next(forms, Form.OTHER))
+    return Dependence(
+        next(forms, Form.OTHER), mixes=not value.shape and value.op.startswith("reduce_")
+    )
 
 
 def _combined(value: Value, operands: Sequence[Dependence]) -> Dependence:
@@ -263,7 +318,7 @@ def _scaled(term: Dependence, degree: int) -> Dependence:
 
 def _added(terms: Sequence[Dependence]) -> Dependence:
     mixes = any(each.mixes for each in terms)
-    plain = [dataclasses.replace(each, mixes=False) for each in terms]
+    plain = [dataclasses.replace(each, mixes=False, traits=Trait.NONE) for each in terms]
     return dataclasses.replace(functools.reduce(_sum_of, plain, Dependence(Form.ZERO)), mixes=mixes)
 
 

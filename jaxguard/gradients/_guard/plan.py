@@ -8,13 +8,13 @@ from enum import Flag, auto
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 import optax
 
 from jaxguard._core.body import Body
 from jaxguard._ir import primitives
 from jaxguard._ir.graph import Graph
-from jaxguard._ir.nodes import Operation
+from jaxguard._ir.nodes import Operation, Value
 from jaxguard._ir.solver import Forward
 from jaxguard.gradients._leaves import (
     Keys,
@@ -107,21 +107,26 @@ _KEEPING_ZEROS = (
 
 
 class _Sources(Forward[_Source]):
+    """With `trusts_factors`, a gradient times a constant 0 is zero too."""
+
+    def __init__(self, trusts_factors: bool) -> None:
+        super().__init__()
+        self._trusts_factors = trusts_factors
+
     def primitive(self, operation: Operation, operands: Sequence[_Source]) -> list[_Source]:
         return [self._sources(operation, operands)] * len(operation.results)
 
     def _sources(self, operation: Operation, operands: Sequence[_Source]) -> _Source:
         name, joined = operation.name, functools.reduce(operator.or_, operands, _Source.ZERO)
         if name == "constant":
-            data = operation.results[0].data
-            is_number = not isinstance(data, jax.Array) and not jnp.ndim(data)
-            return _Source.ZERO if is_number and data == 0 else _Source.OTHER
+            return _Source.ZERO if _uniform(operation.results[0]) == 0 else _Source.OTHER
         if name in _KEEPING_ZEROS:
             return joined
+        if name == "select_n" and (choice := _uniform(operation.inputs[0])) is not None:
+            return operands[1 + int(choice)]
         if name == "select_n" and not any(operands[1:]):
             return _Source.ZERO
-        # A gradient times 0 is no frozen one: a rate that Python computes may be 0 only for now.
-        if name == "mul" and not all(operands) and not joined & _DATA:
+        if name == "mul" and not all(operands) and (self._trusts_factors or not joined & _DATA):
             return _Source.ZERO
         return joined | _Source.OTHER
 
@@ -130,6 +135,18 @@ class _Sources(Forward[_Source]):
 
     def decided(self, fact: _Source, predicate: _Source) -> _Source:
         return fact | predicate if fact else fact
+
+
+def _uniform(value: Value) -> Any:
+    """The one number that a constant holds everywhere, or `None`."""
+    while value.op in ("broadcast_in_dim", primitives.CAST):
+        value = value.inputs[0]
+    if value.op != "constant" or jax.dtypes.issubdtype(value.dtype, jax.dtypes.extended):
+        return None
+    if not getattr(value.data, "is_fully_addressable", True):
+        return None
+    entries = np.ravel(np.asarray(value.data))
+    return entries[0] if entries.size and (entries == entries[0]).all() else None
 
 
 def plan_of(inner: Any, params: PyTree, dtype: Any, extra: Mapping[str, Any] | None = None) -> Plan:
@@ -142,7 +159,12 @@ def plan_of(inner: Any, params: PyTree, dtype: Any, extra: Mapping[str, Any] | N
         if graph := _traced_update(inner, params, dtype, keywords):
             takes_value = "value" in keywords
             break
-    sources = _update_sources(graph, len(flat)) if graph else [_DATA] * len(flat)
+    sources = [_DATA] * len(flat)
+    if graph:
+        sources = _update_sources(graph, len(flat), trusts_factors=True)
+    if graph and not any(sources):
+        # A rate of 0 for all leaves is no way to freeze some, but a warm-up that Python computes.
+        sources = _update_sources(graph, len(flat), trusts_factors=False)
     roles = []
     for index, is_quantized in enumerate(quantized_leaves(params)):
         source = _Source.ZERO if is_quantized else sources[index]
@@ -191,7 +213,7 @@ def _traced_update(
         return None
 
 
-def _update_sources(graph: Graph, leaves: int) -> list[_Source]:
+def _update_sources(graph: Graph, leaves: int, trusts_factors: bool) -> list[_Source]:
     """What each update comes from, in this step or by way of the state in an earlier one."""
     given = [_Source.GRADIENTS] * leaves + [_Source.PARAMETERS] * leaves
     state = [_Source.OTHER] * (len(graph.outputs) - leaves)
@@ -199,7 +221,7 @@ def _update_sources(graph: Graph, leaves: int) -> list[_Source]:
     if len(given) + len(state) > len(graph.inputs):  # The real call refuses a state that grows.
         return [_DATA] * leaves
     while True:
-        results = _Sources().run(graph, [*given, *state, *keywords])
+        results = _Sources(trusts_factors).run(graph, [*given, *state, *keywords])
         later = list(map(operator.or_, state, results[leaves:]))
         if later == state:
             return results[:leaves]

@@ -139,11 +139,13 @@ def restored(settings: Settings, plan: Plan, saved: PyTree, fresh: GuardState) -
 
 def _migrated(plan: Plan, wanted: Leaves, leaves: Leaves) -> Leaves:
     """Saved leaves in today's layout. What does not fit is left for the caller to refuse."""
-    # The state of an `nnx.Optimizer` has each array in a variable, also where `init` has none.
-    leaves = {
-        path[:-1] if path[-1:] == ("value",) and path[:-1] in wanted else path: leaf
-        for path, leaf in leaves.items()
-    }
+
+    # NNX has an array in a variable or bare, depending on who saved it and what `init` was given.
+    def as_wanted(path: tuple[str, ...]) -> tuple[str, ...]:
+        spellings = path, path[:-1] if path[-1:] == ("value",) else (*path, "value")
+        return next((spelling for spelling in spellings if spelling in wanted), path)
+
+    leaves = {as_wanted(path): leaf for path, leaf in leaves.items()}
     if ("scaling", "loss_scale") in leaves and ("scaling", "trusted_scale") in wanted:
         leaves.setdefault(("scaling", "trusted_scale"), leaves["scaling", "loss_scale"])
     for part in _OPTIONAL:
@@ -152,6 +154,7 @@ def _migrated(plan: Plan, wanted: Leaves, leaves: Leaves) -> Leaves:
 
     # The first layout kept a master, a sum and wide moments for frozen leaves too.
     roles = dict(zip(map(plain_path, plan.paths), plan.roles, strict=True))
+    roles |= {path[:-1]: role for path, role in roles.items() if path[-1:] == ("value",)}
     for path, leaf in list(leaves.items()):
         owner = owner_of(path, roles)
         if owner is None or roles[owner].is_trained or dtype_of(leaf) is None:
@@ -160,7 +163,21 @@ def _migrated(plan: Plan, wanted: Leaves, leaves: Leaves) -> Leaves:
             del leaves[path]
         elif path in wanted and path[0] == "inner_state":
             leaves[path] = leaf.astype(wanted[path].dtype)
-    return leaves
+    return leaves | _thawed(plan, wanted, leaves)
+
+
+def _thawed(plan: Plan, wanted: Leaves, leaves: Leaves) -> Leaves:
+    """What leaves need that were frozen, and so had no sum. An open window cannot take them."""
+    flags, count = (leaves.get(("window", x)) for x in ("window_leaves", "window_microbatches"))
+    if flags is None or np.shape(flags) != (plan.slots,) or np.any(count):  # type: ignore[arg-type]
+        return {}
+    paths = (plain_path(plan.paths[index]) for index in plan.trained)
+    thawed = {path for path in paths if ("window", "window_sums", *path) not in leaves}
+    needed = {}
+    for path, fresh in wanted.items():
+        if owner_of(path, thawed) is not None:
+            needed[path] = leaves[path].astype(fresh.dtype) if path in leaves else fresh
+    return needed
 
 
 def _resumed(

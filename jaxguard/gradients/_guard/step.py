@@ -9,6 +9,8 @@ import optax
 from jax import lax
 
 from jaxguard._core import markers, versions
+from jaxguard._core.errors import refusal
+from jaxguard._core.kinds import GradientKind
 from jaxguard.gradients._differentiation.backward import accumulated
 from jaxguard.gradients._differentiation.objective import (
     Evaluation,
@@ -29,6 +31,7 @@ from jaxguard.gradients._guard.window import (
 )
 from jaxguard.gradients._leaves import Keys, PyTree, float_leaves, is_overwritten
 from jaxguard.gradients._models import Unboxed, model_of, took_batch
+from jaxguard.gradients._sharding import tracked_axes, true_along, untracked_axes
 from jaxguard.gradients._validation import mark_gradient
 from jaxguard.gradients._weights import Addition, divisor_of
 from jaxguard.gradients.state import GuardState
@@ -62,6 +65,7 @@ def trained_once(
     is_free = [can_have_gradient[k] and wanted.get(k, is_overwritten(k)) for k in owners]
     scale = plain.state.scaling.loss_scale if plain.state.scaling else None
     objective = Objective.of(model, loss_fn, has_aux, scale, guard.settings.axis_names, is_free)
+    _require_whole_gradients(objective)
     paths = [keys for keys, flag in zip(owners, is_free, strict=True) if flag]
 
     # A recorder has to be shown each gradient whole.
@@ -72,9 +76,30 @@ def trained_once(
 
     with jax.named_scope(markers.GUARD_SCOPE):
         new_params = call.with_results(plain.params, results, overwrites(grads.get, owners))
-        model.commit(model.screened(changes, model.held, lambda: took_batch(new_state)))
+        model.commit(
+            model.screened(
+                changes, model.held, lambda: true_along(took_batch(new_state), objective.axis_names)
+            )
+        )
         loss = _over_devices(call, plain.state, loss)
     return *plain.boxed(new_params, new_state), (loss, aux) if has_aux else loss
+
+
+def _require_whole_gradients(objective: Objective) -> None:
+    """Where JAX does not track what varies, summing gradients over devices is left to users."""
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    others = tuple(name for name in manual if name not in objective.axis_names)
+    unclear: Any = [name for name in untracked_axes() if name in others]
+    if not unclear and others and not tracked_axes(others):  # Under pmap, runs may be independent.
+        model = objective.model
+        unclear = objective.reduced_axes(others, model.held, model.args, model.kwargs)
+    if unclear:
+        raise refusal(
+            GradientKind.AMBIGUOUS_SHARDING,
+            f"JAX does not track {unclear[0]!r} here, so it would not sum the gradients along it",
+            "make it the guard's axis_name, or use check_vma=True, or else reduce the gradients "
+            "yourself and call tx.apply",
+        )
 
 
 def _adding_afterwards(
