@@ -13,7 +13,7 @@ from jaxguard._core.errors import DecodeError
 from jaxguard._core.extras import import_extra
 from jaxguard._core.kinds import DecodeKind
 from jaxguard.staging.faults import DeviceFault, device_failure
-from jaxguard.staging.formats.image import ImageInfo, mismatch
+from jaxguard.staging.formats.image import ImageInfo
 
 _ONE_AT_A_TIME = threading.Lock()  # A decoder keeps the batch that it is working on.
 
@@ -35,8 +35,11 @@ def find_gpu() -> Any:
     return config.jax_default_device if config.jax_default_device in gpus else gpus[0]
 
 
-def decode(streams: Sequence[bytes], info: ImageInfo, gpu: Any) -> list[jax.Array | DecodeError]:
-    """Each raw codestream's pixels on the GPU, as height, width and channels, or its error."""
+def decode(streams: Sequence[bytes], info: ImageInfo, gpu: Any) -> list[jax.Array | None]:
+    """Each raw codestream's pixels on the GPU, as height, width and channels.
+
+    nvImageCodec gives `None` for any failure, a full GPU included, so that says nothing of a file.
+    """
     nv = _nvimgcodec()
     try:
         # Its defaults scale to 8-bit sRGB.
@@ -71,16 +74,11 @@ def _decoder(device_id: int) -> Any:
     return nv.Decoder(device_id=device_id, backends=[nv.Backend(kind) for kind in kinds])
 
 
-def _hand_over(image: Any, info: ImageInfo) -> jax.Array | DecodeError:
+def _hand_over(image: Any, info: ImageInfo) -> jax.Array | None:
     if image is None:
-        return _refusal("nvImageCodec could not decode it", "try it with decoder='cpu'")
+        return None
     array: jax.Array = jax.dlpack.from_dlpack(image)
-    if (array.shape, array.dtype) != (info.shape, info.dtype):
-        return mismatch(
-            f"the header gives {info.dtype}{list(info.shape)}, "
-            f"and nvImageCodec {array.dtype}{list(array.shape)}"
-        )
-    return array
+    return array if (array.shape, array.dtype) == (info.shape, info.dtype) else None
 
 
 def _refusal(message: str, help: str) -> DecodeError:

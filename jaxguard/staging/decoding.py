@@ -173,14 +173,7 @@ class PreparedBatch:
             buffers[info], slots = _allocate(len(members), info, self._options.layout)
             jobs += zip(members, slots, strict=True)
 
-        def decode(job: tuple[_Member, Pixels]) -> None:
-            member, out = job
-            try:
-                member.decode(out)
-            except _ITEM_ERRORS as error:
-                failures[member.item.position] = member.item.failure(error)
-
-        for_each(decode, jobs, self._options.workers)
+        self._run(jobs, failures)
         return {i: _without_gaps(buffers[i], self._groups[i], failures) for i in infos}
 
     def _decode_on_gpu(self, failures: _Failures) -> dict[ImageInfo, Any]:
@@ -191,15 +184,34 @@ class PreparedBatch:
             streams = [m.image.gpu_stream for m in members if m.image and m.image.gpu_stream]
             if len(streams) < len(members):
                 continue
-            images = []
             results = cuda.decode([stream() for stream in streams], info, gpu)
-            for member, result in zip(members, results, strict=True):
-                if isinstance(result, DecodeError):
-                    failures[member.item.position] = member.item.failure(result)
-                else:
-                    images.append(result)
+            images = self._completed_on_cpu(members, results, gpu, failures)
             decoded[info] = cuda.stack(images, self._options.layout) if images else ()
         return decoded
+
+    def _completed_on_cpu(
+        self, members: list[_Member], results: list[jax.Array | None], gpu: Any, failures: _Failures
+    ) -> list[jax.Array]:
+        """The GPU's images, and in their places those that only the CPU could decode."""
+        jobs = {}
+        for slot, member in enumerate(members):
+            if results[slot] is None:
+                jobs[slot] = member, transfer.allocate(member.info.shape, member.info.dtype)
+        self._run(list(jobs.values()), failures)
+        for slot, (member, pixels) in jobs.items():
+            if member.item.position not in failures:
+                results[slot] = transfer.upload(pixels, gpu)
+        return [image for image in results if image is not None]
+
+    def _run(self, jobs: list[tuple[_Member, Pixels]], failures: _Failures) -> None:
+        def decode(job: tuple[_Member, Pixels]) -> None:
+            member, out = job
+            try:
+                member.decode(out)
+            except _ITEM_ERRORS as error:
+                failures[member.item.position] = member.item.failure(error)
+
+        for_each(decode, jobs, self._options.workers)
 
     def _group(self, info: ImageInfo, array: jax.Array, failures: _Failures) -> ImageGroup:
         positions = (member.item.position for member in self._groups[info])

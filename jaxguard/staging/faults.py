@@ -52,6 +52,13 @@ def dtype_refusal(
     return DecodeError(DtypeFault(kind=kind, message=message, help=help, dtype=dtype, value=value))
 
 
+def kind_by_text(text: str) -> DecodeKind | None:
+    for pattern, kind in _KIND_BY_TEXT:
+        if pattern.search(text):
+            return kind
+    return None
+
+
 def device_failure(
     error: Exception,
     backend: str,
@@ -60,8 +67,9 @@ def device_failure(
 ) -> DecodeError:
     """Classify what a runtime raised. The caller raises the result `from error`."""
     text = str(error) or type(error).__name__
-    kinds = (kind for pattern, kind in _KIND_BY_TEXT if pattern.search(text))
-    kind = DecodeKind.INFRASTRUCTURE if isinstance(error, MemoryError) else next(kinds, fallback)
+    kind = kind_by_text(text) or fallback
+    if isinstance(error, MemoryError):
+        kind = DecodeKind.INFRASTRUCTURE
     return DecodeError(DeviceFault(kind=kind, message=f"{action} failed: {text}", backend=backend))
 
 

@@ -7,6 +7,7 @@ import jax.dlpack
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxguard.staging import _tables
 from jaxguard.staging.faults import device_failure, dtype_refusal
 
 _DLPACK_HOST_DEVICES = (1, 3)  # kDLCPU, and kDLCUDAHost for pinned memory.
@@ -19,6 +20,8 @@ def host_view(leaf: Any) -> NDArray[Any]:
         raise TypeError("stage moves host data, so it cannot run inside jit, grad or vmap")
     if isinstance(leaf, np.ndarray | np.generic | int | float | complex | str | jax.Array):
         return _unmasked(leaf)
+    if _tables.is_column(type(leaf)):  # Before DLPack, which has no nulls and no packed booleans.
+        return _tables.column_view(leaf)
     if hasattr(leaf, "__dlpack__"):
         return _from_dlpack(leaf)
     if hasattr(leaf, "__array__") or hasattr(leaf, "__array_interface__"):
@@ -29,7 +32,7 @@ def host_view(leaf: Any) -> NDArray[Any]:
         raise dtype_refusal(
             np.dtype(object),
             f"a {type(leaf).__name__} is no array, buffer or DLPack producer",
-            "convert it to an array or a dict of arrays, or keep it out of the batch",
+            "convert it to arrays, or leave it on the host with `passthrough`",
         ) from error
 
 

@@ -37,7 +37,7 @@ def device_dtype(source: DType, wanted: Any = None) -> DType:
 def _device_dtype(source: DType, wanted: Any, x64: bool) -> DType:
     native = source if source.isnative else source.newbyteorder("=")
     if _family(native) is None:
-        remedy = "convert it to numbers, or keep it out of the batch"
+        remedy = "convert it to numbers, or leave it on the host with `passthrough`"
         if source.kind in "mM":
             remedy = (
                 "subtract a start and divide by a unit, as in `(t - t0) // np.timedelta64(1, 's')`"
@@ -53,6 +53,10 @@ def _device_dtype(source: DType, wanted: Any, x64: bool) -> DType:
     if _family(native) == "complex" and _family(target) != "complex":
         raise dtype_refusal(source, f"{target} has no imaginary part", "stage `x.real` or `abs(x)`")
     return target
+
+
+def is_numeric(dtype: DType) -> bool:
+    return _family(dtype if dtype.isnative else dtype.newbyteorder("=")) is not None
 
 
 @functools.cache

@@ -2,21 +2,24 @@
 
 import collections
 import contextlib
+import copy
 import functools
 import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 
 from jaxguard._core.errors import GuardWarning
 from jaxguard.staging import transfer
+from jaxguard.staging._batches import Passthrough, has_named_parts
 from jaxguard.staging.faults import thread_failure
 from jaxguard.staging.trees import stage_with
 
 _JOIN_SECONDS = 1.0  # A loader that hangs must not hang the code that leaves the loop.
+_NO_POSITION = object()
 
 
 def prefetch(
@@ -27,6 +30,7 @@ def prefetch(
     dtype: Any = None,
     exact: bool = False,
     spec: Any = None,
+    passthrough: Passthrough = False,
     max_bytes: int = transfer.MAX_BYTES,
 ) -> "Prefetcher":
     """Read and `stage` batches on a thread, in order and at most `size` ahead.
@@ -40,14 +44,21 @@ def prefetch(
     """
     if not isinstance(size, int) or size < 1:
         raise ValueError(f"size must be a whole number of at least 1, not {size!r}")
-    if isinstance(batches, dict):
+    if has_named_parts(type(batches)):
         raise TypeError("prefetch takes an iterable of batches; for one batch use `stage`")
     loader = iter(batches)
 
     def next_batch() -> Any:
-        return stage_with(transfer.upload, next(loader), sharding, dtype, exact, spec, max_bytes)
+        return stage_with(
+            transfer.upload, next(loader), sharding, dtype, exact, spec, passthrough, max_bytes
+        )
 
-    return Prefetcher(_Feed(_in_this_jax_context(next_batch), size))
+    def position() -> Any:
+        if not hasattr(loader, "get_state"):
+            return _NO_POSITION
+        return copy.deepcopy(loader.get_state())  # The loader may go on changing what it gave.
+
+    return Prefetcher(_Feed(_in_this_jax_context(next_batch), position, size))
 
 
 class Prefetcher:
@@ -79,6 +90,16 @@ class Prefetcher:
         finally:
             self._feed.pause()
 
+    def get_state(self) -> Any:
+        """The loader's `get_state()` as it was just after the last batch that was taken from here.
+
+        The loader itself is ahead. To resume, pass this to `set_state` of a new Grain iterator,
+        and `prefetch` that.
+        """
+        if self._feed.position is _NO_POSITION:
+            raise TypeError("the loader's iterator has no `get_state`, as Grain's iterators have")
+        return self._feed.position
+
     def close(self) -> None:
         self._close()
 
@@ -89,13 +110,23 @@ class Prefetcher:
         self.close()
 
 
+class _Delivery(NamedTuple):
+    """A batch or the error in its place, and where the loader stood after it."""
+
+    batch: Any
+    error: BaseException | None
+    position: Any
+
+
 class _Feed:
     """What the two threads share. It knows no `Prefetcher`, so that one can be collected."""
 
-    def __init__(self, produce: Callable[[], Any], size: int) -> None:
+    def __init__(self, produce: Callable[[], Any], locate: Callable[[], Any], size: int) -> None:
+        self.position = locate()
+        self._locate = locate
         self._produce: Callable[[], Any] | None = produce  # `None` once there is no more to read.
         self._size = size
-        self._ready: collections.deque[tuple[Any, BaseException | None]] = collections.deque()
+        self._ready: collections.deque[_Delivery] = collections.deque()
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         self._paused = False
@@ -108,7 +139,7 @@ class _Feed:
             if not self._ready:
                 raise StopIteration
             self.resume()
-            batch, error = self._ready.popleft()
+            batch, error, self.position = self._ready.popleft()
         if error is not None:
             raise error
         return batch
@@ -136,6 +167,7 @@ class _Feed:
     def close(self) -> None:
         with self._changed:
             self._produce = None
+            self._locate = lambda: _NO_POSITION  # Let go of the loader.
             self._ready.clear()
         self.pause()
 
@@ -160,9 +192,13 @@ class _Feed:
             return None
 
     def _deliver(self, batch: Any, error: BaseException | None) -> None:
+        try:
+            position = self._locate()
+        except Exception as failure:
+            position, error = _NO_POSITION, error or failure
         with self._changed:
             if self._produce:
-                self._ready.append((batch, error))
+                self._ready.append(_Delivery(batch, error, position))
                 self._changed.notify_all()
 
 

@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from numpy.typing import NDArray
 
 from jaxguard._core.kinds import DecodeKind
-from jaxguard.staging.faults import device_failure, refusal
+from jaxguard.staging.faults import device_failure, kind_by_text, refusal
 
 Placement: TypeAlias = Any
 """A `Sharding`, a `PartitionSpec`, a device (whose class mypy cannot see) or `None`."""
@@ -61,14 +61,16 @@ def resolve_placement(placement: Placement) -> Placement:
 
 
 def upload(data: Any, placement: Placement) -> jax.Array:
-    """Move data that no one will write to. A host array is waited for, so that it fails here."""
-    from_host = not isinstance(data, jax.Array)
+    """Start to move data that no one will write to.
+
+    It is not waited for: on a GPU a transfer queues behind the running step, and so would we.
+    """
     try:
         if _is_local_part(data, placement):
             array: jax.Array = jax.make_array_from_process_local_data(placement, np.asarray(data))
         else:
             array = jax.device_put(data, placement)
-        return array.block_until_ready() if from_host else array
+        return array
     except Exception as error:
         if _is_misfit(error, placement):
             raise refusal(
@@ -80,7 +82,7 @@ def upload(data: Any, placement: Placement) -> jax.Array:
 
 
 def upload_soon(data: Any, placement: Placement) -> jax.Array:
-    """As `upload`, but a small array may queue behind the running step, as `jnp.array` does.
+    """As `upload`, but a small array may go through a compiled function, as in `jnp.array`.
 
     Entering a compiled function costs a quarter of a `device_put`. Compiling costs a thousand, so
     only shapes that keep coming take this way.
@@ -131,7 +133,9 @@ def _is_local_part(data: Any, placement: Placement) -> bool:
 
 
 def _is_misfit(error: Exception, placement: Placement) -> bool:
-    """JAX tests a shape against a sharding in Python, and a runtime raises none of these."""
+    """JAX tests a shape against a sharding in Python, but a full device raises `ValueError` too."""
+    if kind_by_text(str(error)) == DecodeKind.INFRASTRUCTURE:
+        return False
     in_python = isinstance(error, ValueError | IndexError | AssertionError)
     return in_python and isinstance(placement, Sharding)
 

@@ -1,7 +1,7 @@
 """`stage`: a pytree of host data becomes a pytree of device arrays."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from jaxguard._core.meta import TensorMeta, is_concrete_array
 from jaxguard._core.paths import named_leaves
 from jaxguard._core.spec import spec_mismatches
 from jaxguard.staging import transfer
+from jaxguard.staging._batches import Passthrough, as_pytree, has_named_parts, passed_through
 from jaxguard.staging.hosts import host_view
 from jaxguard.staging.narrowing import DType, cast_into, device_dtype
 from jaxguard.staging.transfer import MAX_BYTES, Placement
@@ -29,19 +30,23 @@ def stage(
     dtype: Any = None,
     exact: bool = False,
     spec: Any = None,
+    passthrough: Passthrough = False,
     max_bytes: int = MAX_BYTES,
 ) -> Any:
     """Put a batch on the device with no value wrapped, and no memory shared with the loader.
 
     Args:
         tree: A pytree of NumPy arrays, buffers, DLPack producers such as PyTorch tensors, and
-            Python numbers, in any byte order and with any strides.
+            Python numbers, in any byte order and with any strides. Any `Mapping` becomes a dict,
+            and so does a table of pandas, Arrow or Polars, with an array for each column.
         sharding: A `Sharding`, `PartitionSpec` or device. Where it spans several processes, each
             passes its own part of the global batch.
         dtype: The type to stage as. By default each leaf keeps its own, with 64 bits narrowed to
             32 unless JAX has them turned on.
         exact: Refuse to round floats, too.
         spec: A `jaxguard.spec` or `ShapeDtypeStruct` that the staged leaf must match.
+        passthrough: What stays on the host: the keys or field names listed, at any depth, or
+            with `True` every leaf that holds no numbers, such as file names.
         max_bytes: The most that the staged batch may take.
 
     `sharding`, `dtype` and `spec` are each one for all leaves, or a prefix of `tree` with `None`
@@ -59,7 +64,9 @@ def stage(
     ...     print(error.message)
     batch['id']: the int64 value 4294967301 does not fit int32: it would become 5
     """
-    return stage_with(transfer.upload_soon, tree, sharding, dtype, exact, spec, max_bytes)
+    return stage_with(
+        transfer.upload_soon, tree, sharding, dtype, exact, spec, passthrough, max_bytes
+    )
 
 
 def stage_with(
@@ -69,24 +76,29 @@ def stage_with(
     dtype: Any,
     exact: bool,
     spec: Any,
+    passthrough: Passthrough,
     max_bytes: int,
 ) -> Any:
     """`stage`, with the way to the device left open. Nothing is allocated until all is sized."""
     if not isinstance(max_bytes, int | float):
         raise TypeError(f"max_bytes must be a number, not {max_bytes!r}")
     leaves, structure = _flatten(tree)
+    if any(map(has_named_parts, set(map(type, leaves)))):
+        tree = as_pytree(tree)
+        leaves, structure = _flatten(tree)
+    on_host = passed_through(tree, passthrough) if passthrough else {}
     placements = _per_leaf(sharding, "sharding", tree, len(leaves), transfer.resolve_placement)
     dtypes = _per_leaf(dtype, "dtype", tree, len(leaves), jnp.dtype)
-    views = _sized_views(tree, leaves, dtypes, max_bytes)
+    views = _sized_views(tree, leaves, dtypes, on_host, max_bytes)
     if spec is not None:
-        _check_spec(spec, tree, views)
-    staged = []
-    for index, (data, target) in enumerate(views):
+        _check_spec(spec, tree, len(leaves), views)
+    staged = [on_host.get(index) for index in range(len(leaves))]
+    for index, (data, target) in views.items():
         try:
             private = data if isinstance(data, jax.Array) else _copy(data, target, exact)
             # A Python number has now been checked too, and keeps its weak type as itself.
             weak = type(leaves[index]) in _WEAKLY_TYPED and dtypes[index] is None
-            staged.append(upload(leaves[index] if weak else private, placements[index]))
+            staged[index] = upload(leaves[index] if weak else private, placements[index])
         except DecodeError as error:
             raise _at_leaf(error, tree, index) from error.__cause__
     return structure.unflatten(staged)
@@ -109,13 +121,19 @@ def _per_leaf(
 
 
 def _sized_views(
-    tree: Any, leaves: list[Any], dtypes: list[DType | None], max_bytes: int
-) -> list[tuple[Any, DType]]:
-    """Each leaf's data, still where it was, and the type that it will get."""
-    views, nbytes = [], 0
+    tree: Any,
+    leaves: list[Any],
+    dtypes: list[DType | None],
+    on_host: Container[int],
+    max_bytes: int,
+) -> dict[int, tuple[Any, DType]]:
+    """Each staged leaf's data, still where it was, and the type that it will get."""
+    views, nbytes = {}, 0
     for index, (leaf, wanted) in enumerate(zip(leaves, dtypes, strict=True)):
+        if index in on_host:
+            continue
         if is_concrete_array(leaf) and (wanted is None or wanted == leaf.dtype):
-            views.append((leaf, leaf.dtype))
+            views[index] = leaf, leaf.dtype
             continue
         try:
             data = host_view(leaf)
@@ -124,7 +142,7 @@ def _sized_views(
             transfer.check_size(nbytes, max_bytes)
         except DecodeError as error:
             raise _at_leaf(error, tree, index) from error.__cause__
-        views.append((data, target))
+        views[index] = data, target
     return views
 
 
@@ -134,13 +152,13 @@ def _copy(data: Any, target: DType, exact: bool) -> Any:
     return out
 
 
-def _check_spec(spec: Any, tree: Any, views: list[tuple[Any, DType]]) -> None:
-    declared = _per_leaf(spec, "spec", tree, len(views), TensorMeta.of)
-    rows = zip(named_leaves(tree, "batch"), declared, views, strict=True)
+def _check_spec(spec: Any, tree: Any, count: int, views: dict[int, tuple[Any, DType]]) -> None:
+    declared = _per_leaf(spec, "spec", tree, count, TensorMeta.of)
+    paths = [path for path, _ in named_leaves(tree, "batch")]
     named = [
-        (path, meta, TensorMeta(target, data.shape))
-        for (path, _), meta, (data, target) in rows
-        if meta is not None
+        (paths[index], declared[index], TensorMeta(target, data.shape))
+        for index, (data, target) in views.items()
+        if declared[index] is not None
     ]
     kind, remedy = DecodeKind.SAMPLE_TYPE_MISMATCH, "mend the loader, or the spec"
     raise_findings(

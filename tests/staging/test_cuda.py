@@ -69,11 +69,21 @@ def test_groups_come_from_either_decoder_in_order(as_if_on_a_gpu):
     np.testing.assert_array_equal(scans.array[:, 0], SCANS)
 
 
-def test_an_image_that_the_gpu_refuses_or_retypes_costs_only_itself(as_if_on_a_gpu):
+def test_an_image_that_the_gpu_refuses_or_retypes_is_decoded_on_the_cpu(as_if_on_a_gpu):
     as_if_on_a_gpu.spoil = lambda images: [None, images[1], images[2].astype("u1")]
+    batch = jg.decode_batch([ht(scan, 12) for scan in SCANS], decoder="cuda", strict=True)
+    np.testing.assert_array_equal(batch.groups[0].array[..., 0], SCANS)
+
+
+def test_an_image_that_both_decoders_refuse_costs_only_itself(as_if_on_a_gpu, monkeypatch):
+    def refuse(*args, **options):
+        raise RuntimeError("a damaged code-block")
+
+    as_if_on_a_gpu.spoil = lambda images: [None, *images[1:]]
+    monkeypatch.setattr(ic, "htj2k_decode", refuse)
     batch = quietly([ht(scan, 12) for scan in SCANS], decoder="cuda")
-    assert [(e.index, e.kind) for e in batch.errors] == [(0, "cuda"), (2, "sample_type_mismatch")]
-    np.testing.assert_array_equal(batch.groups[0].array[..., 0], SCANS[1:2])
+    assert [(e.index, e.kind) for e in batch.errors] == [(0, "invalid_stream")]
+    np.testing.assert_array_equal(batch.groups[0].array[..., 0], SCANS[1:])
 
 
 def test_a_failure_of_the_runtime_is_raised(as_if_on_a_gpu):

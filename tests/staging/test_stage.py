@@ -130,7 +130,7 @@ def test_float64_rounds_unless_it_overflows_or_is_whole(leaf):
         (np.array([5], "m8[s]"), {}, "subtract a start"),
         (np.zeros(2, "i4,f4"), {}, "no type"),
         (np.ma.array([1, 2], mask=[0, 1]), {}, "mask"),
-        ("cat.png", {}, "keep it out of the batch"),
+        ("cat.png", {}, "leave it on the host with `passthrough`"),
         (object(), {}, "no array"),
     ],
 )
