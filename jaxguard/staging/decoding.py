@@ -37,6 +37,7 @@ def decode_batch(
     color: Literal["rgb"] | None = None,
     reduce: int = 0,
     region: Region | Sequence[Region] | None = None,
+    page: int | Sequence[int] | None = None,
     decoder: Literal["cpu", "cuda"] = "cpu",
     workers: int | None = None,
     max_pixels: int = MAX_PIXELS,
@@ -56,6 +57,7 @@ def decode_batch(
         reduce: How often to halve a JPEG 2000 image, by leaving out wavelet levels.
         region: Rows and columns of the reduced image, as in `np.s_[10:74, 20:84]`, or a list with
             a region for each source.
+        page: Which page of a TIFF file, from 0, or a list with one for each source.
         decoder: `"cuda"` decodes JPEG 2000 with nvImageCodec. It is untried.
         workers: How many threads decode. By default, one for each core.
         max_pixels: The most that one file's header may ask for.
@@ -68,7 +70,7 @@ def decode_batch(
     ((2, 4, 6, 1), 12, 4095)
     """
     workers = usable_cores() if workers is None else workers
-    options = Options(layout, color, reduce, region, decoder, workers, max_pixels, max_bytes)
+    options = Options(layout, color, reduce, region, decoder, workers, max_pixels, max_bytes, page)
     # The GPU takes all the files of a group at once.
     batch = PreparedBatch(sources, options, keep_files=decoder == "cuda")
     return batch.decode(sharding, strict=strict)
@@ -81,6 +83,7 @@ def prepare_batch(
     color: Literal["rgb"] | None = None,
     reduce: int = 0,
     region: Region | Sequence[Region] | None = None,
+    page: int | Sequence[int] | None = None,
     decoder: Literal["cpu", "cuda"] = "cpu",
     workers: int | None = None,
     max_pixels: int = MAX_PIXELS,
@@ -92,7 +95,7 @@ def prepare_batch(
     The arguments are `decode_batch`'s.
     """
     workers = usable_cores() if workers is None else workers
-    options = Options(layout, color, reduce, region, decoder, workers, max_pixels, max_bytes)
+    options = Options(layout, color, reduce, region, decoder, workers, max_pixels, max_bytes, page)
     return PreparedBatch(sources, options, keep_files=True)
 
 

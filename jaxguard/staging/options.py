@@ -24,6 +24,7 @@ class Options:
     workers: int
     max_pixels: int
     max_bytes: int
+    page: int | Sequence[int] | None
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -47,8 +48,21 @@ class Options:
         requests = [whole] * len(sources)
         if self.region is not None:
             requests = [whole._replace(region=each) for each in _regions(self.region, len(sources))]
+        if self.page is not None:
+            pages = zip(requests, _pages(self.page, len(sources)), strict=True)
+            requests = [request._replace(page=page) for request, page in pages]
         rgb, x64 = self.color == "rgb", has_x64()
         return [Item(i, source, requests[i], rgb, x64) for i, source in enumerate(sources)]
+
+
+def _pages(page: Any, count: int) -> list[int]:
+    pages = list(page) if np.ndim(page) else [page] * count
+    if len(pages) != count:
+        raise ValueError(f"there are {len(pages)} pages for {count} sources")
+    for each in pages:
+        if not isinstance(each, int | np.integer) or not 0 <= each < 2**32:
+            raise ValueError(f"a page is an int counted from 0, not {each!r}")
+    return [int(each) for each in pages]
 
 
 def _regions(region: Any, count: int) -> list[Region]:

@@ -7,6 +7,7 @@ import imagecodecs as ic
 import jax
 import numpy as np
 import pytest
+import tifffile
 from hypothesis import given, settings, strategies as st
 from PIL import Image
 
@@ -123,7 +124,7 @@ def test_adobes_inverted_inks_do_not_share_a_group_with_plain_ones():
     inverted, plain = jg.decode_batch([jpeg, tiff]).groups
     assert (inverted.color_space, plain.color_space) == ("inverted_cmyk", "cmyk")
     np.testing.assert_array_equal(255 - inverted.array[0], by_pillow(jpeg, "CMYK"))
-    assert fault_of(jpeg, color="rgb").kind == "unsupported_codec_contract"
+    assert_decodes_to(jpeg, by_pillow(jpeg, "RGB"), color="rgb")
 
 
 @pytest.mark.parametrize("mode", ["L", "RGB", "YCbCr"])
@@ -145,7 +146,8 @@ def test_rgb_on_request():
     assert_decodes_to(inverted, (255 - gray).repeat(3, -1), color="rgb")
     assert_decodes_to(ic.png_encode(gray), gray.repeat(3, -1), color="rgb")
     assert_decodes_to(ic.png_encode(rgba), rgba[..., :3], color="rgb")
-    assert fault_of(pillow(RGB, "TIFF", "CMYK"), color="rgb").kind == "unsupported_codec_contract"
+    inks = pillow(Image.frombytes("CMYK", (24, 20), rgba.tobytes()), "TIFF")
+    assert_decodes_to(inks, by_pillow(inks, "RGB"), color="rgb")
 
 
 @pytest.mark.parametrize("dtype", ["f8", "i8"])
@@ -166,6 +168,70 @@ def test_further_frames_are_not_dropped_in_silence(format):
 def test_overviews_behind_a_tiff_are_no_further_frames():
     file = ic.tiff_encode(RGB[::2, ::2].copy(), subfiletype=1, appendto=ic.tiff_encode(RGB))
     assert_decodes_to(file, RGB)
+
+
+def by_tifffile(image, **options):
+    file = io.BytesIO()
+    tifffile.imwrite(file, image, **options)
+    return file.getvalue()
+
+
+def test_rgb_drops_alpha_and_no_other_band():
+    four = noise((20, 24, 4))
+    for file in tiff(four), pillow(four):
+        assert_decodes_to(file, four[:8, :, :3], color="rgb", region=np.s_[:8, :])
+    for file in (
+        by_tifffile(RGB, photometric="minisblack", planarconfig="contig"),
+        by_tifffile(four, photometric="rgb", extrasamples=["unspecified"]),
+        images.classic(four),
+        images.jp2(images.classic(RGB), images.enumerated_colors(17)),
+    ):
+        assert "RGB would lose" in fault_of(file, color="rgb").message
+
+
+@pytest.mark.parametrize("imagej", [True, False])
+def test_a_stack_behind_one_directory_is_not_its_first_frame(imagej):
+    stack = noise((5, 8, 8), 16)
+    file = by_tifffile(stack, imagej=imagej, truncate=True)
+    assert "a stack of 5 frames" in fault_of(file).message
+    assert_decodes_to(file, stack[0], page=0)
+
+
+def test_pages_are_chosen_and_overviews_do_not_count():
+    file = io.BytesIO()
+    with tifffile.TiffWriter(file) as writer:
+        for page in RGB, RGB[::-1]:
+            writer.write(page)
+            writer.write(page[::2, ::2], subfiletype=1)
+    file = file.getvalue()
+    assert "several pages" in fault_of(file).message
+    batch = quietly([file, file, file, FILES["png"]], page=[1, 0, 2, 1])
+    np.testing.assert_array_equal(batch.groups[0].array, [RGB[::-1], RGB])
+    assert [fault.index for fault in batch.errors] == [2, 3]
+
+
+@pytest.mark.parametrize("stray", [b"\0\0", b"junk\xff\0", b"\xff\xd0"])
+def test_stray_bytes_between_jpeg_segments(stray):
+    file = FILES["jpeg"]
+    assert_decodes_to(file[:20] + stray + file[20:], by_pillow(file, "RGB"))
+
+
+@pytest.mark.parametrize("name", ["WebP", "GIF", "BMP", "QOI"])
+def test_another_format_is_named(name):
+    fault = fault_of(pillow(RGB, name))
+    assert fault.kind == "unsupported_codec_contract"
+    assert f"its format is {name}," in fault.message
+
+
+def test_a_tile_without_samples_may_be_absent():
+    image = noise((16, 16))
+    stream = images.with_components(images.classic(image, resolutions=2), step=(4, 1))
+    stream = patched(stream, images.SIZ_GRID, struct.pack(">6I", 64, 16, 0, 0, 62, 16))
+    if errors := quietly([stream]).errors:
+        assert "upgrade imagecodecs" in errors[0].help  # The one for Python 3.11 cannot subsample.
+    else:
+        assert_decodes_to(stream, image)
+    assert "only 1 of its 2 tiles" in fault_of(patched(stream, 24, struct.pack(">I", 60))).message
 
 
 def test_only_jpeg_2000_is_reduced():

@@ -141,5 +141,5 @@ def test_a_full_device_is_no_misfit(monkeypatch):
 
     monkeypatch.setattr(jax, "device_put", fail)
     with pytest.raises(jg.DecodeError) as raised:
-        jg.stage(np.ones(3), jax.sharding.SingleDeviceSharding(jax.devices()[0]))
+        jg.stage(np.ones(3), jax.NamedSharding(jax.make_mesh((1,), ("d",)), jax.P("d")))
     assert raised.value.kind == "infrastructure"

@@ -8,6 +8,7 @@ import collections
 import functools
 import re
 import struct
+from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
 
 from jaxguard.staging.faults import dtype_refusal
@@ -61,6 +62,11 @@ class Axis(NamedTuple):
     def samples(self, reduce: int) -> range:
         stride = self.step << reduce
         return range(ceil_div(self.start, stride), ceil_div(self.stop, stride))
+
+    def samples_in(self, tile: int) -> int:
+        edge = self.tile_start + tile * self.tile_size
+        start, stop = max(edge, self.start), min(edge + self.tile_size, self.stop)
+        return ceil_div(stop, self.step) - ceil_div(start, self.step)
 
 
 class Style(NamedTuple):
@@ -120,7 +126,7 @@ class Codestream(NamedTuple):
 def parse(data: memoryview, max_pixels: int) -> Codestream:
     header, position = _usual_header(data, max_pixels) or _read_header(data, max_pixels)
     parts = _read_tile_parts(data, position)
-    _check_tiles(header.rows.tiles * header.columns.tiles, parts)
+    _check_tiles(header, parts)
     return Codestream(header, parts)
 
 
@@ -232,17 +238,28 @@ def _read_tile_parts(data: memoryview, position: int) -> list[TilePart]:
     return parts
 
 
-def _check_tiles(tiles: int, parts: list[TilePart]) -> None:
+def _check_tiles(header: Header, parts: list[TilePart]) -> None:
+    tiles = header.rows.tiles * header.columns.tiles
     found: dict[int, int] = collections.defaultdict(int)
     for part in parts:
         if part.tile >= tiles or part.part != found[part.tile]:
             raise invalid(f"part {part.part} of tile {part.tile} is out of place")
         found[part.tile] += 1
-    if len(found) < tiles:
+    if len(found) < tiles and _lacks_samples(header, found):
         raise invalid(f"the codestream has only {len(found)} of its {tiles} tiles")
     for part in parts:
         if part.parts > found[part.tile]:
             raise invalid(f"tile {part.tile} has only {found[part.tile]} of {part.parts} parts")
+
+
+def _lacks_samples(header: Header, found: Iterable[int]) -> bool:
+    """Under subsampling a tile can lie between the samples, and then it may be left out."""
+    present = 0
+    for tile in found:
+        row, column = divmod(tile, header.columns.tiles)
+        present += header.rows.samples_in(row) * header.columns.samples_in(column)
+    height, width, _ = header.shape()
+    return present < height * width
 
 
 def index_bytes(channels: int) -> int:

@@ -35,6 +35,7 @@ class Request(NamedTuple):
     region: Region | None = None
     max_pixels: int = MAX_PIXELS
     threads: int = 1
+    page: int | None = None
 
 
 class ImageInfo(NamedTuple):
@@ -64,12 +65,14 @@ class Image(NamedTuple):
         decode: Fills an array of that shape and type, with any strides.
         origin: The row and column of its first pixel, where only a part will be decoded.
         gpu_stream: Gives a raw codestream, where nvJPEG2000 would decode it to the same samples.
+        alpha_channels: How many channels the file itself declares to be opacity.
     """
 
     info: ImageInfo
     decode: Callable[[Pixels], None]
     origin: tuple[int, int] = (0, 0)
     gpu_stream: Callable[[], bytes] | None = None
+    alpha_channels: int = 0
 
     def pixels(self) -> Pixels:
         out = np.empty(self.info.shape, self.info.dtype)

@@ -22,6 +22,7 @@ SIGNATURE = b"\x00\x00\x00\x0cjP  \r\n\x87\n"
 _BOX = struct.Struct(">I4s")
 _DEPTHS_VARY = 0xFF
 _ENUMERATED = 1
+_OPACITIES = (1, 2)  # Plain and premultiplied.
 # `None` leaves it to the number of channels. Encoders write 0 for "not given".
 _COLOR_SPACES = {0: None, 12: "cmyk", 16: "rgb", 17: "gray", 18: "ycbcr", 20: "rgb", 21: "rgb"}
 
@@ -38,7 +39,9 @@ def read(data: bytes, request: Request) -> Image:
     image = jpeg2000.from_codestream(stream, request)
     if b"pclr" in header:
         image = _expand_palette(image, header, request)
-    return image._replace(info=_with_colors(image.info, header))
+    definitions = struct.iter_unpack(">HHH", header.get(b"cdef", b"")[2:])
+    alphas = {channel for channel, role, _ in definitions if role in _OPACITIES}
+    return image._replace(info=_with_colors(image.info, header), alpha_channels=len(alphas))
 
 
 def _read_boxes(data: memoryview) -> dict[bytes, memoryview]:

@@ -22,10 +22,11 @@ from jaxguard.staging.formats.image import (
 SIGNATURE = b"\xff\xd8\xff"
 
 _END = b"\xff\xd9"
-_MARKER = re.compile(rb"\xff+([^\x00\xff])")
+_MARKER = re.compile(rb"\xff([^\x00\xff])")
 _SCAN = 0xDA
 _APP14 = 0xEE
-_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC} | {0xF7}  # The last is JPEG-LS.
+_WITHOUT_LENGTH = frozenset({0x01, *range(0xD0, 0xD8)})
 _LOSSLESS = 0xC3
 _IN_ONE_PASS = frozenset({0xC0, 0xC1, _LOSSLESS})  # With Huffman codes.
 _DECODABLE = _IN_ONE_PASS | {0xC2, 0xC9, 0xCA}
@@ -50,10 +51,13 @@ def read(data: bytes, request: Request) -> Image:
 def _read_headers(data: bytes) -> tuple[int, int, int, bool]:
     """The frame's marker, where its fields and the first scan begin, and if it has Adobe's mark."""
     position, frame, is_adobes = 2, None, False
-    while match := _MARKER.match(data, position):
+    # As in libjpeg, stray bytes between segments are skipped.
+    while match := _MARKER.search(data, position):
         marker, position = match[1][0], match.end()
         if marker == _SCAN and frame:
             return *frame, position, is_adobes
+        if marker in _WITHOUT_LENGTH:
+            continue
         if marker in _FRAMES:
             frame = marker, position + 2
         is_adobes |= marker == _APP14 and data.startswith(b"Adobe", position + 2)

@@ -44,11 +44,19 @@ def read(data: bytes, request: Request) -> Image:
         raise unsupported("the file is an animation, not one image")
     if color_type != _PALETTE:
         info = describe((height, width, channels), depth)
-        return Image(info, functools.partial(_decode, data, depth, chunks.get(b"tRNS")))
+        return Image(
+            info,
+            functools.partial(_decode, data, depth, chunks.get(b"tRNS")),
+            alpha_channels=int(channels in (2, 4)),
+        )
     if b"PLTE" not in chunks:
         raise invalid("the file has no palette")
     info = describe((height, width, channels + (b"tRNS" in chunks)), 8)
-    return Image(info, functools.partial(_decode_indexed, data, depth, chunks[b"PLTE"]))
+    return Image(
+        info,
+        functools.partial(_decode_indexed, data, depth, chunks[b"PLTE"]),
+        alpha_channels=info.shape[2] - channels,
+    )
 
 
 def _find_chunks(data: bytes) -> dict[bytes, slice]:

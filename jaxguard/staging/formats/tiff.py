@@ -1,7 +1,11 @@
-"""TIFF and BigTIFF with one image, perhaps followed by its overviews."""
+"""TIFF and BigTIFF with pages, each perhaps followed by its overviews and masks."""
 
 import functools
+import itertools
+import math
+import re
 import struct
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +30,8 @@ _SUBFILE, _WIDTH, _HEIGHT, _BITS, _COMPRESSION, _PHOTOMETRIC = 254, 256, 257, 25
 _STRIPS, _ORIENTATION, _SAMPLES, _STRIP_BYTES, _PLANAR, _COLORMAP = 273, 274, 277, 279, 284, 320
 _TILE_WIDTH, _TILE_HEIGHT, _TILES, _TILE_BYTES, _FORMAT = 322, 323, 324, 325, 339
 _SUBSAMPLING, _SLICES, _TILE_SLICES = 530, 32997, 32998
+_DESCRIPTION, _EXTRA_SAMPLES, _STK_PLANES = 270, 338, 33629
+_OPACITIES = (1, 2)  # Premultiplied and plain.
 
 _GRAY, _RGB, _PALETTE, _CMYK, _YCBCR = 1, 2, 3, 5, 6
 _COLOR_SPACES = {0: "inverted_gray", _GRAY: "gray", _RGB: "rgb", _CMYK: "cmyk", _YCBCR: "ycbcr"}
@@ -48,10 +54,14 @@ class _Syntax(NamedTuple):
 
 
 class _Directory(NamedTuple):
-    """One page's tags, each as the layout and the position of its values."""
+    """One page's tags, each as the layout and the position of its values.
+
+    Those that hold no integers are in `other_tags`, as their count and offset.
+    """
 
     data: bytes
     tags: dict[int, tuple[struct.Struct, int]]
+    other_tags: dict[int, tuple[int, int]]
     following: int
 
     def all(self, tag: int, *default: int) -> tuple[int, ...]:
@@ -64,7 +74,7 @@ class _Directory(NamedTuple):
 
 
 def read(data: bytes, request: Request) -> Image:
-    page = _only_page(data)
+    index, page = _chosen_page(data, request.page)
     shape = page.one(_HEIGHT, 0), page.one(_WIDTH, 0), page.one(_SAMPLES, 1)
     check_extent(*shape, request.max_pixels)
     check_extent(page.one(_TILE_HEIGHT, 1), page.one(_TILE_WIDTH, 1), shape[2], request.max_pixels)
@@ -74,26 +84,67 @@ def read(data: bytes, request: Request) -> Image:
         raise unsupported(f"TIFF compression {compression} is not known here")
     _check_pieces(page, b"\xff\xd9" if compression == _JPEG else b"")
     if compression == _JPEG:
-        return _jpeg_image(page, shape, depth, photometric)
+        return _jpeg_image(page, index, shape, depth, photometric)
     if photometric not in (*_COLOR_SPACES, _PALETTE):
         raise unsupported(f"TIFF photometric interpretation {photometric} is not known here")
     if photometric == _YCBCR and page.all(_SUBSAMPLING, 2, 2) != (1, 1):
         raise unsupported("one array cannot hold subsampled chroma")
     info = describe(shape, depth, kind, _COLOR_SPACES.get(photometric))
-    image = Image(info, functools.partial(_decode, page))
+    alphas = sum(role in _OPACITIES for role in page.all(_EXTRA_SAMPLES))
+    image = Image(info, functools.partial(_decode, page, index), alpha_channels=alphas)
     return _expand_palette(image, page) if photometric == _PALETTE else image
 
 
-def _only_page(data: bytes) -> _Directory:
+def _pages(data: bytes) -> Iterator[tuple[int, _Directory]]:
+    """The full images, each with its place among all directories."""
     syntax = _syntax(data[:4])
-    page = _read_directory(data, syntax.word.unpack_from(data, syntax.word.size)[0], syntax)
-    if page.following:
-        second = _read_directory(data, page.following, syntax)
-        if not second.one(_SUBFILE, 0) & _OVERVIEW_OR_MASK:
-            raise unsupported("the file has several pages, not one image")
+    (position,) = syntax.word.unpack_from(data, syntax.word.size)
+    seen: set[int] = set()
+    entries = 0
+    while position and position not in seen:
+        directory = _read_directory(data, position, syntax)
+        entries += syntax.counter.unpack_from(data, position)[0]
+        if entries * syntax.entry.size > len(data):  # Or the time would grow with the square.
+            raise invalid("the file's directories overlap")
+        if not seen or not directory.one(_SUBFILE, 0) & _OVERVIEW_OR_MASK:
+            yield len(seen), directory
+        seen.add(position)
+        position = directory.following
+
+
+def _chosen_page(data: bytes, number: int | None) -> tuple[int, _Directory]:
+    needed = 2 if number is None else number + 1
+    pages = list(itertools.islice(_pages(data), needed))
+    if not pages:
+        raise invalid("the file has no directory")
+    if number is None and len(pages) > 1:
+        raise unsupported("the file has several pages, not one image", "choose one with `page`")
+    if len(pages) == 1 and number != 0 and (frames := _stacked_frames(pages[0][1])) > 1:
+        raise unsupported(
+            f"the file is a stack of {frames} frames behind one directory",
+            "read it with tifffile and `stage` the pixels; `page=0` gives the first frame",
+        )
+    if number is not None and len(pages) < needed:
+        raise unsupported(f"there is no page {number}: the file has {len(pages)}", "count from 0")
+    index, page = pages[-1]
     if page.one(_SLICES, 1) > 1 or page.one(_TILE_SLICES, 1) > 1:
         raise unsupported("the file holds a volume, not one image")
-    return page
+    return index, page
+
+
+def _stacked_frames(page: _Directory) -> int:
+    """ImageJ, tifffile and MetaMorph can store further frames without directories of their own."""
+    if _STK_PLANES in page.other_tags:
+        return page.other_tags[_STK_PLANES][0]
+    length, start = page.other_tags.get(_DESCRIPTION, (0, 0))
+    text = page.data[start : start + length]
+    if text.startswith((b"ImageJ=", b"SCIFIO=")):
+        images = re.search(rb"\nimages=(\d{1,18})", text)
+        return int(images[1]) if images else 1
+    if b'"truncated": true' in text and (shape := re.search(rb'"shape": \[([\d, ]{1,200})]', text)):
+        samples = page.one(_HEIGHT, 1) * page.one(_WIDTH, 1) * page.one(_SAMPLES, 1)
+        return math.prod(map(int, re.findall(rb"\d+", shape[1]))) // max(samples, 1)
+    return 1
 
 
 @functools.cache
@@ -115,6 +166,7 @@ def _read_directory(data: bytes, position: int, syntax: _Syntax) -> _Directory:
     if stop + word_size > len(data):
         raise invalid("the file is cut short before the end of a directory")
     tags: dict[int, tuple[struct.Struct, int]] = {}
+    other_tags: dict[int, tuple[int, int]] = {}
     inline = start - word_size
     for tag, field, count, offset in entry.iter_unpack(data[start:stop]):
         inline += step
@@ -123,7 +175,9 @@ def _read_directory(data: bytes, position: int, syntax: _Syntax) -> _Directory:
             if layout.size > word_size and offset + layout.size > len(data):
                 raise invalid(f"the file is cut short before the values of tag {tag}")
             tags[tag] = layout, offset if layout.size > word_size else inline
-    return _Directory(data, tags, word.unpack_from(data, stop)[0])
+        else:
+            other_tags[tag] = count, offset
+    return _Directory(data, tags, other_tags, word.unpack_from(data, stop)[0])
 
 
 def _sample_type(page: _Directory) -> tuple[int, str]:
@@ -147,7 +201,7 @@ def _check_pieces(page: _Directory, ending: bytes) -> None:
             raise invalid("a strip or tile is cut short")
 
 
-def _decode(page: _Directory, out: Pixels) -> None:
+def _decode(page: _Directory, index: int, out: Pixels) -> None:
     data = page.data
     if page.one(_PHOTOMETRIC, _GRAY) in (_CMYK, _YCBCR):
         # The codec would turn these into 8-bit RGB, and leaves the samples of grey as they are.
@@ -155,11 +209,11 @@ def _decode(page: _Directory, out: Pixels) -> None:
         value = struct.pack(layout.format[0] + layout.format[-1], _GRAY)
         data = data[:position] + value + data[position + len(value) :]
     planar = page.one(_PLANAR, 1) == 2
-    run_codec(codecs().tiff_decode, data, out.transpose(2, 0, 1) if planar else out)
+    run_codec(codecs().tiff_decode, data, out.transpose(2, 0, 1) if planar else out, index=index)
 
 
 def _jpeg_image(
-    page: _Directory, shape: tuple[int, int, int], depth: int, photometric: int
+    page: _Directory, index: int, shape: tuple[int, int, int], depth: int, photometric: int
 ) -> Image:
     """The codec decodes these only to 8-bit RGBA, turned upright."""
     plain = (photometric, shape[2]) in ((_GRAY, 1), (_RGB, 3), (_YCBCR, 3))
@@ -167,7 +221,7 @@ def _jpeg_image(
         raise unsupported("JPEG in TIFF is decoded only as upright 8-bit grey or RGB")
 
     def without_alpha(data: bytes, out: Pixels) -> Pixels:
-        rgba: Pixels = np.atleast_3d(codecs().tiff_decode(data, asrgb=True))
+        rgba: Pixels = np.atleast_3d(codecs().tiff_decode(data, index=index, asrgb=True))
         return rgba[..., : out.shape[2]]
 
     return Image(describe(shape, depth), functools.partial(run_codec, without_alpha, page.data))
