@@ -25,6 +25,8 @@ from jaxguard.recording._store.records import EMPTY_ROWS, Column, Lineage
 
 # Below this size, starting a kernel costs more than copying the tensor next to its peers.
 _LARGEST_STACKED = 2**12
+# On a CPU, XLA fuses what makes the operands into a concatenation of at most this many.
+_MOST_FUSED = 8
 
 
 Table: TypeAlias = tuple[Sequence[Column], jax.Array]
@@ -177,7 +179,7 @@ class _Harvester(Evaluator[Any]):
         for index, (column, x) in enumerate(tensors):
             groups[jax.typeof(x) if _can_stack(x) else index].append((column, x))
         return [
-            ([column for column, _ in group], self._once(measure(jnp.stack([x for _, x in group]))))
+            ([column for column, _ in group], self._once(measure(_stacked([x for _, x in group]))))
             for group in groups.values()
         ]
 
@@ -199,6 +201,15 @@ class _Harvester(Evaluator[Any]):
         positions.update({column: [len(rows) + i] for i, column in enumerate(repeated)})
         order = np.array([positions.get(column, [0])[0] for column in self.columns], np.int32)
         return jnp.concatenate([rows, *merged])[order][None]
+
+
+def _stacked(tensors: Sequence[Any]) -> jax.Array:
+    """A few at a time, so that a tensor which exists only inside other kernels gets none itself."""
+    if len(tensors) <= _MOST_FUSED**2:
+        return jnp.stack(tensors)
+    starts = range(0, len(tensors), _MOST_FUSED)
+    stacks = [jnp.stack(tensors[start : start + _MOST_FUSED]) for start in starts]
+    return jnp.concatenate(lax.optimization_barrier(stacks))  # Or XLA makes them one again.
 
 
 def _can_stack(x: Any) -> bool:
