@@ -97,14 +97,15 @@ def overheads(title, folder, step, *arguments, rounds, rivals=False):
     def jitted(look=lambda grads: None):
         return jax.jit(functools.partial(step, look), donate_argnums=(0, 1))
 
-    def watched(values, path):
-        return jg.Recorder(path, values=values, overwrite=True).watch(jitted())
+    def watched(values, path, **options):
+        return jg.Recorder(path, values=values, overwrite=True, **options).watch(jitted())
 
     steps = {"plain": jitted()}
     steps["metadata, to a file"] = watched(False, folder / "metadata.jsonl")
     steps["values, to a file"] = watched(True, folder / "values.jsonl")
     steps["plain again"] = steps["plain"]  # On buffers of its own: this row shows the noise.
     if rivals:
+        steps["values and replay"] = watched(True, folder / "replay.jsonl", replay=True)
         checked = checkify.checkify(jitted(), checkify.nan_checks)
         checked = jax.jit(checked, donate_argnums=(0, 1))
         steps["jax.debug.callback"] = jitted(through_callback)

@@ -65,7 +65,7 @@ def _with_the_loop(
     turns = len(by_step[0][1])
     before = jnp.broadcast_to(EMPTY_ROWS, (turns - 1, len(outside), EMPTY_ROWS.size))
     tables = [*(table for _, table in by_step), jnp.concatenate([before, rows[:, outside]])]
-    return looped + [columns[i] for i in outside], jnp.concatenate(tables, axis=1)
+    return looped + [columns[i] for i in outside.tolist()], jnp.concatenate(tables, axis=1)
 
 
 def specified(shardings: Iterable[Any]) -> list[Sharding | None]:

@@ -38,7 +38,9 @@ def divergence(
     """The one finding for all tensors that diverge, and the step up to which they do."""
     magnitudes = np.maximum(-table[..., Statistic.MIN], table[..., Statistic.MAX])
     rises = []
-    for position in np.flatnonzero(magnitudes.max(0, initial=0) > np.exp(_ORDINARY + _GROWTH)):
+    for position in np.flatnonzero(
+        magnitudes.max(0, initial=0) > np.exp(_ORDINARY + _GROWTH)
+    ).tolist():
         column = columns[position]
         is_bystander = lineages.get(column.id) == Lineage.NEITHER and column.role == Role.VALUE
         is_scalar = table[:, position, Statistic.SIZE].max() == 1
