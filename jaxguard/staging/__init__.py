@@ -1,5 +1,6 @@
 """Exact host-to-device staging, and batch decoding of images."""
 
+from jaxguard.staging._headers import ImageHeaders, read_headers
 from jaxguard.staging.decoding import PreparedBatch, decode_batch, prepare_batch
 from jaxguard.staging.faults import DeviceFault, DtypeFault, ItemFault
 from jaxguard.staging.prefetching import Prefetcher, prefetch
@@ -11,11 +12,13 @@ __all__ = [
     "DeviceFault",
     "DtypeFault",
     "ImageGroup",
+    "ImageHeaders",
     "ItemFault",
     "Prefetcher",
     "PreparedBatch",
     "decode_batch",
     "prefetch",
     "prepare_batch",
+    "read_headers",
     "stage",
 ]

@@ -18,13 +18,12 @@ from jaxguard.staging.faults import ItemFault, refusal
 from jaxguard.staging.formats.image import MAX_PIXELS, Image, ImageInfo, Pixels, Region, codecs
 from jaxguard.staging.options import Options
 from jaxguard.staging.results import DecodedBatch, ImageGroup
-from jaxguard.staging.sources import Item
+from jaxguard.staging.sources import ITEM_ERRORS, Item
 from jaxguard.staging.transfer import MAX_BYTES, Placement
 from jaxguard.staging.workers import for_each, usable_cores
 
 _Failures: TypeAlias = dict[int, DecodeError]
 
-_ITEM_ERRORS = (DecodeError, OSError, MemoryError)
 _MOST_WARNED_OF = 5
 
 
@@ -38,6 +37,9 @@ def decode_batch(
     reduce: int = 0,
     region: Region | Sequence[Region] | None = None,
     page: int | Sequence[int] | None = None,
+    upright: bool = False,
+    size: tuple[int, int] | None = None,
+    signed: bool | None = None,
     decoder: Literal["cpu", "cuda"] = "cpu",
     workers: int | None = None,
     max_pixels: int = MAX_PIXELS,
@@ -58,6 +60,10 @@ def decode_batch(
         region: Rows and columns of the reduced image, as in `np.s_[10:74, 20:84]`, or a list with
             a region for each source.
         page: Which page of a TIFF file, from 0, or a list with one for each source.
+        upright: Apply each file's EXIF orientation, before `region` and `size`.
+        size: One height and width for all images, which are cut about their centre, or padded
+            with zeros below and to the right. Each group's `extents` say how much is real.
+        signed: Whether the samples are two's complement, whatever the file says.
         decoder: `"cuda"` decodes JPEG 2000 with nvImageCodec. It is untried.
         workers: How many threads decode. By default, one for each core.
         max_pixels: The most that one file's header may ask for.
@@ -70,7 +76,20 @@ def decode_batch(
     ((2, 4, 6, 1), 12, 4095)
     """
     workers = usable_cores() if workers is None else workers
-    options = Options(layout, color, reduce, region, decoder, workers, max_pixels, max_bytes, page)
+    options = Options(
+        layout,
+        color,
+        reduce,
+        region,
+        decoder,
+        workers,
+        max_pixels,
+        max_bytes,
+        page,
+        upright,
+        size,
+        signed,
+    )
     # The GPU takes all the files of a group at once.
     batch = PreparedBatch(sources, options, keep_files=decoder == "cuda")
     return batch.decode(sharding, strict=strict)
@@ -84,6 +103,9 @@ def prepare_batch(
     reduce: int = 0,
     region: Region | Sequence[Region] | None = None,
     page: int | Sequence[int] | None = None,
+    upright: bool = False,
+    size: tuple[int, int] | None = None,
+    signed: bool | None = None,
     decoder: Literal["cpu", "cuda"] = "cpu",
     workers: int | None = None,
     max_pixels: int = MAX_PIXELS,
@@ -95,7 +117,20 @@ def prepare_batch(
     The arguments are `decode_batch`'s.
     """
     workers = usable_cores() if workers is None else workers
-    options = Options(layout, color, reduce, region, decoder, workers, max_pixels, max_bytes, page)
+    options = Options(
+        layout,
+        color,
+        reduce,
+        region,
+        decoder,
+        workers,
+        max_pixels,
+        max_bytes,
+        page,
+        upright,
+        size,
+        signed,
+    )
     return PreparedBatch(sources, options, keep_files=True)
 
 
@@ -105,10 +140,12 @@ class _Member(NamedTuple):
     item: Item
     info: ImageInfo
     image: Image | None
+    extent: tuple[int, int]
+    orientation: int
 
     def decode(self, out: Pixels) -> None:
         image = self.image or self.item.open()
-        if image.info != self.info:
+        if image.info != self.info or image.extent not in (None, self.extent):
             raise refusal(DecodeKind.INFRASTRUCTURE, "it changed while the batch was decoded")
         image.decode(out)
 
@@ -156,12 +193,15 @@ class PreparedBatch:
         def read(item: Item) -> None:
             try:
                 image = item.open()
-            except _ITEM_ERRORS as error:
+            except ITEM_ERRORS as error:
                 self._failures[item.position] = item.failure(error)
                 return
             # Holding every file until all are decoded could double the batch's memory.
             keep = keep_files or isinstance(item.source, bytes)
-            members[item.position] = _Member(item, image.info, image if keep else None)
+            extent = image.extent or image.info.shape[:2]
+            members[item.position] = _Member(
+                item, image.info, image if keep else None, extent, image.orientation
+            )
 
         # Headers are read in Python, so more threads help only with waiting for a disk.
         in_memory = all(isinstance(item.source, bytes) for item in items)
@@ -211,16 +251,18 @@ class PreparedBatch:
             member, out = job
             try:
                 member.decode(out)
-            except _ITEM_ERRORS as error:
+            except ITEM_ERRORS as error:
                 failures[member.item.position] = member.item.failure(error)
 
         for_each(decode, jobs, self._options.workers)
 
     def _group(self, info: ImageInfo, array: jax.Array, failures: _Failures) -> ImageGroup:
-        positions = (member.item.position for member in self._groups[info])
+        members = [member for member in self._groups[info] if member.item.position not in failures]
         return ImageGroup(
             array=array,
-            source_indices=np.array([p for p in positions if p not in failures]),
+            source_indices=np.array([member.item.position for member in members]),
+            extents=np.array([member.extent for member in members]),
+            orientations=np.array([member.orientation for member in members]),
             layout=self._options.layout,
             bit_depth=info.bit_depth,
             signed=info.dtype.kind != "u",

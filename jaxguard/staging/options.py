@@ -25,6 +25,9 @@ class Options:
     max_pixels: int
     max_bytes: int
     page: int | Sequence[int] | None
+    upright: bool = False
+    size: tuple[int, int] | None = None
+    signed: bool | None = None
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -33,6 +36,8 @@ class Options:
         for name, least in _LEAST.items():
             if not isinstance(value := getattr(self, name), int) or value < least:
                 raise ValueError(f"{name} must be an int of at least {least}, not {value!r}")
+        if self.signed not in (None, True, False):
+            raise ValueError(f"signed must be True, False or None, not {self.signed!r}")
 
     def items(self, sources: Iterable[Any]) -> list[Item]:
         if is_path(sources) or isinstance(sources, bytes | bytearray | memoryview | Mapping):
@@ -52,7 +57,17 @@ class Options:
             pages = zip(requests, _pages(self.page, len(sources)), strict=True)
             requests = [request._replace(page=page) for request, page in pages]
         rgb, x64 = self.color == "rgb", has_x64()
-        return [Item(i, source, requests[i], rgb, x64) for i, source in enumerate(sources)]
+        size = None if self.size is None else _size(self.size)
+        return [
+            Item(i, source, requests[i], rgb, x64, self.upright, size, self.signed)
+            for i, source in enumerate(sources)
+        ]
+
+
+def _size(size: Any) -> tuple[int, int]:
+    if np.shape(size) != (2,) or not all(isinstance(n, int | np.integer) and n > 0 for n in size):
+        raise ValueError(f"size must be a height and a width, such as (224, 224), not {size!r}")
+    return int(size[0]), int(size[1])
 
 
 def _pages(page: Any, count: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""What is done to decoded samples, and only on request: a crop, and conversion to RGB."""
+"""What is done to decoded samples, and only on request: turns, crops, padding and colours."""
 
 import numpy as np
 
@@ -14,6 +14,16 @@ from jaxguard.staging.formats.image import (
 # ITU-T T.871, which sYCC shares: a row for each of Y, Cb and Cr.
 _YCBCR_TO_RGB = np.array([[1, 1, 1], [0, -0.344136, 1.772], [1.402, -0.714136, 0]])
 _ROWS_AT_A_TIME = 32
+# For each EXIF orientation: whether rows become columns, and then the step along each axis.
+_TURNS = {
+    2: (False, 1, -1),
+    3: (False, -1, -1),
+    4: (False, -1, 1),
+    5: (True, 1, 1),
+    6: (True, 1, -1),
+    7: (True, -1, -1),
+    8: (True, -1, 1),
+}
 _INKS = ("cmyk", "inverted_cmyk")
 
 
@@ -34,11 +44,57 @@ def cropped(image: Image, region: Region) -> Image:
     if shape == image.info.shape:
         return image
     info = image.info._replace(shape=shape)
-    return Image(
-        info,
-        lambda out: np.copyto(out, image.pixels()[rows, columns]),
-        alpha_channels=image.alpha_channels,
-    )
+    return image.converted(info, lambda out: np.copyto(out, image.pixels()[rows, columns]))
+
+
+def with_sign(image: Image, signed: bool) -> Image:
+    """The same bits, read as two's complement or not, as DICOM's Pixel Representation says."""
+    stored, kind = image.info, "i" if signed else "u"
+    if stored.dtype.kind == kind:
+        return image
+    if stored.dtype.kind == "f":
+        raise unsupported("its samples are floats", "leave out `signed`")
+    unused_bits = 8 * stored.dtype.itemsize - stored.bit_depth
+
+    def decode(out: Pixels) -> None:
+        image.decode(out.view(stored.dtype))
+        # The shift back fills with the sign bit in a signed type, and with zeros in an unsigned.
+        out <<= unused_bits
+        out >>= unused_bits
+
+    info = stored._replace(dtype=np.dtype(f"{kind}{stored.dtype.itemsize}"))
+    return image.converted(info, decode)._replace(origin=image.origin)
+
+
+def turned_upright(image: Image) -> Image:
+    if image.orientation == 1:
+        return image
+    swaps_axes, row_step, column_step = _TURNS[image.orientation]
+    height, width, channels = image.info.shape
+    shape = (width, height, channels) if swaps_axes else image.info.shape
+
+    def decode(out: Pixels) -> None:
+        stored = image.pixels()
+        out[...] = (stored.swapaxes(0, 1) if swaps_axes else stored)[::row_step, ::column_step]
+
+    return image.converted(image.info._replace(shape=shape), decode)
+
+
+def fitted(image: Image, size: tuple[int, int]) -> Image:
+    """Cut about the centre where it is too large, and padded at the end, as `bounded` expects."""
+    height, width, channels = image.info.shape
+    if (height, width) == size:
+        return image
+    rows, columns = min(height, size[0]), min(width, size[1])
+    top, left = (height - rows) // 2, (width - columns) // 2
+
+    def decode(out: Pixels) -> None:
+        out[:rows, :columns] = image.pixels()[top : top + rows, left : left + columns]
+        out[rows:] = 0
+        out[:rows, columns:] = 0
+
+    info = image.info._replace(shape=(*size, channels))
+    return image.converted(info, decode)._replace(extent=(rows, columns))
 
 
 def as_rgb(image: Image) -> Image:
@@ -68,7 +124,7 @@ def as_rgb(image: Image) -> Image:
         else:
             out[...] = white - colors if space == "inverted_gray" else colors
 
-    return Image(info, decode)
+    return image.converted(info, decode)
 
 
 def _inks_to_rgb(light: Pixels, white: int, out: Pixels) -> None:

@@ -25,10 +25,14 @@ class ImageGroup:
         color_space: `gray`, `inverted_gray` (0 is white), `rgb`, `ycbcr`, `cmyk`,
             `inverted_cmyk` (0 is full ink) or `unknown`.
         color_channels: Where that space's channels are, in its order. BGR is `(2, 1, 0)`.
+        extents: Each image's height and width without the padding that `size` added.
+        orientations: Each file's EXIF orientation, from 1 to 8, whether or not it was applied.
     """
 
     array: jax.Array
     source_indices: NDArray[Any] | jax.Array
+    extents: NDArray[Any] | jax.Array
+    orientations: NDArray[Any] | jax.Array
     layout: str = dataclasses.field(metadata=_STATIC)
     bit_depth: int = dataclasses.field(metadata=_STATIC)
     signed: bool = dataclasses.field(metadata=_STATIC)

@@ -7,8 +7,10 @@ from jaxguard._core.errors import DecodeError
 from jaxguard._core.kinds import DecodeKind
 from jaxguard.staging import formats, pixels
 from jaxguard.staging.faults import ItemFault, dtype_refusal, refusal
-from jaxguard.staging.formats.image import Image, Request
+from jaxguard.staging.formats.image import Image, Request, unsupported
 from jaxguard.staging.narrowing import ENABLE_X64
+
+ITEM_ERRORS = (DecodeError, OSError, MemoryError)
 
 
 class Item(NamedTuple):
@@ -19,18 +21,36 @@ class Item(NamedTuple):
     request: Request
     rgb: bool
     x64: bool
+    upright: bool
+    size: tuple[int, int] | None
+    signed: bool | None
 
     def open(self) -> Image:
         """Read the source and check its headers."""
         image = formats.read_image(_load(self.source), self.request)
+        if self.signed is not None:
+            image = self._with_sign(image, self.signed)
+        if self.upright:
+            image = pixels.turned_upright(image)
         if self.request.region:
             image = pixels.cropped(image, self.request.region)
         if self.rgb:
             image = pixels.as_rgb(image)
+        if self.size:
+            image = pixels.fitted(image, self.size)
         if image.info.dtype.itemsize == 8 and not self.x64:
             dtype = image.info.dtype
             raise dtype_refusal(dtype, f"JAX would narrow its {dtype} samples", ENABLE_X64)
         return image
+
+    def _with_sign(self, image: Image, signed: bool) -> Image:
+        restated = pixels.with_sign(image, signed)
+        if self.request.reduce and restated is not image:
+            raise unsupported(
+                "reducing would average samples that were coded with the other sign",
+                "decode it without `reduce`",
+            )
+        return restated
 
     def failure(self, error: DecodeError | OSError | MemoryError) -> DecodeError:
         """The error as this item's own, with its cause."""

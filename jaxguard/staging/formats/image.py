@@ -66,6 +66,8 @@ class Image(NamedTuple):
         origin: The row and column of its first pixel, where only a part will be decoded.
         gpu_stream: Gives a raw codestream, where nvJPEG2000 would decode it to the same samples.
         alpha_channels: How many channels the file itself declares to be opacity.
+        orientation: The file's EXIF orientation.
+        extent: The height and width that are not padding, where it was fitted to a size.
     """
 
     info: ImageInfo
@@ -73,6 +75,12 @@ class Image(NamedTuple):
     origin: tuple[int, int] = (0, 0)
     gpu_stream: Callable[[], bytes] | None = None
     alpha_channels: int = 0
+    orientation: int = 1
+    extent: tuple[int, int] | None = None
+
+    def converted(self, info: ImageInfo, decode: Callable[[Pixels], None]) -> "Image":
+        """The same file with its pixels changed on the CPU."""
+        return self._replace(info=info, decode=decode, origin=(0, 0), gpu_stream=None)
 
     def pixels(self) -> Pixels:
         out = np.empty(self.info.shape, self.info.dtype)

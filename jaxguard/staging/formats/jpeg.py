@@ -6,6 +6,7 @@ import struct
 
 import numpy as np
 
+from jaxguard.staging.formats import _exif
 from jaxguard.staging.formats.image import (
     Image,
     Pixels,
@@ -24,7 +25,7 @@ SIGNATURE = b"\xff\xd8\xff"
 _END = b"\xff\xd9"
 _MARKER = re.compile(rb"\xff([^\x00\xff])")
 _SCAN = 0xDA
-_APP14 = 0xEE
+_APP1, _APP14 = 0xE1, 0xEE
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC} | {0xF7}  # The last is JPEG-LS.
 _WITHOUT_LENGTH = frozenset({0x01, *range(0xD0, 0xD8)})
 _LOSSLESS = 0xC3
@@ -34,7 +35,7 @@ _FILLER = bytes(range(1, 255))
 
 
 def read(data: bytes, request: Request) -> Image:
-    process, frame, scan, is_adobes = _read_headers(data)
+    process, frame, scan, is_adobes, exif = _read_headers(data)
     depth, height, width, channels = struct.unpack_from(">BHHB", data, frame)
     if process not in _DECODABLE or height == 0:
         raise unsupported(f"libjpeg cannot decode this kind of JPEG (SOF{process - 0xC0})")
@@ -45,23 +46,29 @@ def read(data: bytes, request: Request) -> Image:
         raise invalid("the file is cut short: it has no end marker")
     inks = "inverted_cmyk" if is_adobes else "cmyk"  # In Adobe's files 0 is full ink.
     info = describe((height, width, channels), depth, "u", inks if channels == 4 else None)
-    return Image(info, functools.partial(_decode, data, process, depth, end))
+    return Image(
+        info,
+        functools.partial(_decode, data, process, depth, end),
+        orientation=_exif.orientation(exif),
+    )
 
 
-def _read_headers(data: bytes) -> tuple[int, int, int, bool]:
-    """The frame's marker, where its fields and the first scan begin, and if it has Adobe's mark."""
-    position, frame, is_adobes = 2, None, False
+def _read_headers(data: bytes) -> tuple[int, int, int, bool, bytes]:
+    """The frame's marker, where its fields and the first scan begin, Adobe's mark, and the EXIF."""
+    position, frame, is_adobes, exif = 2, None, False, b""
     # As in libjpeg, stray bytes between segments are skipped.
     while match := _MARKER.search(data, position):
         marker, position = match[1][0], match.end()
         if marker == _SCAN and frame:
-            return *frame, position, is_adobes
+            return *frame, position, is_adobes, exif
         if marker in _WITHOUT_LENGTH:
             continue
         if marker in _FRAMES:
             frame = marker, position + 2
         is_adobes |= marker == _APP14 and data.startswith(b"Adobe", position + 2)
-        position += struct.unpack_from(">H", data, position)[0]
+        start, position = position + 2, position + struct.unpack_from(">H", data, position)[0]
+        if marker == _APP1 and not exif and data.startswith(b"Exif\0\0", start):
+            exif = data[start:position]
     raise invalid("the headers do not lead to a frame and a scan")
 
 

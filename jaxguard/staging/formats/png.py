@@ -6,6 +6,7 @@ import zlib
 
 import numpy as np
 
+from jaxguard.staging.formats import _exif
 from jaxguard.staging.formats.image import (
     Image,
     Pixels,
@@ -42,11 +43,14 @@ def read(data: bytes, request: Request) -> Image:
     chunks = _find_chunks(data)
     if b"acTL" in chunks and struct.unpack_from(">8xI", data, chunks[b"acTL"].start)[0] > 1:
         raise unsupported("the file is an animation, not one image")
+    exif = data[chunks.get(b"eXIf", slice(0))][_CHUNK.size : -_CRC_BYTES]
+    orientation = _exif.orientation(exif)
     if color_type != _PALETTE:
         info = describe((height, width, channels), depth)
         return Image(
             info,
             functools.partial(_decode, data, depth, chunks.get(b"tRNS")),
+            orientation=orientation,
             alpha_channels=int(channels in (2, 4)),
         )
     if b"PLTE" not in chunks:
@@ -55,6 +59,7 @@ def read(data: bytes, request: Request) -> Image:
     return Image(
         info,
         functools.partial(_decode_indexed, data, depth, chunks[b"PLTE"]),
+        orientation=orientation,
         alpha_channels=info.shape[2] - channels,
     )
 

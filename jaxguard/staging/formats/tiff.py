@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxguard.staging.faults import dtype_refusal
+from jaxguard.staging.formats import _exif
 from jaxguard.staging.formats.image import (
     Image,
     Pixels,
@@ -92,7 +93,9 @@ def read(data: bytes, request: Request) -> Image:
     info = describe(shape, depth, kind, _COLOR_SPACES.get(photometric))
     alphas = sum(role in _OPACITIES for role in page.all(_EXTRA_SAMPLES))
     image = Image(info, functools.partial(_decode, page, index), alpha_channels=alphas)
-    return _expand_palette(image, page) if photometric == _PALETTE else image
+    if photometric == _PALETTE:
+        image = _expand_palette(image, page)
+    return image._replace(orientation=_exif.valid(page.one(_ORIENTATION, _exif.UPRIGHT)))
 
 
 def _pages(data: bytes) -> Iterator[tuple[int, _Directory]]:
