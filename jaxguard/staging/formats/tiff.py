@@ -1,4 +1,8 @@
-"""TIFF and BigTIFF with pages, each perhaps followed by its overviews and masks."""
+"""TIFF and BigTIFF with pages, each perhaps followed by its overviews and masks.
+
+tifffile knows more dialects, but its Python takes several times as long over a small file, and
+threads cannot share that work. The tests use it to write files that this must read.
+"""
 
 import functools
 import itertools
