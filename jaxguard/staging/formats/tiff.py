@@ -95,11 +95,13 @@ def read(data: bytes, request: Request) -> Image:
     if photometric == _YCBCR and page.all(_SUBSAMPLING, 2, 2) != (1, 1):
         raise unsupported("one array cannot hold subsampled chroma")
     info = describe(shape, depth, kind, _COLOR_SPACES.get(photometric))
-    alphas = sum(role in _OPACITIES for role in page.all(_EXTRA_SAMPLES))
+    alphas = sum(map(page.all(_EXTRA_SAMPLES).count, _OPACITIES))
     image = Image(info, functools.partial(_decode, page, index), alpha_channels=alphas)
     if photometric == _PALETTE:
         image = _expand_palette(image, page)
-    return image._replace(orientation=_exif.valid(page.one(_ORIENTATION, _exif.UPRIGHT)))
+    if (orientation := page.one(_ORIENTATION, _exif.UPRIGHT)) != _exif.UPRIGHT:
+        image = image._replace(orientation=_exif.valid(orientation))
+    return image
 
 
 def _pages(data: bytes) -> Iterator[tuple[int, _Directory]]:
@@ -143,7 +145,9 @@ def _stacked_frames(page: _Directory) -> int:
     """ImageJ, tifffile and MetaMorph can store further frames without directories of their own."""
     if _STK_PLANES in page.other_tags:
         return page.other_tags[_STK_PLANES][0]
-    length, start = page.other_tags.get(_DESCRIPTION, (0, 0))
+    if _DESCRIPTION not in page.other_tags:
+        return 1
+    length, start = page.other_tags[_DESCRIPTION]
     text = page.data[start : start + length]
     if text.startswith((b"ImageJ=", b"SCIFIO=")):
         images = re.search(rb"\nimages=(\d{1,18})", text)
