@@ -57,7 +57,8 @@ def _without_operands(value: Value) -> Range:
         return _below(value.scope.mesh_axes.get(axis), axis)
     limits = intervals.of_dtype(value.dtype)
     # Pixels and samples fill their dtype. Wider integers seldom do.
-    if value.op == "input" and ops.is_integer(value.dtype) and value.dtype.itemsize <= 2:
+    is_narrow = ops.is_integer(value.dtype) and value.dtype.itemsize <= 2
+    if value.op == "input" and is_narrow:
         return data(limits, value)
     return limits
 
@@ -68,21 +69,29 @@ def _below(length: object, origin: Value | str) -> Range:
 
 def contents(constant: Value) -> Range:
     array, dtype = constant.data, constant.dtype
-    number = float if ops.is_float(dtype) else int
-    if number is int and not (ops.is_integer(dtype) or dtype == np.bool_):
-        return intervals.ANYTHING
+    number: type[float]
+    if ops.is_float(dtype):
+        number = float
+    elif ops.is_integer(dtype) or dtype == np.bool_:
+        number = int  # A float would round integers of 64 bits.
+    else:
+        return intervals.ANYTHING  # Keys and complex numbers have no order.
+
     if not constant.shape:
         low = high = number(array)
     elif array.size and getattr(array, "is_fully_addressable", True):
         array = np.asarray(array)
         low, high = number(array.min()), number(array.max())
-    else:
+    else:  # It is empty, or parts of it lie on other hosts.
         return intervals.of_dtype(dtype)
-    return intervals.ANYTHING if math.isnan(low) else positions(low, high, constant)
+    if math.isnan(low):
+        return intervals.ANYTHING
+    return positions(low, high, constant)
 
 
 def _arithmetic(value: Value, given: Sequence[Range]) -> Range:
     if ops.squared(value):
+        # As a product of two independent ranges, `x * x` could be negative.
         return intervals.power(given[0], 2)
     bounds = intervals.RULES[value.op](value.params, *given)
     varying = [operand for operand in given if operand.low != operand.high]
@@ -102,10 +111,10 @@ def _is_clip(value: Value) -> bool:
 
 def _of_two_positions(value: Value, bounds: Range, first: Range, second: Range) -> Range:
     """Positions along one axis move together. Along two they do not, as in `i[:, None] - i`."""
-    if not ops.is_integer(value.dtype) or _varying_axes(value.inputs[0]) & _varying_axes(
-        value.inputs[1]
-    ):
+    left, right = value.inputs
+    if not ops.is_integer(value.dtype) or _varying_axes(left) & _varying_axes(right):
         return bounds._replace(sources=None)
+    # On different axes every pair of positions occurs, even if both come from one `arange`.
     ours, theirs = first.sources or frozenset(), second.sources or frozenset()
     share_only_iotas = all(intervals.is_iota(shared.value) for shared in ours & theirs)
     if value.op in ("add", "sub", "mul") and share_only_iotas:
@@ -122,6 +131,7 @@ def _varying_axes(value: Value) -> set[int]:
     for part, axes in queue:
         search.spend(1)
         if part.op not in ops.ELEMENTWISE and part.op not in ("broadcast_in_dim", "iota"):
+            # Nothing is known of it, so it may differ wherever it has several entries.
             varying.update(axis for own, axis in axes if part.shape[own] != 1)
             continue
         places, links = dict(axes), part.links()
@@ -143,40 +153,48 @@ def _cast(cast: Value, operand: Range) -> Range:
     if after == np.bool_:
         return intervals.point(bool(operand.low)) if is_fixed else Range(0, 1)
     if before == np.bool_ and not is_fixed:
-        return data(operand, cast)
-    if not (ops.is_integer(after) and ops.is_float(before)):
-        return operand
+        return data(operand, cast)  # A mask is expected to hold both values.
+    if ops.is_float(before) and ops.is_integer(after):
+        return _truncated(cast, operand)
+    return operand
 
-    limits = intervals.of_dtype(after)
+
+def _truncated(cast: Value, operand: Range) -> Range:
+    """Floats that an integer dtype cannot hold stop at its limits, and do not wrap."""
+    limits = intervals.of_dtype(cast.dtype)
 
     def saturated(end: float) -> int:
         end = min(max(end, limits.low), limits.high)
-        return int(np.float32(end) if abs(end) < 2**24 else end)  # The program rounds, too.
+        if abs(end) < 2**24:
+            return int(np.float32(end))  # The program rounds, too.
+        return int(end)
 
     bounds = Range(saturated(operand.low), saturated(operand.high), operand.sources)
-    is_quantised = operand.sources is None and after.itemsize <= 2
-    return data(bounds, cast) if is_quantised else bounds
+    if operand.sources is None and cast.dtype.itemsize <= 2:
+        return data(bounds, cast)  # Whoever quantises scales the data to fill the dtype.
+    return bounds
 
 
 def _picked(value: Value, given: Sequence[Range]) -> Range:
     """Some of the operands' values. Any part of data is data again."""
-    whole = value.inputs[0]
-    if value.op == "slice" and whole.op == "iota" and len(value.shape) == 1:
-        (start,), (stride,) = value.params["start_indices"], value.params["strides"] or (1,)
-        if isinstance(start, int):
-            return positions(start, start + stride * (ops.size(value.shape) - 1), value)
-    call = ops.original(whole).returned_by
-    if value.op in ops.PICKS and call and call.name == versions.RANDINT:
+    if exact := _slice_of_arange(value):
+        return exact
+    if value.op in ops.PICKS and _is_from_randint(value.inputs[0]):
         return given[0]  # Each entry can be any.
     if value.op == "exit" and value.params["loop"].trips == 1:
-        return given[0]
+        return given[0]  # The last turn is the only one, so nothing is left out.
 
-    parts = {"merge": given[1:], "dynamic_update_slice": given[:2]}.get(value.op, given)
+    parts = given
+    if value.op == "merge":
+        parts = given[1:]  # The first operand only chooses.
+    elif value.op == "dynamic_update_slice":
+        parts = given[:2]  # The others are indices.
     joined = intervals.join(parts)
+    # Known ends stay known only if no entry is dropped.
     keeps_all = value.op == "rev" or value.op in ops.JOINS
     if keeps_all and all(part.is_proven for part in parts):
         sources = frozenset().union(*(part.sources or () for part in parts))
-        if not sources:
+        if not sources:  # Single numbers, side by side, vary with their new positions.
             return positions(joined.low, joined.high, value)
         return joined._replace(sources=sources)
     if all(part.sources and not part.is_proven for part in parts):
@@ -184,18 +202,52 @@ def _picked(value: Value, given: Sequence[Range]) -> Range:
     return joined
 
 
+def _slice_of_arange(value: Value) -> Range | None:
+    is_sliced_iota = value.op == "slice" and value.inputs[0].op == "iota"
+    if not is_sliced_iota or len(value.shape) != 1:
+        return None
+    (start,) = value.params["start_indices"]
+    if not isinstance(start, int):  # It is symbolic.
+        return None
+    (stride,) = value.params["strides"] or (1,)
+    return positions(start, start + stride * (ops.size(value.shape) - 1), value)
+
+
+def _is_from_randint(value: Value) -> bool:
+    call = ops.original(value).returned_by
+    return call is not None and call.name == versions.RANDINT
+
+
 def _total(value: Value, given: Sequence[Range]) -> Range:
-    if value.op == "dot_general":
-        (axes, _), _ = value.params["dimension_numbers"]
-        term = intervals.power(given[0], 2) if ops.squared(value) else intervals.multiply(*given)
+    """The range of one term, times that of the number of terms."""
+    term = _term(value, given)
+    lengths = _summed_lengths(value)
+    # The first entry of a cumulative sum has one term.
+    fewest = 1 if value.op == "cumsum" else ops.size(lengths)
+    if not all(isinstance(length, int) for length in lengths):
+        return intervals.multiply(term, Range(fewest, math.inf))
+    count = Range(fewest, ops.size(lengths), frozenset())
+    if any(source.kind == "positions" for source in term.sources or ()):
+        # Terms that vary with their position are not all at their largest.
+        count = count._replace(sources=None)
+    return intervals.multiply(term, count)
+
+
+def _term(total: Value, given: Sequence[Range]) -> Range:
+    if total.op != "dot_general":
+        return given[0]
+    if ops.squared(total):
+        return intervals.power(given[0], 2)
+    return intervals.multiply(*given)
+
+
+def _summed_lengths(total: Value) -> list[Any]:
+    if total.op == "dot_general":
+        (axes, _), _ = total.params["dimension_numbers"]
+    elif total.op == "cumsum":
+        axes = [total.params["axis"]]
     else:
-        axes = [value.params["axis"]] if value.op == "cumsum" else value.params["axes"]
-        term = given[0]
-    sizes = {**dict(enumerate(value.inputs[0].shape)), **value.scope.mesh_axes}
-    lengths = [sizes.get(axis) for axis in axes]
-    is_known = all(isinstance(length, int) for length in lengths)
-    most = ops.size(lengths) if is_known else math.inf
-    least = 1 if value.op == "cumsum" else ops.size(lengths)
-    # Terms that vary with their position are not all at their largest.
-    is_reached = is_known and all(source.kind != "positions" for source in term.sources or ())
-    return intervals.multiply(term, Range(least, most, frozenset() if is_reached else None))
+        axes = total.params["axes"]
+    # A `psum` may name mesh axes beside the array's own.
+    sizes = {**dict(enumerate(total.inputs[0].shape)), **total.scope.mesh_axes}
+    return [sizes.get(axis) for axis in axes]

@@ -70,16 +70,24 @@ def find(program: Program) -> Iterator[Suspicion]:
         if parameter is None or not ops.is_float(parameter.dtype):
             continue
 
-        # The total of a parameter's gradients has its keys, and stands in for it.
         owners = {parameter}
-        for index in results if updated else ():
-            owners.update(program.namesakes(index))
-        if _is_rescaled(zero) and len(owners) == 1 and not search.is_read(parameter):
-            continue  # A parameter would have moments, or be read by the loss.
-        if influence.is_smooth(parameter) and not search.is_read(parameter):
-            continue  # The loss's data is computed from it, as from an environment's state.
+        if updated:
+            # The total of a parameter's gradients has its keys, and stands in for it.
+            owners.update(*map(program.namesakes, results))
+        if _is_other_state(parameter, owners, zero, influence):
+            continue
         if not any(map(influence.is_frozen, owners)):
             yield _finding(parameter, zero, program, influence)
+
+
+def _is_other_state(leaf: Value, owners: set[Value], zero: Value, influence: Influence) -> bool:
+    """Whether a leaf that a zero reaches is no parameter after all."""
+    if search.is_read(leaf):
+        return False
+    if _is_rescaled(zero) and len(owners) == 1:
+        return True  # A parameter would have moments, so this is a metric.
+    # The loss's data may be computed from it, as from an environment's state.
+    return influence.is_smooth(leaf)
 
 
 def _finding(parameter: Value, zero: Value, program: Program, influence: Influence) -> NoGradient:
@@ -120,18 +128,27 @@ def _backward_rule(parameter: Value, program: Program) -> Value | None:
 
 def _zeros(program: Program) -> Iterator[Value]:
     """What may be the zeros that autodiff puts where no cotangent arrived."""
+    yield from _zero_arrays(program)
+    # A scalar's is a bare literal, with no traceback to tell who made it.
+    if program.differentiates:
+        yield from _zero_scalars(program)
+
+
+def _zero_arrays(program: Program) -> Iterator[Value]:
     for value in program.values("broadcast_in_dim"):
         fill = value.inputs[0]
         if fill.op != "constant" or value.scope.library:
             continue
-        # What is only squared is the imaginary part of a real gradient, in Optax's moments.
-        is_only_squared = bool(value.users) and all(map(ops.squared, value.users))
-        if not is_only_squared and literal(fill) == 0:
+        if value.users and all(map(ops.squared, value.users)):
+            continue  # It is the imaginary part of a real gradient, in Optax's moments.
+        if literal(fill) == 0:
             yield value
-    if not program.differentiates:
-        return
+
+
+def _zero_scalars(program: Program) -> Iterator[Value]:
+    """The literal zeros that are treated as gradients are."""
     outputs = {ops.original(output) for output in program.graph.outputs if not output.shape}
-    for value in program.graph.values("constant"):  # A scalar's is a bare literal.
+    for value in program.graph.values("constant"):
         if value.shape or not ops.is_float(value.dtype) or float(value.data) != 0:
             continue
         if value in outputs or _enters_an_optimizer(value) or _is_rescaled(value):
@@ -142,7 +159,7 @@ def _is_from_autodiff(zero: Value) -> bool:
     if zero.op == "constant":
         return True
     if intent.is_in_jacobian(zero):
-        return False
+        return False  # A Jacobian is expected to have blocks of zeros.
     return zero.is_backward or bool(versions.ZERO_GRADIENT_FRAMES & intent.jax_functions(zero))
 
 
@@ -155,7 +172,7 @@ def _enters_an_optimizer(zero: Value) -> bool:
         return False
     others = [operand for operand in user.inputs if operand.op != "constant"]
     if not others:
-        return True
+        return True  # Python would have folded arithmetic on the user's own numbers.
     if user.op != "add" or others[0].op != "mul":
         return False
     return {factor.op for factor in others[0].inputs} == {"constant", "input"}
@@ -175,24 +192,41 @@ def _is_rescaled(zero: Value) -> bool:
 def _onward(value: Value) -> Iterator[Value]:
     """Where a zero gradient goes next, on its way through the optimizer."""
     for user in value.users:
-        is_mean = user.op == "reduce_sum" and bool(user.shape) and user.shape == value.shape[1:]
-        if not (is_mean or user.op in _OPTIMIZER) or not ops.is_float(user.dtype):
-            continue
-        if user.is_backward and not (is_mean or user.op in ops.COPIES):
-            continue
-        is_spread = ops.size(user.shape) > ops.size(value.shape)
-        if not is_spread or user.op in ("scan_out", "unshard") or user.is_mapped:
+        if _passes_on(user, value) and not _spreads(user, value):
             yield user
+
+
+def _passes_on(user: Value, gradient: Value) -> bool:
+    if not ops.is_float(user.dtype):
+        return False
+    if user.op == "reduce_sum":
+        # The gradients of examples or of microbatches are averaged over their leading axis.
+        return bool(user.shape) and user.shape == gradient.shape[1:]
+    if user.is_backward:
+        # Arithmetic in the backward pass means that it was no finished gradient yet.
+        return user.op in ops.COPIES
+    return user.op in _OPTIMIZER
+
+
+def _spreads(user: Value, gradient: Value) -> bool:
+    """Whether it is broadcast over another array, which a parameter's gradient never is."""
+    if ops.size(user.shape) <= ops.size(gradient.shape):
+        return False
+    # Loops, meshes and `vmap` only stack the gradients of one parameter.
+    return user.op not in ("scan_out", "unshard") and not user.is_mapped
 
 
 def _has_gradient(new: Value, flow: set[Value]) -> bool:
     """Whether another loss gives the same parameter a gradient."""
 
     def earlier(value: Value) -> Iterable[Value]:
-        for operand in value.inputs if value.op in _OPTIMIZER else ():
-            # A scalar that meets an array, such as a clipping factor, is no gradient of it.
-            if ops.is_float(operand.dtype) and (not ops.is_scalar(operand) or ops.is_scalar(new)):
-                yield operand
+        if value.op not in _OPTIMIZER:
+            return ()
+        floats = [operand for operand in value.inputs if ops.is_float(operand.dtype)]
+        if ops.is_scalar(new):
+            return floats
+        # A scalar that meets an array, such as a clipping factor, is no gradient of it.
+        return [operand for operand in floats if not ops.is_scalar(operand)]
 
     for value in search.reach([new], earlier):
         if value.is_backward and value not in flow and ops.original(value).op != "constant":
@@ -204,7 +238,9 @@ def _updated_parameter(slots: Sequence[Slot], flow: set[Value]) -> Value | None:
     """The parameter among the state that a zero reaches, beside its moments and its averages."""
 
     def likeness(slot: Slot) -> tuple[bool, float, int]:
-        return search.is_read(slot.old), slot.lineage.weight if slot.lineage else 0, -slot.old.order
+        # The loss reads a parameter, and a step keeps more of it than of a moment.
+        weight = slot.lineage.weight if slot.lineage else 0
+        return search.is_read(slot.old), weight, -slot.old.order
 
     slot = max(slots, key=likeness)
     is_read, weight, _ = likeness(slot)

@@ -99,22 +99,29 @@ def _singularities(program: Program) -> Iterator[_Hazard]:
 
     for value in program.graph.values(*singularities.SINGULAR):
         operand = singularities.critical_operand(value)
-        if operand.op == "constant" and not operand.shape:
+        if not _may_be_singular(value, operand, ranges):
             continue
-        if not value.is_forward or not ops.is_float(value.dtype) or ops.is_literal(operand):
-            continue
-        # JAX's other functions guard their own derivatives.
-        function = intent.jax_function(value)
-        if function and function not in versions.SINGULAR_FUNCTIONS:
-            continue
-        if _is_made_safe(value, operand, ranges) or not singularities.can_fail(value, ranges):
-            continue
-        if value.op.startswith("atan2") and _is_made_safe(value, value.inputs[0], ranges):
-            continue  # It fails only where both operands are zero.
         later = hiding.later_values(value) if value in before_a_where() else {}
         hazard = _hazard(value, operand, later, ranges)
         if hazard and not _has_its_own_derivative(value):
             yield hazard
+
+
+def _may_be_singular(value: Value, operand: Value, ranges: Ranges) -> bool:
+    """Whether autodiff may take its derivative at a point where there is none."""
+    if ops.is_literal(operand):  # Most divisions are by a number, so this test comes first.
+        return False
+    if not value.is_forward or not ops.is_float(value.dtype):
+        return False
+    function = intent.jax_function(value)
+    if function and function not in versions.SINGULAR_FUNCTIONS:
+        return False  # JAX's other functions guard their own derivatives.
+    if _is_made_safe(value, operand, ranges) or not singularities.can_fail(value, ranges):
+        return False
+    if value.op.startswith("atan2"):
+        # It fails only where both operands are zero, so either may be the safe one.
+        return not _is_made_safe(value, value.inputs[0], ranges)
+    return True
 
 
 def _has_its_own_derivative(value: Value) -> bool:
@@ -151,28 +158,39 @@ def _is_made_safe(value: Value, operand: Value, ranges: Ranges) -> bool:
     """Whether an inner `where` stands before it, or the addition of an epsilon or a mask."""
 
     def inner(each: Value) -> list[Value]:
-        variables = singularities.variables(each, ranges) if each.op in hiding.PASSING_ON else []
+        if each.op not in hiding.PASSING_ON:
+            return []
+        # Where two variables meet, a guard on one of them says nothing of the result.
+        variables = singularities.variables(each, ranges)
         return variables if len(variables) == 1 else []
 
     for each in search.reach([operand], inner):
+        # A `where` with a fixed condition guards nothing.
         if each.op == "select_n" and ranges.constant(each.inputs[0]) is None:
             return True
         if each.op == "max" and intent.jax_function(each) == "relu":
             return True  # Its derivative is a `where`.
-        is_offset = each.op == "add" and any(_is_offset(term, ranges) for term in each.inputs)
-        if is_offset and value.op not in GROWING:
+        if value.op in GROWING:
+            continue  # An offset keeps an operand from zero, but not from overflowing.
+        if each.op == "add" and any(_is_offset(term, ranges) for term in each.inputs):
             return True
     return False
 
 
 def _is_offset(term: Value, ranges: Ranges) -> bool:
     """Whether it is an epsilon, or a mask such as `eye(n)` or `count == 0`."""
-    if 0 < (ranges.constant(term) or 0) <= _LARGEST_EPSILON:
+    number = ranges.constant(term)
+    if number is not None and 0 < number <= _LARGEST_EPSILON:
         return True
+    # A mask may be scaled or inverted, as in `1e-6 * eye(n)` and `1 - mask`.
     scaled = ops.original(term)
     parts = scaled.inputs if scaled.op in ("mul", "sub") else [term]
-    is_mask = all(part.op == "constant" or ops.original(part).dtype == bool for part in parts)
-    return is_mask and (bool(term.shape) or any(ops.original(x).dtype == bool for x in parts))
+    variables = [part for part in parts if ops.original(part).dtype != bool]
+    if any(variable.op != "constant" for variable in variables):
+        return False
+    # A constant array may be a mask that NumPy made. A single number is none.
+    has_mask = len(variables) < len(parts)
+    return has_mask or bool(term.shape)
 
 
 def _is_floored(value: Value, ranges: Ranges) -> bool:
@@ -181,6 +199,7 @@ def _is_floored(value: Value, ranges: Ranges) -> bool:
 
 
 def _is_root_of_zero(root: Value, operand: Value, ranges: Ranges) -> bool:
+    # A sum of squares starts at exactly zero. What may be negative is merely not known.
     if ranges[operand].low != 0:
         return False
     if root.op == "pow" and not 0 < ranges[root.inputs[1]].high < 1:
@@ -189,21 +208,27 @@ def _is_root_of_zero(root: Value, operand: Value, ranges: Ranges) -> bool:
     floors = [ranges[user].low for user in users if user.op in ("add", "max")]
     if any(0 < floor <= _LARGEST_EPSILON for floor in floors):
         return not _is_spread_of_weights(root, operand)  # Its author expects a zero.
-    for user in users:
-        is_divisor = user.op == "div" and ops.original(user.inputs[1]) is root
-        # The derivative of the root divides by it too, in the same expression.
-        if is_divisor and intent.call_site(user) != intent.call_site(root):
-            return False  # At zero the value is NaN too, which nobody overlooks.
-
+    if any(_divides_by(user, root) for user in users):
+        return False  # At zero the value is NaN too, which nobody overlooks.
     if any(map(_is_error, singularities.factors(operand, ranges))):
         return False
-
     # A whole batch's mean error, or a whole model's norm, is never exactly zero.
+    return not _is_overall_figure(root, operand)
+
+
+def _divides_by(user: Value, root: Value) -> bool:
+    if user.op != "div" or ops.original(user.inputs[1]) is not root:
+        return False
+    # The derivative of the root divides by it too, in the same expression.
+    return intent.call_site(user) != intent.call_site(root)
+
+
+def _is_overall_figure(root: Value, operand: Value) -> bool:
+    """Whether it is the root of one mean, or of one total of several sums."""
     made_by = ops.original(operand).op
-    if made_by not in ("div", "add"):
-        return True
-    is_mean_of_each_model = made_by == "div" and len(root.shape) == 1 and root.is_mapped
-    return ops.size(root.shape) > 1 and not is_mean_of_each_model
+    if made_by == "div" and root.is_mapped and len(root.shape) == 1:
+        return True  # Under `vmap` each model of an ensemble has its own.
+    return made_by in ("div", "add") and ops.size(root.shape) <= 1
 
 
 def _is_error(value: Value) -> bool:
@@ -244,7 +269,9 @@ def _masked_nans(program: Program) -> Iterator[_Hazard]:
         if data is None:
             continue
         path = program.path(data)
-        for value in search.reach([data], arithmetic) if path else ():
+        if not path:
+            continue  # Only an argument is taken to arrive with NaNs in it.
+        for value in search.reach([data], arithmetic):
             # A sum passes the cotangent on as it is. A product multiplies it by the NaN.
             if value.op not in ("mul", "integer_pow", "square"):
                 continue

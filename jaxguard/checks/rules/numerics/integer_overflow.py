@@ -40,7 +40,7 @@ from jaxguard._core import versions
 from jaxguard._ir.nodes import Value
 from jaxguard.checks.analyses import intent, intervals, ops, search
 from jaxguard.checks.analyses.intervals import Origin, Range
-from jaxguard.checks.analyses.lineage import Lineage
+from jaxguard.checks.analyses.lineage import Lineage, Slot
 from jaxguard.checks.analyses.places import place
 from jaxguard.checks.analyses.ranges import Ranges
 from jaxguard.checks.program import Program, is_judged
@@ -66,28 +66,31 @@ def find(program: Program) -> Iterator[Suspicion]:
     run = _Run(program)
     ranges = run.until(_PLAUSIBLE_STEPS)
     for value in program.graph.values(*_ARITHMETIC, *_OTHER_CAUSES):
-        if not ops.is_integer(value.dtype) or not is_judged(value) or not _is_written(value):
+        if not _is_users_integer(value):
             continue
         if not _wraps(value, ranges) or _is_meant(value, ranges):
             continue
-        operation = ops.original(value.inputs[1]) if value.op == "carry" else value
+        operation = value
+        if value.op == "carry":
+            # A carry has no line of its own. The user has to change what computes the next one.
+            operation = ops.original(value.inputs[1])
         name, bounds = operation.op, _bounds(value, ranges)
         if value.op == "mul" and versions.POWER_FRAMES & intent.jax_functions(value):
             name, bounds = "power", _power(value, ranges, program)
             if bounds.sources is None or intervals.of_dtype(value.dtype).holds(bounds):
                 continue
         if counter := _counter(bounds):
-            step = run.first_wrap(value)
+            step, path = run.first_wrap(value), program.path(counter)
             when = f"at step {step:,}"
             remedy = "count steps in int32, and multiply in float32 or on the host"
         else:
-            is_too_high = bounds.high > intervals.of_dtype(value.dtype).high
-            step, when = None, f"on its way to {bounds.high if is_too_high else bounds.low:,.0f}"
+            step, path = None, None
+            when = f"on its way to {_end_out_of_reach(bounds, value):,.0f}"
             remedy = "cast to a wider dtype first; 64 bits need `jax_enable_x64`"
         yield IntegerOverflow(
             kind=RuleKind.INTEGER_OVERFLOW,
             message=f"`{name}` wraps in {value.dtype} {when}",
-            path=program.path(counter) if counter else None,
+            path=path,
             notes=("a large number comes out small or negative, with no error",),
             help=remedy,
             step=step,
@@ -95,10 +98,19 @@ def find(program: Program) -> Iterator[Suspicion]:
         )
 
 
-def _is_written(value: Value) -> bool:
-    """What happens inside JAX's own functions is their affair: its samplers wrap on purpose."""
+def _end_out_of_reach(bounds: Range, value: Value) -> float:
+    if bounds.high > intervals.of_dtype(value.dtype).high:
+        return bounds.high
+    return bounds.low
+
+
+def _is_users_integer(value: Value) -> bool:
+    if not ops.is_integer(value.dtype) or not is_judged(value):
+        return False
+    # What happens inside JAX's own functions is their affair: its samplers wrap on purpose.
     function = intent.jax_function(value)
-    return (function is None or function in versions.PLAIN_ARITHMETIC) and not value.is_backward
+    is_written = function is None or function in versions.PLAIN_ARITHMETIC
+    return is_written and not value.is_backward
 
 
 def _power(product: Value, ranges: Ranges, program: Program) -> Range:
@@ -124,15 +136,13 @@ class _Run:
         self._growth = {x: 1.0 for x in program.graph.inputs if _is_step_number(x, program)}
         self._state: dict[Value, Range] = {}
         for subtree in program.subtrees:
-            for old, new, lineage in subtree.slots.values():
-                if not (subtree.is_fed_back and ops.is_integer(old.dtype)):
-                    continue
-                # A board or a stock is kept in few bits because it is small, unlike pixels.
-                self._state[old] = intervals.of_dtype(old.dtype)
-                is_counter = ops.is_integer(new.dtype) and not _ends_an_episode(old, new, program)
-                self._growth[old] = (
-                    _growth(lineage, program.ranges) if lineage and is_counter else 0
-                )
+            if not subtree.is_fed_back:
+                continue
+            for slot in subtree.slots.values():
+                if ops.is_integer(slot.old.dtype):
+                    # A board or a stock is kept in few bits because it is small, unlike pixels.
+                    self._state[slot.old] = intervals.of_dtype(slot.old.dtype)
+                    self._growth[slot.old] = _growth(slot, program)
 
     def until(self, steps: int) -> Ranges:
         assumed = dict(self._state)
@@ -166,22 +176,31 @@ def _ends_an_episode(old: Value, new: Value, program: Program) -> bool:
     return any(limit.is_live for limit in limits)
 
 
-def _growth(lineage: Lineage, ranges: Ranges) -> float:
+def _growth(slot: Slot, program: Program) -> float:
     """What a step adds to a counter at most. Zero if it is reset or limited, or no counter."""
-    if lineage.has("min", "mul", "div", "sub"):
+    old, new, lineage = slot
+    if lineage is None or not ops.is_integer(new.dtype):
         return 0
-    limit = intervals.of_dtype(lineage.steps[0].dtype).high
-    for step in lineage.steps:
-        cases = step.inputs[1:] if step.op in ops.CHOICES else ()
-        # Optax's counters stop at the limit, which is no reset.
-        if any(ranges.constant(case) not in (None, limit) for case in cases):
-            return 0
+    limit, ranges = intervals.of_dtype(new.dtype).high, program.ranges
+    if _ends_an_episode(old, new, program) or _is_held_down(lineage, limit, ranges):
+        return 0
     growth = 0.0
     for total, term in lineage.additions():
+        # A term that is not known has the range of its whole dtype, which proves nothing.
         if ranges[term].low < 0 or ranges[term].high >= limit:
             return 0
         growth += ranges[term].high * ops.repeats(total) * _hits(total)
     return growth
+
+
+def _is_held_down(lineage: Lineage, limit: float, ranges: Ranges) -> bool:
+    """Whether a count is capped, scaled, reduced or reset on its way through the step."""
+    if lineage.has("min", "mul", "div", "sub"):
+        return True
+    choices = [step for step in lineage.steps if step.op in ops.CHOICES]
+    cases = [case for choice in choices for case in choice.inputs[1:]]
+    # Optax's counters stop at the limit, which is no reset.
+    return any(ranges.constant(case) not in (None, limit) for case in cases)
 
 
 def _hits(total: Value) -> float:
@@ -200,6 +219,7 @@ def _bounds(value: Value, ranges: Ranges) -> Range:
     if value.op != "scatter-add":
         return ranges.unwrapped(value)
     start, added = value.inputs[0], _hits(value) * ranges[value.inputs[2]].low
+    # A histogram that loops fill gets as much again in each turn.
     while start.op == "carry" and ops.original(start.inputs[1]) is value:
         start, added = start.inputs[0], added * (start.scope.trips or 1)
     if added > 0 and (ranges[start].is_proven or _counter(ranges[start])):
@@ -211,13 +231,22 @@ def _wraps(value: Value, ranges: Ranges) -> bool:
     bounds = _bounds(value, ranges)
     if intervals.of_dtype(value.dtype).holds(bounds):
         return False
-    if value.op == "shift_left" and not _counter(bounds):  # Data may have high bits to spare.
-        bits, width = ranges[value.inputs[1]], jax.dtypes.itemsize_bits(value.dtype)
-        loses_all = bits.is_proven and bits.high >= width and bounds.magnitude < math.inf
-        return loses_all or (bounds.is_proven and bounds.magnitude >= 2**width)
+    if value.op == "shift_left" and not _counter(bounds):
+        return _shifts_too_far(value, bounds, ranges)
     if value.op == "dot_general" and value.dtype.itemsize == 1:
-        return True
+        return True  # Hardly any sum of products fits in 8 bits.
+    # Without sources the range is only an outer bound, whose ends may never be reached.
     return bounds.sources is not None
+
+
+def _shifts_too_far(shift: Value, bounds: Range, ranges: Ranges) -> bool:
+    """Data may have high bits to spare, so only what is certain counts."""
+    bits, width = ranges[shift.inputs[1]], jax.dtypes.itemsize_bits(shift.dtype)
+    loses_every_bit = bits.is_proven and bits.high >= width
+    if loses_every_bit and bounds.magnitude < math.inf:
+        return True
+    # The limit is not the dtype's largest number, since a mask may use the sign bit.
+    return bounds.is_proven and bounds.magnitude >= 2**width
 
 
 def _counter(bounds: Range) -> Value | None:
@@ -229,38 +258,64 @@ def _counter(bounds: Range) -> Value | None:
 
 
 def _is_meant(value: Value, ranges: Ranges) -> bool:
+    if value.op == ops.CAST and value.dtype.itemsize >= value.inputs[0].dtype.itemsize:
+        return True  # A sign is traded for a bit.
     bounds = _bounds(value, ranges)
     is_data = not bounds.is_proven and not _counter(bounds)
+    if is_data and _has_small_data(value, ranges):
+        return True
+    if _is_hash(value, ranges):
+        return True
+    return any(search.is_guarded(value, operand) for operand in value.inputs)
+
+
+def _has_small_data(value: Value, ranges: Ranges) -> bool:
+    """Whether it is what people do to labels and masks, which do not fill their dtype."""
     if value.op == ops.CAST:
-        if value.dtype.itemsize >= value.inputs[0].dtype.itemsize:
-            return True  # A sign is traded for a bit.
-        if is_data and ops.original(value).op not in _ARITHMETIC:
-            return True  # Labels are smaller than their dtype allows.
-    is_of_two_arrays = not ops.squared(value) and not any(map(ops.is_scalar, value.inputs))
-    if is_data and value.op == "mul" and value.dtype == np.uint8 and is_of_two_arrays:
-        return True  # Nobody multiplies two images, unless one is a mask.
-    is_by_one = value.op in ops.SUMS and any(ranges[x].magnitude <= 1 for x in value.inputs)
-    if is_data and is_by_one:
-        return True  # The same goes for labels that are shifted.
-    return _is_hash(value, ranges) or any(search.is_guarded(value, x) for x in value.inputs)
+        # Labels are narrowed as they come, with no arithmetic before.
+        return ops.original(value).op not in _ARITHMETIC
+    if value.op in ops.SUMS:
+        # Labels are shifted by one, to make room for a background or a padding class.
+        return any(ranges[term].magnitude <= 1 for term in value.inputs)
+    if value.op == "mul" and value.dtype == np.uint8:
+        # Nobody multiplies two images, unless one is a mask.
+        return not ops.squared(value) and not any(map(ops.is_scalar, value.inputs))
+    return False
 
 
 def _is_hash(value: Value, ranges: Ranges) -> bool:
     """Whether only the low bits matter, or only that the bits are scrambled."""
-    constants = map(ranges.constant, value.inputs) if value.op == "mul" else ()
-    factors = [int(constant) for constant in constants if constant]
-    if any(abs(factor) > 2**24 and factor % 2 for factor in factors):
+    factors = _constant_factors(value, ranges)
+    # A hash multiplies by a large odd number: an even one would lose the low bits.
+    odd_factors = [factor for factor in factors if factor % 2]
+    if any(abs(factor) > 2**24 for factor in odd_factors):
         return True
-    is_stride = any(factor % 2 == 0 for factor in factors)  # A hash's multiplier is odd.
+    is_stride = len(odd_factors) < len(factors)
 
     def mixes(user: Value) -> bool:
         if user.op in _SHIFTS:
+            # On pixels and samples a shift is a cheap division, as in `(a + b) >> 1`.
             return bool(value.dtype.itemsize >= 4)
-        if user.op != "rem" or intent.jax_function(user) == "floor_divide":
-            return user.op in _MIXING
-        call = user.scope.library
-        modulus = int(ranges.constant((call.operands if call else user.inputs)[-1]) or 0)
-        return not is_stride or modulus.bit_count() == 1
+        # `//` takes a remainder too, but only to round its quotient.
+        if user.op == "rem" and intent.jax_function(user) != "floor_divide":
+            # Wrapping leaves the remainder by a power of two as it was.
+            return not is_stride or _modulus(user, ranges).bit_count() == 1
+        return user.op in _MIXING
 
     later = search.downstream(value, _KEEPING_LOW_BITS | {value.op})
     return any(mixes(user) for each in later for user in each.users)
+
+
+def _constant_factors(value: Value, ranges: Ranges) -> list[int]:
+    if value.op != "mul":
+        return []
+    return [int(constant) for constant in map(ranges.constant, value.inputs) if constant]
+
+
+def _modulus(remainder: Value, ranges: Ranges) -> int:
+    """Zero if it is not known."""
+    divisor = remainder.inputs[-1]
+    if call := remainder.scope.library:
+        # `jnp.remainder` guards against zero, so the user's number is the operand of the call.
+        divisor = call.operands[-1]
+    return int(ranges.constant(divisor) or 0)
