@@ -323,3 +323,21 @@ def test_clipping_padding_and_converting_are_no_updates():
     assert_clean(lambda tree: {"x": jnp.concatenate([tree["x"], tree["x"][:1]])}, {"x": f32(4)})
     assert_clean(lambda count: count + 0.5, i32())
     assert_clean(lambda x, w: x + jnp.sign(_grad(x.astype("float32"), w)), u8(4), f32(2, 4))
+
+
+def test_a_merge_is_told_from_an_update_only_by_a_declaration():
+    def add(weights, factors):
+        return {name: w + factors[name][0] @ factors[name][1] for name, w in weights.items()}
+
+    # Called in a loop this is a low-rank update that widens the weights. Called once it is a merge.
+    args = {"q": bf16(4, 4)}, {"q": (f32(4, 2), f32(2, 4))}
+    assert [finding.kind for finding in jg.check(add, *args).warnings] == [KIND]
+    assert not jg.check(add, *args, data="weights").findings
+
+
+@clean
+def test_a_sum_of_two_trees_is_a_new_version_of_the_one_with_its_dtype():
+    def merge(weights, deltas):
+        return jax.tree.map(jnp.add, weights, deltas)
+
+    return merge, {"q": bf16(4, 4), "k": bf16(4, 4)}, {"q": f32(4, 4), "k": f32(4, 4)}

@@ -10,6 +10,9 @@ and a batch that comes back prepared. See [state and data](checks.md#state-and-d
 compared where the trace shows them: on Explicit mesh axes, and for a result that is constrained or
 has `out_shardings`.
 
+Merging a float32 adapter into bfloat16 weights, as in `w + a @ b`, traces like a step that widens
+them, and is reported. Cast the result back, or declare the weights as `data`.
+
 Bad:
 
 ```python
