@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple, TypeGuard
 
@@ -80,7 +81,7 @@ def stored(bounds: Range, dtype: Any) -> Range:
     limits = of_dtype(dtype)
     if not limits.holds(bounds) or bounds.low > bounds.high:  # NaN fails the first test.
         return limits
-    if limits == ANYTHING:
+    if limits == ANYTHING:  # A float's ends need no truncating.
         return bounds
     return Range(int(bounds.low), int(bounds.high), bounds.sources)
 
@@ -94,6 +95,7 @@ def where(whole: Range, comparison: str, limit: float, holds: bool, gap: float) 
     """The part of `whole` on which a comparison with `limit` holds, or fails."""
     if not holds:
         comparison = _OPPOSITES.get(comparison, "")
+    # A range cannot have a hole, so `!=` tells something only at its end.
     if comparison == "ne" and whole.low == limit:
         comparison = "gt"
     low = {"gt": limit + gap, "ge": limit}.get(comparison, whole.low)
@@ -102,9 +104,15 @@ def where(whole: Range, comparison: str, limit: float, holds: bool, gap: float) 
 
 
 def _corners(combine: Callable[[float, float], float]) -> Callable[[Range, Range], Range]:
+    """The rule of an operation that takes its extremes at the ends of its operands."""
+
     def apply(a: Range, b: Range) -> Range:
-        ends = [combine(x, y) for x in a[:2] for y in b[:2]]
-        ends = [end for end in ends if not math.isnan(end)] or [-math.inf, math.inf]
+        corners = [combine(x, y) for x in (a.low, a.high) for y in (b.low, b.high)]
+        # `inf - inf` bounds nothing, and a NaN would upset `min` and `max`.
+        ends = [corner for corner in corners if not math.isnan(corner)]
+        if not ends:
+            ends = [-math.inf, math.inf]
+        # Every corner is reached only if the operands reach their ends independently.
         if a.sources is None or b.sources is None or a.sources & b.sources:
             return Range(min(ends), max(ends))
         return Range(min(ends), max(ends), a.sources | b.sources)
@@ -114,12 +122,15 @@ def _corners(combine: Callable[[float, float], float]) -> Callable[[Range, Range
 
 def _times(x: float, y: float) -> float:
     if x == 0 or y == 0:
-        return 0
+        return 0  # Even times infinity, which here only stands for a number without a bound.
     product = x * y
     sign = 1 if (x < 0) == (y < 0) else -1
     if product == 0:  # It underflowed, but it is not zero.
         return sign * TINY
-    return product if abs(product) < 1e300 else sign * math.inf
+    if abs(product) < 1e300:
+        return product
+    # Python's integers grow without limit, and past this soon fail to convert to floats.
+    return sign * math.inf
 
 
 add = _corners(lambda x, y: x + y)
@@ -134,7 +145,10 @@ _quotient = _corners(lambda x, y: x / y or _times(x, math.copysign(TINY, y)))
 def divide(a: Range, b: Range) -> Range:
     if b.low > 0 or b.high < 0:
         return _quotient(a, b)
-    return Range(0, math.inf) if a.low >= 0 and b.low >= 0 else ANYTHING
+    # The divisor may be zero, so at most the sign is known.
+    if a.low >= 0 and b.low >= 0:
+        return Range(0, math.inf)
+    return ANYTHING
 
 
 def _absolute(a: Range) -> Range:
@@ -144,18 +158,26 @@ def _absolute(a: Range) -> Range:
 def power(a: Range, exponent: int) -> Range:
     if exponent < 0:
         return divide(point(1), power(a, -exponent))
-    base = a if exponent % 2 else _absolute(a)
-    low, high = (functools.reduce(_times, [end] * exponent) if exponent else 1 for end in base[:2])
+    if exponent == 0:
+        return Range(1, 1, a.sources)
+    if exponent % 2 == 0:
+        a = _absolute(a)  # An even power rises with the distance from zero.
+    # `**` would raise an error on overflow, and give zero on underflow.
+    low = functools.reduce(_times, [a.low] * exponent)
+    high = functools.reduce(_times, [a.high] * exponent)
     return Range(low, high, a.sources)
 
 
 def _real_power(base: Range, exponent: Range) -> Range:
-    if exponent.low == exponent.high and abs(exponent.low) < 64 and exponent.low % 1 == 0:
+    is_whole = exponent.low == exponent.high and exponent.low % 1 == 0
+    if is_whole and abs(exponent.low) < 64:  # `x ** 2.0` is defined for a negative `x` too.
         return power(base, int(exponent.low))
     if base.low < 0:
         return ANYTHING
     result = _exp(multiply(_log(base), exponent))
-    return Range(result.low if base.low > 0 else 0, result.high)
+    if base.low > 0:
+        return Range(result.low, result.high)
+    return Range(0, result.high)  # `_exp` never gives zero, but a power of zero does.
 
 
 def _rising(
@@ -178,23 +200,30 @@ floor = _rising(np.floor)
 
 
 def _below(a: Range, b: Range, *, strictly: bool) -> Range:
-    if a.high < b.low or (a.high == b.low and not strictly):
+    is_below = operator.lt if strictly else operator.le
+    if is_below(a.high, b.low):
         return point(1)
-    return point(0) if a.low > b.high or (a.low == b.high and strictly) else Range(0, 1)
+    if not is_below(a.low, b.high):
+        return point(0)
+    return Range(0, 1)
 
 
 def _masked(a: Range, b: Range) -> Range:
+    # `&` only clears bits, so any operand without a sign bit is an upper limit.
     highs = [operand.high for operand in (a, b) if operand.low >= 0]
     return Range(0, min(highs)) if highs else ANYTHING
 
 
 def _remainder(a: Range, b: Range) -> Range:
+    # `lax.rem` takes the sign of the dividend, unlike Python's `%`.
     return Range(max(min(a.low, 0), -b.magnitude), min(max(a.high, 0), b.magnitude))
 
 
 def _shifted(a: Range, bits: Range, sign: int) -> Range:
-    if (sign < 0 and a.low < 0) or bits.low < 0 or bits.high > 256:
-        return ANYTHING
+    if sign < 0 and a.low < 0:
+        return ANYTHING  # A logical shift to the right makes a negative number large.
+    if bits.low < 0 or bits.high > 256:
+        return ANYTHING  # The count is not known, and 2 to its power would take for ever.
     low, high = sorted(2 ** (sign * end) for end in bits[:2])
     return multiply(a, Range(low, high, bits.sources))
 

@@ -75,10 +75,13 @@ def lineages(new: Value, ranges: Ranges, carry: Value | None = None) -> dict[Val
         value, weight, is_changed, _ = entry
         op = value.op
         is_sought = op == "input" if carry is None else value is carry
+        # A way through arithmetic replaces a shorter one that only hands the value on.
         if is_sought and (is_changed or value not in found):
             found[value] = entry
-        if op not in _HAVING_PARENTS or (carry and value.order <= carry.order):
+        if op not in _HAVING_PARENTS:
             continue
+        if carry and value.order <= carry.order:
+            continue  # What was computed before the carry cannot descend from it.
         is_changed = is_changed or op in ops.BINARY
         parents, share = _parents(value, ranges)
         for parent in parents:
@@ -138,20 +141,29 @@ def _parents(value: Value, ranges: Ranges) -> tuple[Sequence[Value], float]:
 
 def _scaled(product: Value, ranges: Ranges) -> tuple[Sequence[Value], float]:
     operand, factor = product.inputs
+    # A product may be written either way round.
     if product.op == "mul" and (operand.op == "constant" or not ops.is_scalar(factor)):
         operand, factor = factor, operand
+    if not ops.is_scalar(factor):
+        return (), 0
+    share = _share(product, operand, factor, ranges)
+    # The backward pass scales by weights and activations, which updates none of them.
+    if share > 0 and not product.is_backward:
+        return (operand,), share
+    return (), 0
+
+
+def _share(product: Value, operand: Value, factor: Value, ranges: Ranges) -> float:
+    """How much of `operand` is left after a product with a scalar, or a division by one."""
     if factor.op == "constant" and not factor.shape and ops.is_float(factor.dtype):
-        low = high = float(factor.data)
-    elif ops.is_scalar(factor):
+        low = high = float(factor.data)  # The common case needs no solver.
+    else:
         low, high, _ = ranges[factor]
-    else:
-        return (), 0
-    if low == high > 0:
-        share = min(low, 1 / low) if product.op == "mul" else min(1 / low, 1)
-    elif low != high and operand.shape:
-        share = min(high, 0.5)  # A rate that is not known may keep much or little.
-    else:
-        share = 0
-    if not share > 0 or product.is_backward:
-        return (), 0
-    return (operand,), share
+    if low != high:
+        # A rate that is not known may keep much or little. Of two scalars, either may be the rate.
+        return min(high, 0.5) if operand.shape else 0
+    if low <= 0:
+        return 0
+    if product.op == "mul":
+        return min(low, 1 / low)  # Ten times a value is as unlike it as a tenth.
+    return min(1 / low, 1)

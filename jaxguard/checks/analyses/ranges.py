@@ -44,11 +44,13 @@ class Ranges(Forward[Range]):
         for value in operation.results:
             if call := contracts.call_of(value):
                 return call.operands
-        if value.op == "carry" and (step := increment(value)):
-            return [value.inputs[0], step.term]
         if value.op == "carry":
+            # A counter has a closed form. Iterating to a fixed point would widen it to infinity.
+            if step := increment(value):
+                return [value.inputs[0], step.term]
             return value.inputs
         if value.op == "exit" and not value.params["loop"].trips:
+            # A loop of unknown length may not run at all, and then gives its initial value.
             return [value.inputs[0], operation.implicit[0]]
         if value.op == "select_n" and (test := _threshold(value)):
             return [*value.inputs, test.inputs[0]]
@@ -70,6 +72,7 @@ class Ranges(Forward[Range]):
         return intervals.join([first, second])
 
     def widen(self, earlier: Range, later: Range) -> Range:
+        # An end that still moves is given up, so that solving a loop comes to an end.
         low = earlier.low if earlier.low <= later.low else -math.inf
         high = earlier.high if earlier.high >= later.high else math.inf
         return Range(low, high)
@@ -103,8 +106,11 @@ def _carry(carry: Value, initial: Range, later: Range) -> Range:
 def _threshold(select: Value) -> Value | None:
     """The condition of a `where`, if it compares something with a literal."""
     test = ops.original(select.inputs[0])
-    is_threshold = test.op in ops.COMPARISONS and literal(test.inputs[1]) is not None
-    return test if is_threshold and len(select.inputs) == 3 else None
+    if len(select.inputs) != 3 or test.op not in ops.COMPARISONS:
+        return None
+    if literal(test.inputs[1]) is None:
+        return None
+    return test
 
 
 def _select(select: Value, operands: Sequence[Range]) -> Range:
@@ -117,6 +123,7 @@ def _select(select: Value, operands: Sequence[Range]) -> Range:
         return intervals.join(cases)
 
     tested, limit, whole = test.inputs[0], literal(test.inputs[1]) or 0, operands[-1]
+    # `x > 0` starts at 1 for integers, and just above zero for floats.
     gap = 1 if ops.is_integer(tested.dtype) else intervals.TINY
     narrowed, sources = [], whole.sources
     for holds, branch, case in zip((False, True), select.inputs[1:], cases, strict=True):
@@ -125,7 +132,7 @@ def _select(select: Value, operands: Sequence[Range]) -> Range:
             part = intervals.where(whole, test.op, limit, holds, gap)
             case = intervals.add(part, intervals.point(offset))
         elif case.low != case.high:
-            sources = None
+            sources = None  # An unrelated case need not be selected where it has its ends.
         narrowed.append(case)
     return intervals.join(narrowed)._replace(sources=sources)
 

@@ -22,24 +22,34 @@ def has_effect(use: Use) -> bool:
 
 def are_meant_to_agree(first: Use, second: Use) -> bool:
     """Whether two draws are supposed to give the same numbers."""
-    if not (first.is_draw and second.is_draw) or first.value.shape != second.value.shape:
-        return False
-    if intent.jax_function(first.value) != intent.jax_function(second.value):
+    if not _are_alike(first, second):
         return False
     # One shuffle for several arrays keeps the rows of a batch together.
-    if _draws_rows(first) and _draws_rows(second) and _arrays_of(first) != _arrays_of(second):
+    both_draw_rows = _draws_rows(first) and _draws_rows(second)
+    if both_draw_rows and _arrays_of(first) != _arrays_of(second):
         return True
     # One expression may be run for an image, and again for its mask.
-    if _is_one_expression(first, second) and _decides(first) and _decides(second):
+    if _is_one_expression(first, second) and all(map(_decides, (first, second))):
         return True
     return are_subtracted(first, second)
+
+
+def _are_alike(first: Use, second: Use) -> bool:
+    """Only the same sampler, asked for the same shape, gives the same numbers."""
+    if not (first.is_draw and second.is_draw):
+        return False
+    if first.value.shape != second.value.shape:
+        return False
+    return intent.jax_function(first.value) == intent.jax_function(second.value)
 
 
 def are_exclusive(first: Use, second: Use, graph: Graph) -> bool:
     """Whether they lie in different branches of one `cond`, or only ever meet in a `where`."""
     for ours, theirs in zip(first.scope.chain, second.scope.chain, strict=False):
+        # The branches of one `cond` are different scopes that share their operands.
         if ours is not theirs and ours.operands is theirs.operands:
             return True
+    # Entering different cases is not enough: a sample may also go round the `where`.
     our_cases, their_cases = _cases_entered(first), _cases_entered(second)
     for condition, case in our_cases:
         others = [other for tested, other in their_cases if tested is condition and other != case]
@@ -81,6 +91,7 @@ def are_subtracted(first: Use, second: Use) -> bool:
         return False
 
     def later(value: Value) -> list[Value]:
+        # A user that comes earlier is a loop's carry, which leads into another turn.
         return [user for user in value.users if user.order > value.order and not user.is_backward]
 
     ours, theirs = set(search.reach(first.results, later)), search.reach(second.results, later)
@@ -99,8 +110,10 @@ def _draws_rows(draw: Use) -> bool:
 
 def _arrays_of(draw: Use) -> set[Value]:
     """The arrays that a draw shuffles, or that its result indexes."""
-    call = draw.value.scope.library
-    found = {ops.original(x) for x in call.operands[1:] if not ops.is_scalar(x)} if call else set()
+    found: set[Value] = set()
+    if call := draw.value.scope.library:
+        # The first operand is the key.
+        found.update(ops.original(x) for x in call.operands[1:] if not ops.is_scalar(x))
     for result in draw.results:
         for index in search.downstream(result, ops.ENTRYWISE | {"slice"}):
             lookups = [user for user in index.users if user.op in ("gather", "dynamic_slice")]
@@ -123,23 +136,33 @@ def _cases_entered(use: Use) -> set[tuple[Value, int]]:
 def _condition(select: Value) -> Value:
     """`vmap` turns a cond into one `where` for each result, which each compare its index."""
     *_, root = search.chain(select.inputs[0])
-    return (
-        root if root.dtype == bool or ops.is_integer(root.dtype) else ops.original(select.inputs[0])
-    )
+    if root.dtype == bool or ops.is_integer(root.dtype):
+        return root
+    # A float is no index: two thresholds on it are two conditions.
+    return ops.original(select.inputs[0])
 
 
 def _is_confined(use: Use, condition: Value, case: int, graph: Graph) -> bool:
     """Whether the sample has no effect unless `condition` picks `case`."""
 
-    def unselected(value: Value) -> Iterator[Value]:
-        for user in forward_users(value):
-            is_gate = user.op == "select_n" and _condition(user) is condition
-            if not is_gate or [i for i, x in enumerate(user.inputs) if x is value] != [case + 1]:
-                yield user
+    def is_gate(user: Value, value: Value) -> bool:
+        if user.op != "select_n" or _condition(user) is not condition:
+            return False
+        places = [i for i, operand in enumerate(user.inputs) if operand is value]
+        return places == [case + 1]  # Operand 0 is the condition.
+
+    def ungated(value: Value) -> Iterator[Value]:
+        return (user for user in forward_users(value) if not is_gate(user, value))
 
     outputs = set(graph.outputs)
-    for value in search.reach(use.results, unselected):
-        is_loss = value.is_forward and not value.shape and not value.users
-        if value in outputs or is_loss or any(user.op == "carry" for user in value.users):
-            return False
-    return True
+    return not any(_escapes(value, outputs) for value in search.reach(use.results, ungated))
+
+
+def _escapes(value: Value, outputs: set[Value]) -> bool:
+    """Whether it is returned, carried to a loop's next turn, or differentiated."""
+    if value in outputs:
+        return True
+    if value.users:
+        return any(user.op == "carry" for user in value.users)
+    # `jax.grad` computes the loss, and then drops it.
+    return value.is_forward and not value.shape

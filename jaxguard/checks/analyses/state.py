@@ -109,6 +109,7 @@ class StateFinder:
         )
         free = (c for c in others if c.old not in taken_inputs and c.new not in taken_outputs)
         for candidate, old, new in itertools.chain(trees, map(self._with_leaves, free)):
+            # The best evidence comes first, and a leaf belongs to one subtree at most.
             if taken_inputs.intersection(old.values()) or taken_outputs.intersection(new.values()):
                 continue
             pairs = [(place, new[keys]) for keys, place in old.items() if keys in new]
@@ -139,6 +140,7 @@ class StateFinder:
                 i = places[old]
                 if _is_count(old) and not lineage.is_update and len(self.old_keys[i]) == 1:
                     continue  # It is only scaled, as by a schedule.
+                # `x @ w + b` is no new version of `b`, unless it comes back under the same key.
                 if _share_a_key(self.old_keys[i], self.new_keys[j]) or not _is_bias(lineage):
                     yield (i, j), lineage
 
@@ -148,6 +150,7 @@ class StateFinder:
         first: dict[tuple[Keys, Keys], tuple[int, int]] = {}
         for (i, j), lineage in found.items():
             roots = _roots(self.old_keys[i], self.new_keys[j])
+            # Shared keys count double, so that they outweigh the tie-breaks of `_evidence`.
             has_keys = len(roots[0]) < len(self.old_keys[i])
             totals[roots] += _evidence(lineage) * (1 + 2 * _TIE_BREAK * has_keys)
             first.setdefault(roots, (i, j))
@@ -164,24 +167,28 @@ class StateFinder:
     def _by_declaration(self) -> Iterator[_Candidate]:
         """State that is replaced whole, as an RNN's is, comes back as a result of its form."""
         for argument, is_state in self.declared.items():
-            inside = (
-                i for i, keys in enumerate(self.old_keys) if keys[: len(argument)] == argument
-            )
-            i = next(inside, None)
-            if i is None or not is_state:
+            if not is_state:
                 continue
-            rest, old = self.old_keys[i][len(argument) :], self.graph.inputs[i]
-            alike = []
-            for j, keys in enumerate(self.new_keys):
-                result, new = keys[: len(keys) - len(rest)], self.graph.outputs[j]
-                has_shape = new.shape == old.shape
-                # One array has no keys to know it by.
-                is_alike = bool(rest) or (has_shape and not _is_count(old))
-                if result and keys[len(result) :] == rest and is_alike:
-                    misfit = not has_shape, result[-1] != argument[-1]
-                    alike.append((misfit, _Candidate(i, j, argument, result)))
-            for _, candidate in sorted(alike, key=lambda each: each[0]):
-                yield candidate
+            for i, keys in enumerate(self.old_keys):
+                if keys[: len(argument)] == argument:
+                    # Its first leaf is enough: `_match` compares the others.
+                    yield from self._results_like(argument, i)
+                    break
+
+    def _results_like(self, argument: Keys, i: int) -> list[_Candidate]:
+        """The parts of the results that have a leaf like input `i`, the most alike first."""
+        rest, old = self.old_keys[i][len(argument) :], self.graph.inputs[i]
+        misfits = {}
+        for j, keys in enumerate(self.new_keys):
+            result = keys[: len(keys) - len(rest)]
+            if not result or keys[len(result) :] != rest:
+                continue
+            has_shape = self.graph.outputs[j].shape == old.shape
+            # One array has no keys to know it by, and a count has the shape of any loss.
+            if rest or (has_shape and not _is_count(old)):
+                candidate = _Candidate(i, j, argument, result)
+                misfits[candidate] = not has_shape, result[-1] != argument[-1]
+        return sorted(misfits, key=misfits.__getitem__)
 
     def _judge(self, subtree: Subtree) -> FedBack:
         """What the subtree tells by itself."""
@@ -193,6 +200,7 @@ class StateFinder:
             return FedBack.UNKNOWN  # Nobody feeds one leaf back into a dict or a module.
 
         slots = subtree.slots.values()
+        # A rate that decays is only scaled, so it is not among the updates below.
         scalars = [slot.lineage for slot in slots if slot.lineage and not slot.new.shape]
         has_decaying_rate = any(0.5 <= lineage.weight < 1 for lineage in scalars)
         if has_decaying_rate and (is_tree or self.differentiates):
@@ -200,12 +208,13 @@ class StateFinder:
         updated = [slot for slot in slots if slot.is_update]
         if not updated:
             return FedBack.UNKNOWN
-        if self.differentiates or any(not slot.new.shape for slot in updated):
+        has_counter = any(not slot.new.shape for slot in updated)
+        is_donated = any(slot.old in self.donated for slot in updated)
+        if self.differentiates or has_counter or is_donated:
             return FedBack.SURELY
-        if any(slot.old in self.donated for slot in updated):
-            return FedBack.SURELY
-        is_average = any(slot.lineage and 0.5 < slot.lineage.weight < 1 for slot in updated)
-        return FedBack.LIKELY if is_tree or is_average else FedBack.UNKNOWN
+        if is_tree or any(map(_is_average, updated)):
+            return FedBack.LIKELY
+        return FedBack.UNKNOWN
 
     def _by_company(self, subtrees: Sequence[Subtree]) -> Iterator[Subtree]:
         """Settle by its neighbours what a subtree alone leaves open."""
@@ -218,7 +227,8 @@ class StateFinder:
         for subtree in subtrees:
             places, fed_back = min(subtree.slots), subtree.fed_back
             slot, keys = subtree.slots[places], self.old_keys[places[0]]
-            if len(keys) == 1 and not slot.old.shape and slot.lineage and keys not in self.declared:
+            is_bare_scalar = len(keys) == 1 and not slot.old.shape
+            if is_bare_scalar and slot.lineage and keys not in self.declared:
                 # `loss + offset` looks like `total + loss`, but a total follows the other state.
                 is_next = places == next_places and isinstance(subtree.result[-1], SequenceKey)
                 is_converted = _is_count(slot.old) and not _is_count(slot.new)
@@ -237,6 +247,11 @@ def _evidence(lineage: Lineage) -> float:
     new, old = lineage.steps[0], lineage.steps[-1]
     has_type = new.shape == old.shape and new.dtype == old.dtype
     return lineage.weight * (1 + _TIE_BREAK * (has_type - len(lineage.steps) / 100))
+
+
+def _is_average(slot: Slot) -> bool:
+    """A mean of two keeps exactly a half. A moving average keeps more of its past."""
+    return slot.lineage is not None and 0.5 < slot.lineage.weight < 1
 
 
 def _is_count(value: Value) -> bool:
@@ -269,6 +284,7 @@ def _is_bias(lineage: Lineage) -> bool:
     follows_a_layer = any(ops.original(term).op in ops.MATMULS for term in terms)
     if not terms or not (is_spread or follows_a_layer):
         return False
+    # A weight's gradient is a matmul too, and adding that is an update.
     return not any(part.is_backward for term in terms for part in search.expression(term))
 
 
@@ -298,6 +314,7 @@ def _leaves_under(prefix: Keys, paths: Sequence[Keys], one: int) -> dict[Keys, i
     def inside(place: int) -> bool:
         return paths[place][: len(prefix)] == prefix
 
+    # A subtree's leaves are neighbours. Scanning all paths for each subtree would be quadratic.
     start = bisect.bisect_left(range(one), True, key=inside)
     end = one + bisect.bisect_left(range(one, len(paths)), True, key=lambda i: not inside(i))
     return {paths[place][len(prefix) :]: place for place in range(start, end)}

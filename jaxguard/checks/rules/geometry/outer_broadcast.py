@@ -74,6 +74,7 @@ def find(program: Program) -> Iterator[Suspicion]:
         if value.op != "select_n" and not all(map(_may_be_flat, value.inputs)):
             continue
         for crossing in _crossings(value):
+            # Crossings are rare, so this is asked only once there is one.
             if value.is_backward or not is_judged(value):
                 break
             if not _is_summed(value, crossing.length):
@@ -103,6 +104,7 @@ def _crossings(value: Value) -> Iterator[_Crossing]:
         for i, j in itertools.permutations(range(len(shape)), 2):
             if shape[i] != shape[j] or shape[i] == 1:
                 continue
+            # In `(n, 1) - (1, n)` each varies along its own axis, and is flat along the other's.
             if _flattener(first, i) or _flattener(second, j):
                 continue
             ours, theirs = _flattener(first, j), _flattener(second, i)
@@ -130,10 +132,12 @@ def _flattener(value: Value, axis: int) -> Value | None:
         arrays = [operand for operand in value.inputs if operand.shape]
         if value.op not in ops.ELEMENTWISE or not arrays:
             return value
+        # Elementwise arithmetic has its shape from its largest operand.
         value = max(arrays, key=lambda operand: ops.size(operand.shape))
 
 
 def _is_meant(value: Value, crossing: _Crossing, program: Program) -> bool:
+    # An axis that the operation added itself is NumPy's broadcasting, and shows no intent.
     earlier = [each for each in crossing.flatteners if not intent.is_same_call(each, value)]
     explicit = list(filter(_is_explicit, earlier))
     if not earlier or len(explicit) == 2:  # Only vmap gives a new axis to both operands.
@@ -144,6 +148,7 @@ def _is_meant(value: Value, crossing: _Crossing, program: Program) -> bool:
     new_axes = [written_at(each) for each in explicit if each.op != "reshape"]
     if not new_axes:
         return False
+    # Whoever writes `x[:, None] - y` on one line wants the pairs. One made elsewhere is forgotten.
     return written_at(value) in new_axes or _is_ranked(value, program)
 
 
@@ -174,6 +179,7 @@ def _is_table(crossing: _Crossing, program: Program) -> bool:
     if len(origins) == 1 or any(origin.op == "iota" for origin in origins):
         return True
     trained = [slot.old for slot in program.state]
+    # A function that only returns gradients has no state, but they tell its parameters.
     for index, result in enumerate(program.graph.outputs):
         if ops.original(result).is_backward and len(result.shape) == 1:
             trained += program.namesakes(index)
@@ -191,11 +197,13 @@ def _is_summed(outer: Value, length: Any) -> bool:
             if _needs_a_matrix(user, outer):
                 return False
             left = _axes_left(user, value, axes_left[value], outer, length)
-            if left is not None and left > 0:
+            if left is None:
+                continue
+            if left > 0:
                 axes_left[user] = left
                 queue.append(user)
-            elif left is not None:
-                is_summed = True
+            else:
+                is_summed = True  # The search goes on, since another user may need the matrix.
     return is_summed
 
 
@@ -208,12 +216,14 @@ def _axes_left(user: Value, value: Value, left: int, outer: Value, length: Any) 
         return left - [value.shape[axis] for axis in user.params["axes"]].count(length)
     # After one axis is summed, a function such as a mixture's log gives the pairs a meaning.
     allowed = _LINEAR if left == 1 else _SAME_ENTRIES
-    return left if user.op in allowed or user.op == "slice" else None
+    if user.op in allowed or user.op == "slice":
+        return left
+    return None
 
 
 def _needs_a_matrix(user: Value, outer: Value) -> bool:
     if user.op in _SEARCHES:
-        return bool(user.shape)
+        return bool(user.shape)  # The best of each row, as in a search for nearest neighbours.
     return user.op in _SAME_ENTRIES and any(_is_matrix(operand, outer) for operand in user.inputs)
 
 

@@ -30,7 +30,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -69,24 +69,30 @@ def find(program: Program) -> Iterator[Suspicion]:
     for slot in [*program.state, *program.carries]:
         if not (slot.lineage and slot.is_lasting):
             continue  # What forgets quickly stays about as small as its terms.
-        for step, rate, stored in _changes(slot.lineage, program, rates):
-            smallest = ops.epsilon(stored.dtype) / 2
-            if not 0 < rate < smallest or _is_exempt(slot, slot.lineage, program):
-                continue
-            path = program.path(slot.old)
-            yield LostUpdate(
-                kind=RuleKind.LOST_UPDATE,
-                message=f"{path or slot.old} changes at a rate of {rate:.3g},"
-                f" which {stored.dtype} cannot register",
-                path=path,
-                notes=(f"a change of less than {smallest:.2g} of a value is rounded away",),
-                help="store it in float32, or let jg.guard carry the rounding error forward"
-                if ops.is_half(stored.dtype)
-                else "apply it together with the step, or less often at a larger rate",
-                rate=rate,
-                smallest_rate=smallest,
-                **place(step),
-            )
+        for change in _changes(slot.lineage, program, rates):
+            # Rounding to the nearest float drops less than half of the gap to the next one.
+            smallest = ops.epsilon(change.stored.dtype) / 2
+            if 0 < change.rate < smallest and not _is_exempt(slot, slot.lineage, program):
+                yield _finding(slot, change, smallest, program)
+
+
+def _finding(slot: Slot, change: _Change, smallest: float, program: Program) -> LostUpdate:
+    path, dtype = program.path(slot.old), change.stored.dtype
+    if ops.is_half(dtype):
+        remedy = "store it in float32, or let jg.guard carry the rounding error forward"
+    else:
+        remedy = "apply it together with the step, or less often at a larger rate"
+    return LostUpdate(
+        kind=RuleKind.LOST_UPDATE,
+        message=f"{path or slot.old} changes at a rate of {change.rate:.3g},"
+        f" which {dtype} cannot register",
+        path=path,
+        notes=(f"a change of less than {smallest:.2g} of a value is rounded away",),
+        help=remedy,
+        rate=change.rate,
+        smallest_rate=smallest,
+        **place(change.step),
+    )
 
 
 def _dropped(program: Program) -> Iterator[Suspicion]:
@@ -101,6 +107,7 @@ def _dropped(program: Program) -> Iterator[Suspicion]:
         old, change = ops.original(total.inputs[0]), total.inputs[1]
         if total.is_live or old.op != "input" or old in updated:
             continue
+        # Autodiff leaves dead sums behind, and a look-ahead is used but not returned.
         if total.phase is not Phase.PLAIN or any(search.uses(total)):
             continue
         if search.is_read(old) and any(part.is_backward for part in search.expression(change)):
@@ -121,15 +128,21 @@ def _given_rates(program: Program) -> dict[Value, Range]:
     for value, given in zip(program.graph.inputs, program.trace.inputs, strict=True):
         if value.shape or not ops.is_float(value.dtype) or value in changing:
             continue
-        is_at_hand = is_concrete_array(given) and not given.is_deleted()
-        if (is_at_hand or isinstance(given, float | np.floating)) and not math.isnan(given):
+        if _is_at_hand(given) and not math.isnan(given):
             rates[value] = intervals.point(float(given))
     return rates
+
+
+def _is_at_hand(given: Any) -> bool:
+    if is_concrete_array(given):
+        return not given.is_deleted()  # An earlier call may have donated it.
+    return isinstance(given, float | np.floating)
 
 
 def _counts(program: Program) -> dict[Value, Range]:
     """A warm-up, `rate * minimum(step / 100, 1)`, is small only as no step is negative."""
     scalars = [x for x in program.graph.inputs if not x.shape and ops.is_integer(x.dtype)]
+    # Half of the dtype leaves room for `step + 1`, which would otherwise seem to wrap.
     return {x: Range(0, intervals.of_dtype(x.dtype).high // 2) for x in scalars}
 
 
@@ -145,7 +158,7 @@ def _is_exempt(slot: Slot, lineage: Lineage, program: Program) -> bool:
     if slot.old.shape and all(program.ranges.constant(term) is not None for term in terms):
         return True  # An epsilon, not an update.
     if slot.old.op == "carry" and program.ranges.constant(slot.old.inputs[0]) == 0:
-        return True
+        return True  # A total that starts at zero. `low_precision_accumulation` judges those.
     return not (slot.old.shape or ops.is_half(slot.new.dtype))  # A float32 statistic.
 
 
@@ -167,7 +180,9 @@ def _changes(lineage: Lineage, program: Program, rates: "_Rates") -> Iterator[_C
             pending[step] = _decay(step, ops.other_operand(step, earlier), program)
         elif term := terms.get(step):
             pending[step] = _multiple(term, earlier, rates.ranges) or rates[term]
-        if not (pending and ops.is_float(step.dtype) and ops.epsilon(step.dtype) >= coarsest):
+        # Changes made in a wider dtype add up, and are rounded together when they are stored.
+        is_stored = ops.is_float(step.dtype) and ops.epsilon(step.dtype) >= coarsest
+        if not pending or not is_stored:
             continue
         largest = max(pending, key=pending.__getitem__)
         # A factor that the dtype can hold does register, even if it is the last below 1.
@@ -178,19 +193,21 @@ def _changes(lineage: Lineage, program: Program, rates: "_Rates") -> Iterator[_C
 
 def _decay(product: Value, factor: Value, program: Program) -> float:
     number = program.ranges.constant(factor)
+    if number is None:
+        return 1  # What is not known is taken to be large enough.
     if number == 1 and factor.op == "constant":
+        # The user may have written 0.999, which tracing has already rounded to 1.
         number = rounding.original_number(factor, product, program.signals) or 1
-    return 1 if number is None else abs(1 - number)
+    return abs(1 - number)
 
 
 def _multiple(term: Value, base: Value, ranges: Ranges) -> float | None:
     """The `c` for which `term` is `c * base`, without its sign."""
     factor, base = 1.0, ops.original(base)
     while (term := ops.original(term)) is not base:
-        scalars = _scalars(term) if term.op == "mul" else []
         if term.op == "neg":
             term = term.inputs[0]
-        elif scalars:
+        elif term.op == "mul" and (scalars := _scalars(term)):
             factor *= ranges[scalars[0]].magnitude
             term = ops.other_operand(term, scalars[0])
         else:
@@ -217,6 +234,7 @@ class _Rates(Forward[float]):
         if value.is_backward or value.is_forward:  # A gradient is taken to be about 1.
             return ()
         if value.op == "mul":
+            # A known factor is the rate, whatever it multiplies.
             return value.inputs if self._factor(value) is None else ()
         if value.op == "div":
             return value.inputs[:1]
@@ -238,10 +256,15 @@ class _Rates(Forward[float]):
             return min(self.ranges[value].magnitude, 1)
         if value.op == "mul" and not value.is_backward:
             factor = self._factor(value)
-            return min(operands, default=1) if factor is None else min(factor, 1)
+            if factor is None:
+                return min(operands, default=1)
+            return min(factor, 1)
         if value.op == "div" and list(operands) == [1]:
+            # `g / 1000` is a rate written another way.
             divisor = self.ranges.constant(value.inputs[1])
-            return 1 / divisor if divisor and divisor > 1 else 1
+            if divisor is not None and divisor > 1:
+                return 1 / divisor
+        # A sum registers if its largest term does.
         return max(operands, default=1)
 
     def _factor(self, product: Value) -> float | None:

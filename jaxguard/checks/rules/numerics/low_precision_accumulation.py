@@ -41,6 +41,7 @@ from jaxguard.checks.analyses.places import place
 from jaxguard.checks.program import Program, is_judged
 from jaxguard.checks.registry import RuleKind, Suspicion, rule
 
+_BUILDING_INDICES = ops.ENTRYWISE | ops.JOINS | {"slice"}
 _MANY_SQUARES = 64
 _LARGEST_FLOAT16 = 65504
 
@@ -63,14 +64,17 @@ class _Sum(NamedTuple):
 def find(program: Program) -> Iterator[Suspicion]:
     sums = _running_totals(program), _unrolled(program), _scatters(program), _pools(program)
     for total, terms, what, path in itertools.chain(*sums):
-        count = "an unlimited number of" if terms == math.inf else f"up to {terms:,}"
+        if terms == math.inf:
+            limit, count = None, "an unlimited number of"
+        else:
+            limit, count = int(terms), f"up to {terms:,}"
         yield LowPrecisionAccumulation(
             kind=RuleKind.LOW_PRECISION_ACCUMULATION,
             message=f"{what} adds {count} terms in {total.dtype}",
             path=path,
             notes=(f"the total stops growing at about {_stall(total.dtype)} times one term",),
             help="keep the total in float32, and cast it once at the end",
-            terms=None if terms == math.inf else int(terms),
+            terms=limit,
             **place(total),
         )
     for total, squares in _sums_of_squares(program):
@@ -95,20 +99,31 @@ def _is_long(terms: float, dtype: Any) -> bool:
 
 def _running_totals(program: Program) -> Iterator[_Sum]:
     for old, _, lineage in [*program.carries, *program.state]:
-        # A product on the way is a decay that became 1, which other rules report.
-        if lineage is None or lineage.weight != 1 or lineage.has("mul"):
+        if lineage is None or not _is_plain_sum(lineage):
             continue
-        additions = dict(lineage.additions())
-        half = next((v for v in [*additions, *lineage.steps] if ops.is_half(v.dtype)), None)
-        if not half or not additions:
+        # The sums come first, so that the finding points at one rather than at a cast.
+        steps = [*dict(lineage.additions()), *lineage.steps]
+        half = next((step for step in steps if ops.is_half(step.dtype)), None)
+        if half is None:
             continue
-        loops = [step.scope for step in lineage.steps if step.op == "carry"]
-        terms = math.prod(loop.trips or math.inf for loop in loops)
-        if old.op == "input" and _grows_for_good(lineage, program):
-            terms = math.inf
+        terms = _count_terms(old, lineage, program)
         if _is_long(terms, half.dtype) and _only_accumulates(old, lineage):
             what = "a loop" if old.op == "carry" else "the state's running total"
             yield _Sum(half, terms, what, program.path(old))
+
+
+def _is_plain_sum(lineage: Lineage) -> bool:
+    # A product on the way is a decay that became 1, which other rules report.
+    if lineage.weight != 1 or lineage.has("mul"):
+        return False
+    return any(lineage.additions())
+
+
+def _count_terms(old: Value, lineage: Lineage, program: Program) -> float:
+    if old.op == "input" and _grows_for_good(lineage, program):
+        return math.inf  # It gains a term in every call.
+    loops = [step.scope for step in lineage.steps if step.op == "carry"]
+    return math.prod(loop.trips or math.inf for loop in loops)
 
 
 def _grows_for_good(lineage: Lineage, program: Program) -> bool:
@@ -138,10 +153,12 @@ def _unrolled(program: Program) -> Iterator[_Sum]:
     terms: dict[Value, int] = {}
     for total in program.graph.values("add"):
         if ops.is_half(total.dtype) and is_judged(total):
+            # A sum that is also used elsewhere is a residual stream, and no partial total.
             partial = [terms[x] for x in total.inputs if x in terms and len(x.users) == 1]
             terms[total] = max(partial, default=1) + 1
     for total, count in terms.items():
-        if _is_long(count, total.dtype) and all(terms.get(u, 0) <= count for u in total.users):
+        is_last = all(terms.get(user, 0) <= count for user in total.users)
+        if is_last and _is_long(count, total.dtype):
             yield _Sum(total, count, "a Python loop")
 
 
@@ -156,9 +173,9 @@ def _scatters(program: Program) -> Iterator[_Sum]:
         elif _are_distinct(indices, terms):
             continue
         if terms >= _stall(total.dtype):
-            yield _Sum(
-                total, terms, "the gradient of a lookup" if total.is_backward else "a scatter"
-            )
+            # The user wrote `table[ids]`, and would look for a scatter in vain.
+            what = "the gradient of a lookup" if total.is_backward else "a scatter"
+            yield _Sum(total, terms, what)
 
 
 def _are_distinct(indices: Value, writes: int) -> bool:
@@ -167,9 +184,7 @@ def _are_distinct(indices: Value, writes: int) -> bool:
     def parts(whole: Value) -> Sequence[Value]:
         if whole.op == "sort":  # Each result is its operand, in another order.
             return [whole.inputs[whole.operation.results.index(whole)]]
-        if whole.op == "slice":
-            return whole.inputs
-        return whole.inputs if whole.op in ops.ENTRYWISE or whole.op in ops.JOINS else ()
+        return whole.inputs if whole.op in _BUILDING_INDICES else ()
 
     for part in search.reach([indices], parts):
         # A router's top k are taken from few experts, and collide.
@@ -189,14 +204,23 @@ def _pools(program: Program) -> Iterator[_Sum]:
 
 def _sums_of_squares(program: Program) -> Iterator[tuple[Value, int]]:
     for total in program.values("reduce_sum", "dot_general"):
-        square = total if total.op == "dot_general" else ops.original(total.inputs[0])
-        if square.dtype != np.float16 or total.is_backward:
+        if total.is_backward or not _adds_float16_squares(total):
             continue
-        parts = square.inputs if square.op == "add" else [square]  # Real and imaginary.
         # `jnp.sum` adds in float32, and then casts back.
         dtypes = [total.dtype, *(user.dtype for user in total.users if user.op == ops.CAST)]
-        if not all(map(ops.squared, parts)) or np.float16 not in dtypes:
+        if np.float16 not in dtypes:
             continue
         terms = ops.size(total.inputs[0].shape) // max(ops.size(total.shape), 1)
         if terms >= _MANY_SQUARES and program.ranges[total].high > _LARGEST_FLOAT16:
             yield total, terms
+
+
+def _adds_float16_squares(total: Value) -> bool:
+    square = total  # `vdot(x, x)` squares and adds in one operation.
+    if total.op == "reduce_sum":
+        square = ops.original(total.inputs[0])
+    if square.dtype != np.float16:
+        return False
+    if square.op == "add":  # Optax adds the squares of the real and the imaginary part.
+        return all(map(ops.squared, square.inputs))
+    return ops.squared(square) is not None

@@ -53,6 +53,7 @@ class SilentUpcast(Suspicion):
 @rule(RuleKind.SILENT_UPCAST)
 def find(program: Program) -> Iterator[Suspicion]:
     def is_in_model(value: Value) -> bool:
+        # An optimizer's matmuls, such as a preconditioner's, are wide on purpose.
         return value.is_forward or not program.differentiates
 
     layers = [value for value in program.values(*ops.MATMULS) if not ops.is_row_product(value)]
@@ -70,11 +71,13 @@ def find(program: Program) -> Iterator[Suspicion]:
     for cause, widened in by_cause.items():
         finding = _finding(cause, widened, products, program)
         is_one_layer = len(widened) == 1 and len(wide) < len(products)
-        if not (is_one_layer and intent.is_flax_promotion(cause)):
-            yield finding
-        elif not _is_head(widened[0]):
-            is_small = finding.flops < _SMALL_SHARE * sum(map(_flops, products))
-            yield dataclasses.replace(finding, severity=Severity.NOTE) if is_small else finding
+        # Flax traces a layer that asks for float32 like one that lacks its `dtype`.
+        if is_one_layer and intent.is_flax_promotion(cause):
+            if _is_head(widened[0]):
+                continue  # Logits are commonly computed in float32.
+            if finding.flops < _SMALL_SHARE * sum(map(_flops, products)):
+                finding = dataclasses.replace(finding, severity=Severity.NOTE)
+        yield finding
 
 
 def _finding(
@@ -132,11 +135,14 @@ class _Spread:
         partners = _partners(widening)
         if any(partner in self._origins for partner in partners):
             return  # It only follows an earlier one.
-        is_explicit = widening.op == ops.CAST and intent.is_explicit_cast(widening)
-        # A matmul with half-precision operands is wide through its `preferred_element_type`.
-        if is_explicit or (widening.op != ops.CAST and not partners):
+        is_explicit = False
+        if widening.op != ops.CAST:
+            # A matmul with half-precision operands is wide through its `preferred_element_type`.
+            if not partners:
+                self._deliberate.add(widening)
+        elif is_explicit := intent.is_explicit_cast(widening):
             self._deliberate.add(widening)
-        elif widening.op == ops.CAST and _is_minor(widening, partners):
+        elif _is_minor(widening, partners):
             return
 
         def wide_users(value: Value) -> Iterator[Value]:
@@ -151,10 +157,12 @@ class _Spread:
 
 def _partners(widening: Value) -> list[Value]:
     """The wide operands that a half-precision value was promoted to match."""
+    # A matmul takes mixed operands as they are. Other operations have a cast put before them.
     meeting = next(search.uses(widening), None) if widening.op == ops.CAST else widening
+    if meeting is None:
+        return []
     own = ops.original(widening)
-    operands = meeting.inputs if meeting else ()
-    return [x for x in operands if _is_wide(x) and ops.original(x) is not own]
+    return [x for x in meeting.inputs if _is_wide(x) and ops.original(x) is not own]
 
 
 def _is_minor(cast: Value, partners: Sequence[Value]) -> bool:
@@ -181,5 +189,5 @@ def _flops(product: Value) -> int:
     links = [link for link in product.links() if isinstance(link, Reduced) and link.operand == 1]
     summed = [right.shape[link.source] for link in links if is_array_axis(link.source)]
     if product.op == "ragged_dot_general":
-        summed = [left.shape[-1]]
+        summed = [left.shape[-1]]  # Each row meets the weights of one group only.
     return 2 * ops.size([*product.shape, *summed]) * ops.repeats(product)
