@@ -43,11 +43,15 @@ def selections(value: Value, later: dict[Value, None], ranges: Ranges) -> Iterat
         if select.op != "select_n" or len(select.inputs) != 3:
             continue
         if select.scope.library and select.scope.library is value.scope.library:
-            continue
+            continue  # A function of JAX's answers for its own `where`.
         _, *cases = select.inputs
-        for case, other in ((0, cases[1]), (1, cases[0])):
-            if cases[case] in later and other not in later and not _is_not_finite(other, ranges):
-                yield Selection(select, case)
+        # If the NaN reaches both cases, the `where` cannot hide it.
+        reached = [case for case in (0, 1) if cases[case] in later]
+        if len(reached) != 1:
+            continue
+        (case,) = reached
+        if not _is_not_finite(cases[1 - case], ranges):
+            yield Selection(select, case)
 
 
 def hides(selection: Selection, value: Value, later: dict[Value, None], ranges: Ranges) -> bool:
@@ -78,8 +82,10 @@ def _is_not_finite(value: Value, ranges: Ranges) -> bool:
 def _mends_nans(test: Value, value: Value, ranges: Ranges) -> bool:
     """Whether `test` looks for an infinity or a NaN that `value` can bring."""
     tested = singularities.nan_tested(test)
-    if tested is None or (value.op == "sqrt" and ranges[value.inputs[0]].low >= 0):
+    if tested is None:
         return False
+    if value.op == "sqrt" and ranges[value.inputs[0]].low >= 0:
+        return False  # The root of zero is finite, so the test is there for something else.
     return value in singularities.factors(tested, ranges) or value in tested.inputs
 
 
@@ -104,23 +110,32 @@ def _looks_at(test: Value, factors: Sequence[Value], ranges: Ranges) -> bool:
 
 def _can_discard_failure(selection: Selection, test: Value, value: Value, ranges: Ranges) -> bool:
     """False if the `where` keeps `value` wherever that fails, as a cutoff on `1 / r` does."""
-    is_threshold = test.op in ("lt", "le", "gt", "ge") and test is ops.original(selection.condition)
-    limit = ranges.constant(test.inputs[1]) if is_threshold else None
+    # Only a plain `operand < number` can be worked out. Any other test is taken for a guard.
+    if test.op not in ("lt", "le", "gt", "ge") or test is not ops.original(selection.condition):
+        return True
+    limit = ranges.constant(test.inputs[1])
     operand, sign = singularities.critical_operand(value), 1
-    if operand.op == "neg":
+    if operand.op == "neg":  # As in `where(x > 0, exp(-x), 1)`.
         operand, sign = operand.inputs[0], -1
     if limit is None or ops.original(operand) is not ops.original(test.inputs[0]):
         return True
 
-    if value.op in GROWING:
-        failures = [math.inf, -math.inf] if value.op in ("sinh", "cosh") else [math.inf]
-    elif value.op in DIVISIONS:
-        failures = [0]
-    else:
-        failures = [POLES[value.op], -math.inf] if value.op in POLES else [1, -1]
     compare = getattr(operator, test.op)
-    reachable = [sign * x for x in failures if ranges[operand].low <= sign * x]
+    reachable = [sign * x for x in _failures(value.op) if ranges[operand].low <= sign * x]
     return any(compare(failure, limit) != bool(selection.case) for failure in reachable)
+
+
+def _failures(op: str) -> list[float]:
+    """The ends of the regions in which an operation has no finite derivative."""
+    if op in ("sinh", "cosh"):
+        return [math.inf, -math.inf]
+    if op in GROWING:
+        return [math.inf]
+    if op in DIVISIONS:
+        return [0]
+    if op in POLES:
+        return [POLES[op], -math.inf]
+    return [1, -1]
 
 
 def _hides_padding(
@@ -145,7 +160,7 @@ def _is_mask(test: Value, ranges: Ranges) -> bool:
     """Whether it is an argument, or compares one with a length or a constant."""
     sides = [ops.original(side) for side in singularities.sides(test, ranges)]
     if len(sides) == 2 and ops.is_float(sides[0].dtype):
-        return False
+        return False  # A length is an integer. Two floats are data, or a sample and its odds.
     return any(side.op in ("input", "slice") for side in sides)
 
 

@@ -30,7 +30,7 @@ class _SmoothPaths(Backward[Value]):
                 yield operand, end
 
     def join(self, first: Value, second: Value) -> Value:
-        return first
+        return first  # One seed is enough to point a finding at.
 
     def decides(self, fact: Value) -> None:
         return None
@@ -62,8 +62,10 @@ class Influence:
         def is_loss(value: Value) -> bool:
             if value.shape or not has_derivative(value) or not value.is_forward:
                 return False
-            leaves = any(not (user.is_forward or user.is_backward) for user in value.users)
-            return leaves or value in outputs or not value.users
+            # `jax.grad` drops the loss, while `jax.value_and_grad` hands it out of the pass.
+            if not value.users or value in outputs:
+                return True
+            return any(not (user.is_forward or user.is_backward) for user in value.users)
 
         computed = self._graph.values(*(op for op in self._graph.ops if op != "constant"))
         return _behind(filter(is_loss, computed))

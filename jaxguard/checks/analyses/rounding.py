@@ -42,12 +42,14 @@ def listening(*, warns_of_casts: bool) -> Iterator[Signals]:
         caller = next(frame for frame in stack if not is_jax_file(frame.f_code.co_filename))
         is_cast = caller is not stack[0]
         if is_cast:
+            # NumPy does not say which number it was, but JAX's innermost frame still holds it.
             span = expressions.span_of((caller.f_code, caller.f_lasti))
             signals[span].update(_scalars(stack[0].f_locals.values()))
         message = line.removeprefix("Warning: ").strip()
         if message.startswith("overflow") and (warns_of_casts or not is_cast):
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
+    # What the user has set with `np.seterr` or `np.seterrcall` stays in force.
     defaults, settings = {"under": "ignore", "over": "warn"}, dict(np.geterr())
     events: Any = {name: "log" for name, mode in defaults.items() if settings[name] == mode}
     log: Any = types.SimpleNamespace(write=hear)
@@ -92,15 +94,20 @@ def original_number(constant: Value, user: Value, signals: Signals) -> float | N
     # The traceback is slow to read, so it is read only if it can tell something.
     may_be_signalled = any(map(became_it, signals.values()))
     may_be_written = _may_be_written(value, dtype, user)
-    if not (may_be_signalled or may_be_written) or (frame := intent.caller(user)) is None:
+    if not (may_be_signalled or may_be_written):
         return None
-    signalled = became_it(signals.get(expressions.span_of(frame), ()))
-    if signalled and isinstance(constant.data, np.ndarray):
-        _originals[key] = signalled
-        weakref.finalize(constant.data, _originals.pop, key, None)
-    if signalled or not may_be_written:
+    frame = intent.caller(user)
+    if frame is None:
+        return None
+    if signalled := became_it(signals.get(expressions.span_of(frame), ())):
+        if isinstance(constant.data, np.ndarray):
+            # The entry must go with the array, whose id another object may get.
+            _originals[key] = signalled
+            weakref.finalize(constant.data, _originals.pop, key, None)
         return signalled
-    return became_it(expressions.written_numbers(frame))
+    if may_be_written:
+        return became_it(expressions.written_numbers(frame))
+    return None
 
 
 def _may_be_written(value: float, dtype: Any, user: Value) -> bool:

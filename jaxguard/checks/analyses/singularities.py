@@ -41,14 +41,10 @@ def can_fail(value: Value, ranges: Ranges, margin: float = _SMALLEST_NORMAL) -> 
     """Whether its operand comes within `margin` of where the derivative is not finite."""
     operand = critical_operand(value)
     if value.op == "integer_pow" and value.params["y"] >= 0:
+        return False  # Only a negative power divides.
+    # Ranges cannot tell that `x - max(x)` is at most zero, and zero somewhere.
+    if _is_shifted_exp(value) or _is_softmax_total(operand):
         return False
-    if _is_shifted_exp(value):
-        return False
-    if any(
-        step.op == "reduce_sum" and _is_shifted_exp(step.inputs[0])
-        for step in search.upstream(operand, ops.COPIES)
-    ):
-        return False  # One of its terms is 1.
     low, high, _ = ranges[operand]
     if value.op in GROWING:
         return high > math.log(jnp.finfo(value.dtype).max, GROWING[value.op])
@@ -56,11 +52,18 @@ def can_fail(value: Value, ranges: Ranges, margin: float = _SMALLEST_NORMAL) -> 
         return max(-low, high) >= 1
     if value.op in DIVISIONS:
         return low <= margin and high >= -margin
-    if value.op == "pow":
-        exponent = ranges[value.inputs[1]]
-        if exponent.high >= 1:  # Of one that may be anything, nothing can be said.
-            return exponent.low == exponent.high and exponent.low % 1 != 0 and low < 0
+    if value.op == "pow" and (exponent := ranges[value.inputs[1]]).high >= 1:
+        if exponent.low != exponent.high:
+            return False  # Of one that may be anything, nothing can be said.
+        # `x ** 1.5` has a derivative at zero, but no value below it.
+        return exponent.low % 1 != 0 and low < 0
     return low <= POLES[value.op] + margin
+
+
+def _is_softmax_total(value: Value) -> bool:
+    """Whether it is `sum(exp(x - max(x)))`, of whose terms one is 1."""
+    total = ops.original(value)
+    return total.op == "reduce_sum" and _is_shifted_exp(total.inputs[0])
 
 
 def _is_shifted_exp(value: Value) -> bool:
@@ -80,13 +83,16 @@ def factors(operand: Value, ranges: Ranges) -> list[Value]:
     """`operand`, and all that can make it zero, negative or huge by being so itself."""
 
     def parts(whole: Value) -> list[Value]:
-        if whole.op not in ops.ENTRYWISE and whole.op != "reduce_sum" and not ops.squared(whole):
+        is_followed = whole.op in ops.ENTRYWISE or whole.op == "reduce_sum"
+        if not is_followed and not ops.squared(whole):
             return []
         inner = variables(whole, ranges)
         if len(inner) == 1 or whole.op in ("mul", "div", "min", "max"):
             return inner
-        is_sum_of_squares = whole.op == "add" and all(ranges[term].low >= 0 for term in inner)
-        return inner if is_sum_of_squares else []
+        # Terms of either sign can cancel. A sum of squares is zero only if its terms are.
+        if whole.op == "add" and all(ranges[term].low >= 0 for term in inner):
+            return inner
+        return []
 
     return list(search.reach([operand], parts))
 
@@ -121,5 +127,8 @@ def sides(test: Value, ranges: Ranges) -> list[Value]:
 
 def nan_tested(test: Value) -> Value | None:
     """The `x` of `isfinite(x)` or `isnan(x)`."""
+    # `isnan` has no primitive, and is traced as `x != x`.
     is_with_itself = test.op in ("eq", "ne") and test.inputs[0] is test.inputs[1]
-    return ops.original(test.inputs[0]) if is_with_itself or test.op == "is_finite" else None
+    if is_with_itself or test.op == "is_finite":
+        return ops.original(test.inputs[0])
+    return None

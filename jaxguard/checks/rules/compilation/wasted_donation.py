@@ -56,6 +56,7 @@ def find(program: Program) -> Iterator[Suspicion]:
         if call in outermost:
             yield from _unused(donations(call), call.results, call, program)
             continue
+        # A nested jit is inlined, and what it donates is ignored.
         arguments = filter(None, map(_argument, donations(call)))
         if lost := [value for value in arguments if value not in program.donated_inputs]:
             remedy = "donate these arguments in the outermost jit"
@@ -75,6 +76,7 @@ def _unused(
     if not donated:
         return
     state = {slot.old for slot in program.state}
+    # The state is served first, so that a batch of the same size does not take its results.
     unused = _left_over(sorted(donated, key=lambda value: value not in state), results)
     reused = _total(donated) - _total(unused)
     updated = [slot.old for slot in program.state if slot.is_update]
@@ -90,17 +92,19 @@ def _unused(
     elif not reused:
         wasted += others
     else:
+        # Donating a batch beside the state is harmless, but a second model is lost to the caller.
         weights = {old.aval for old in updated if len(old.shape) > 1}
         wasted += [value for value in others if value.aval in weights and _is_multiplied(value)]
         if _total(others) > reused:
             doubtful = [value for value in others if not _is_declared_data(value, program)]
 
-    if wasted or doubtful:
-        remedy = "donate only what the function returns anew, in the same shape and dtype"
-        finding = _wasted(
-            "is donated, but no result can take it", wasted or doubtful, remedy, jit, program
-        )
-        yield finding if wasted else dataclasses.replace(finding, severity=Severity.NOTE)
+    fault = "is donated, but no result can take it"
+    remedy = "donate only what the function returns anew, in the same shape and dtype"
+    if wasted:
+        yield _wasted(fault, wasted, remedy, jit, program)
+    elif doubtful:
+        finding = _wasted(fault, doubtful, remedy, jit, program)
+        yield dataclasses.replace(finding, severity=Severity.NOTE)
 
 
 def _left_over(donated: Iterable[Value], results: Iterable[Value]) -> list[Value]:

@@ -63,8 +63,10 @@ class _Window(NamedTuple):
 def find(program: Program) -> Iterator[Suspicion]:
     for access in program.values(*_READS, "dynamic_update_slice", *ops.SCATTERS):
         function, array = intent.jax_function(access), access.inputs[0]
-        if access.is_backward or (function and function not in versions.INDEXING_FUNCTIONS):
-            continue
+        if access.is_backward:
+            continue  # It repeats the indices of an access in the forward pass.
+        if function and function not in versions.INDEXING_FUNCTIONS:
+            continue  # JAX's other functions go out of range on purpose, to drop entries.
         for window in _windows(access):
             size = array.shape[window.axis]
             worst = _worst_index(window, size, program)
@@ -90,7 +92,7 @@ def find(program: Program) -> Iterator[Suspicion]:
 def _worst_index(window: _Window, size: Any, program: Program) -> int | None:
     """An index that is surely reached and out of range, as it was written."""
     if not isinstance(size, int) or not isinstance(window.length, int):
-        return None
+        return None  # A symbolic size may be large enough.
     bounds = program.ranges[window.start]
     if not bounds.is_proven or _is_beside_a_search(window, bounds, program):
         return None
@@ -161,4 +163,7 @@ def _has_explicit_mode(access: Value) -> bool:
         return True
     # Filling and dropping are defaults too, so only the call tells whether they were asked for.
     frame = intent.caller(access)
-    return frame is not None and bool({"mode", "fill_value", None} & expressions.keywords(frame))
+    if frame is None:
+        return False
+    # `None` stands for `**options`, which may hold either.
+    return bool({"mode", "fill_value", None} & expressions.keywords(frame))

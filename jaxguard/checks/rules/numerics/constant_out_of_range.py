@@ -87,8 +87,10 @@ def find(program: Program) -> Iterator[Suspicion]:
 
 
 def _matters(user: Value, stored: float) -> bool:
-    is_idle_limit = user.op in ("min", "max", "clamp") and math.isinf(stored)
-    return user.op not in ops.COMPARISONS and not is_idle_limit
+    if user.op in ("min", "max", "clamp"):
+        # A limit beyond the dtype's range had nothing to cut off anyway.
+        return not math.isinf(stored)
+    return user.op not in ops.COMPARISONS
 
 
 def _literals(program: Program) -> Iterator[_Collapse]:
@@ -99,13 +101,16 @@ def _literals(program: Program) -> Iterator[_Collapse]:
         value, user = float(constant.data), constant.users[0]
         if value not in _SPECIAL and not math.isnan(value):
             continue
+        # Nearly every 0 and 1 was written as such. The quick test spares reading its traceback.
         if not rounding.may_be_rounded(constant, user, program.signals):
             continue
         if not is_judged(user):
             continue
         number = rounding.original_number(constant, user, program.signals)
+        if number is None:
+            continue
         # A derivative repeats the constants of its function, unless someone wrote its rule.
-        if number is not None and (not user.is_backward or intent.is_in_backward_rule(user)):
+        if not user.is_backward or intent.is_in_backward_rule(user):
             yield _Collapse(number, constant, user)
 
 
@@ -158,6 +163,7 @@ def _decays(program: Program) -> Iterator[_Collapse]:
             kept = ops.other_operand(total, term)
             if kept.op != "mul":
                 continue
+            # The decay may be a variable, which the source does not show. Its complement does.
             one = next((factor for factor in kept.inputs if literal(factor) == 1), None)
             rate = next(filter(None, map(literal, added.inputs)), None)
             if one and rate and rounding.collapses(1 - rate, kept.dtype):

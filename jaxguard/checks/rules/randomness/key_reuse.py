@@ -96,6 +96,7 @@ def _used_twice(uses: Sequence[Use], numbers: KeyNumbers, program: Program) -> I
             by_key[numbers.number(key)].append(use)
 
     for number, own in by_key.items():
+        # Using a whole array of keys also uses each key in it.
         of_whole = by_key.get(numbers.whole.get(number, -1), [])
         pairs = itertools.chain(itertools.combinations(own, 2), itertools.product(own, of_whole))
         for pair in pairs:
@@ -159,7 +160,7 @@ def _repeated(draws: Sequence[Use], numbers: KeyNumbers, program: Program) -> It
         elif _is_shared_by_rows(draw):
             remedy = "split it into one key for each row, and map over those"
             yield reuse(draw, "every row of the `vmap` draws from the same key", remedy)
-        elif draw.scope.mesh_axes and Changes.EACH_SHARD not in changes and _meets_shards(draw):
+        elif Changes.EACH_SHARD not in changes and _meets_shards(draw):
             remedy = "fold `jax.lax.axis_index` into it, or pass in one key for each shard"
             yield reuse(draw, "every shard draws from the same key, for data of its own", remedy)
 
@@ -215,6 +216,8 @@ def _is_shared_by_rows(draw: Use) -> bool:
 
 def _meets_shards(draw: Use) -> bool:
     """Whether a replicated sample meets, entry by entry, an array that is split over the shards."""
+    if not draw.scope.mesh_axes:
+        return False
 
     def later(value: Value) -> Iterator[Value]:
         for user in value.users:
@@ -223,7 +226,10 @@ def _meets_shards(draw: Use) -> bool:
                 yield user
 
     def earlier(value: Value) -> Sequence[Value]:
-        return () if value.op == "shard" or value.op in _REPLICATING else value.inputs
+        # After a collective all shards agree, and noise that is added then has to agree too.
+        if value.op == "shard" or value.op in _REPLICATING:
+            return ()
+        return value.inputs
 
     met = search.reach(search.reach(draw.results, later), earlier)
     return any(map(keys.differs_by_shard, met))
