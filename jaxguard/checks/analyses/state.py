@@ -152,7 +152,10 @@ class StateFinder:
             roots = _roots(self.old_keys[i], self.new_keys[j])
             # Shared keys count double, so that they outweigh the tie-breaks of `_evidence`.
             has_keys = len(roots[0]) < len(self.old_keys[i])
-            totals[roots] += _evidence(lineage) * (1 + 2 * _TIE_BREAK * has_keys)
+            # `w + delta` descends from both alike, and the user's word settles that first.
+            is_declared = bool(is_declared_state(self.declared, self.old_keys[i]))
+            bonus = _TIE_BREAK * (2 * has_keys + 4 * is_declared)
+            totals[roots] += _evidence(lineage) * (1 + bonus)
             first.setdefault(roots, (i, j))
         for roots in sorted(totals, key=totals.__getitem__, reverse=True):
             yield self._with_leaves(_Candidate(*first[roots], *roots))

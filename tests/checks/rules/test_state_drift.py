@@ -341,3 +341,11 @@ def test_a_sum_of_two_trees_is_a_new_version_of_the_one_with_its_dtype():
         return jax.tree.map(jnp.add, weights, deltas)
 
     return merge, {"q": bf16(4, 4), "k": bf16(4, 4)}, {"q": f32(4, 4), "k": f32(4, 4)}
+
+
+@pair(KIND, attribute="dtype", path="weights['q']", declared={"state": "weights"})
+def test_a_sum_of_two_trees_is_a_new_version_of_the_declared_one(bug):
+    def step(weights, deltas):
+        return {"q": weights["q"] + deltas["q"]}
+
+    return step, {"q": bf16(4) if bug else f32(4)}, {"q": f32(4)}
