@@ -24,6 +24,7 @@ def result(call: Scope, value: Value, operands: Sequence[Range]) -> Range:
 def _randint(value: Value, _key: Range, low: Range, high: Range, *_: Range) -> Range:
     if low.low == low.high and high.low == high.high:
         return positions(low.low, high.high - 1, value)
+    # Limits that vary need not be at their widest together, so no end is sure to be reached.
     return Range(low.low, high.high)
 
 
@@ -34,7 +35,9 @@ def _linspace(value: Value, *given: Range) -> Range:
     # With `endpoint=True`, the end is joined on to the other points.
     has_end = any(step.op in ops.JOINS for step in search.chain(value))
     is_fixed = all(end.low == end.high for end in given)
-    return positions(ends.low, ends.high, value) if has_end and is_fixed else ends
+    if has_end and is_fixed:
+        return positions(ends.low, ends.high, value)
+    return ends
 
 
 def _logaddexp(_value: Value, *given: Range) -> Range:
@@ -57,12 +60,15 @@ def _remainder(value: Value, dividend: Range, divisor: Range) -> Range:
 
     bounds, count = Range(0, divisor.high - 1), dividend.high - dividend.low + 1
     if divisor.low != divisor.high or count < divisor.low:
-        return bounds
+        return bounds  # Some remainders may never occur.
     if not dividend.is_proven:
         return data(bounds, value)
     # Only positions without gaps are sure to leave every remainder.
     origins = [source.value for source in dividend.sources or ()]
-    if len(origins) == 1 and intervals.is_iota(origins[0]) and origins[0].shape == (count,):
+    if len(origins) != 1:
+        return bounds
+    (origin,) = origins
+    if intervals.is_iota(origin) and origin.shape == (count,):
         return bounds._replace(sources=dividend.sources)
     return bounds
 

@@ -36,7 +36,9 @@ def call_site(value: Value) -> Hashable:
 def is_same_call(first: Value, second: Value) -> bool:
     """Whether one call of one of JAX's functions made both."""
     ours, theirs = written(first), written(second)
-    return ours is not None and theirs is not None and versions.share_a_traceback(ours, theirs)
+    if ours is None or theirs is None:
+        return False  # Arguments and constants have no equation.
+    return versions.share_a_traceback(ours, theirs)
 
 
 def traced_function(eqn: JaxprEqn | None) -> int | None:
@@ -85,6 +87,7 @@ def is_explicit_cast(cast: Value) -> bool:
     """Whether someone asked for this dtype, as opposed to promotion giving it."""
     if cast.scope.library or versions.CAST_FRAMES.isdisjoint(jax_functions(cast)):
         return False
+    # Flax promotes a layer's operands with the same calls that a user would cast with.
     return not is_flax_promotion(cast)
 
 

@@ -223,7 +223,7 @@ def _shifted(a: Range, bits: Range, sign: int) -> Range:
     if sign < 0 and a.low < 0:
         return ANYTHING  # A logical shift to the right makes a negative number large.
     if bits.low < 0 or bits.high > 256:
-        return ANYTHING  # The count is not known, and 2 to its power would take for ever.
+        return ANYTHING  # A count that is not known spans its dtype: too much for an exponent.
     low, high = sorted(2 ** (sign * end) for end in bits[:2])
     return multiply(a, Range(low, high, bits.sources))
 

@@ -41,6 +41,7 @@ def key_uses(candidates: Sequence[Value]) -> Iterator[Use]:
         call, is_draw = value.scope.library, value.op != "random_split"
         if call in samplers or value.is_backward:
             continue
+        # A sampler may split its key or draw many times inside. It counts once, at its first draw.
         if call is None or call.parent is None:
             yield Use(value.inputs[0], value, value.scope, [value], is_draw)
         elif is_draw:
@@ -91,9 +92,11 @@ class KeyNumbers(Forward[int]):
             return key.op, *operands
         if key.op == "constant":
             number = self._ranges.constant(key)
-            return key.op, id(key.data) if number is None else number
+            if number is None:
+                return key.op, id(key.data)  # A key that is closed over is known by identity.
+            return key.op, number
         if key.op not in _PARTS:
-            return key
+            return key  # Nothing shows that it equals another.
         # Two splits into different numbers of keys agree on their first ones.
         starts = tuple((axis, start) for axis, start in enumerate(self._starts(key)) if start != 0)
         return operands[0], key.inputs[0].shape[1:], starts, ops.size(key.shape)
@@ -158,6 +161,7 @@ def earliest(key: Value) -> Value:
     while True:
         key = _uncopied(key)
         if key.op == "exit":
+            # A key that a loop only hands on leaves it as it came.
             carry = _uncopied(key.inputs[0])
             if carry.scope is not key.params["loop"] or not is_idle(carry):
                 return key
@@ -177,11 +181,15 @@ def derivation(key: Value) -> list[Value]:
 
 def has_duplicates(keys: Value) -> bool:
     """Whether an array of keys was made by repeating one."""
+    # A turn or a shard gets a part of the array, and the repeats may all lie in other parts.
     while keys.op in _SAME_KEY and keys.op not in ("scan_in", "shard"):
         if keys.op in ops.RESHAPES and ops.size(keys.shape) > ops.size(keys.inputs[0].shape):
             return True
         keys = keys.inputs[0]
-    return keys.op in ops.JOINS and len(set(map(_uncopied, keys.inputs))) < len(keys.inputs)
+    if keys.op not in ops.JOINS:
+        return False
+    distinct = set(map(_uncopied, keys.inputs))
+    return len(distinct) < len(keys.inputs)
 
 
 def is_idle(value: Value) -> bool:

@@ -121,10 +121,12 @@ def is_guarded(value: Value, cause: Value) -> bool:
     """Whether a condition on what `cause` is computed from can skip or discard `value`."""
     conditions = [scope.condition for scope in value.scope.chain if not scope.is_loop]
     for later in downstream(value, ops.ENTRYWISE):
+        # A `where` inside the same function of JAX's is not the user's guard.
         is_own = value.scope.library is not None and later.scope.library is value.scope.library
         if later.op == "select_n" and not is_own:
             conditions.append(later.inputs[0])
         elif later.op == "mul":
+            # `x * mask` discards as a `where` does.
             conditions += [mask for mask in later.inputs if ops.original(mask).dtype == bool]
 
     related = set(expression(cause))

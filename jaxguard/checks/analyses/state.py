@@ -230,19 +230,29 @@ class StateFinder:
         for subtree in subtrees:
             places, fed_back = min(subtree.slots), subtree.fed_back
             slot, keys = subtree.slots[places], self.old_keys[places[0]]
-            is_bare_scalar = len(keys) == 1 and not slot.old.shape
-            if is_bare_scalar and slot.lineage and keys not in self.declared:
+            if self._is_undeclared_scalar(slot, keys):
                 # `loss + offset` looks like `total + loss`, but a total follows the other state.
                 is_next = places == next_places and isinstance(subtree.result[-1], SequenceKey)
-                is_converted = _is_count(slot.old) and not _is_count(slot.new)
-                if not is_next and (is_converted or _is_offset(slot.lineage)):
+                if not is_next and _may_be_a_setting(slot):
                     fed_back = FedBack.UNKNOWN
             elif len(subtree.argument) == 2 and subtree.argument[1:] == subtree.result[1:]:
-                fed_back = by_argument[keys[0]]  # An item of one tuple.
+                fed_back = by_argument[keys[0]]  # The items of one tuple are fed back together.
             if fed_back is not FedBack.UNKNOWN:
                 last_input, last_output = max(subtree.slots)
                 next_places = last_input + 1, last_output + 1
             yield dataclasses.replace(subtree, fed_back=fed_back)
+
+    def _is_undeclared_scalar(self, slot: Slot, keys: Keys) -> bool:
+        """Whether a whole argument is one number, which was matched by its arithmetic alone."""
+        if slot.lineage is None or keys in self.declared:
+            return False
+        return len(keys) == 1 and not slot.old.shape
+
+
+def _may_be_a_setting(slot: Slot) -> bool:
+    if _is_count(slot.old) and not _is_count(slot.new):
+        return True  # `count + 0.5` computes something from a count, and is no new count.
+    return slot.lineage is not None and _is_offset(slot.lineage)
 
 
 def _evidence(lineage: Lineage) -> float:

@@ -52,6 +52,7 @@ from jaxguard.checks.analyses.state import FedBack, Subtree
 from jaxguard.checks.program import Program
 from jaxguard.checks.registry import RuleKind, Suspicion, rule
 
+_STRENGTHS = {True: "weak", False: "strong"}
 _REMEDIES = {
     "dtype": "cast the result back, or start the state in the dtype that it ends in",
     "weak type": "start it as an array with a dtype, such as `jnp.float32(x)`, not a Python number",
@@ -80,10 +81,14 @@ def find(program: Program) -> Iterator[Suspicion]:
     settling, asked_for = [], _constraints(program)
     for subtree in program.subtrees:
         for (i, j), slot in subtree.slots.items():
-            change = _change(i, j, program, asked_for) if _is_state(slot, subtree) else None
-            if change and _settles(slot, change):
+            if not _is_state(slot, subtree):
+                continue
+            change = _change(i, j, program, asked_for)
+            if change is None:
+                continue
+            if _settles(slot, change):
                 settling.append(_drift(program.path(slot.old), change, severity=Severity.NOTE))
-            elif change:
+            else:
                 yield _drift(program.path(slot.old), change, _cause(slot, change.attribute))
         # A library repacks what it passes through a jit.
         if subtree.fed_back is FedBack.SURELY and not program.is_library_wrapper:
@@ -119,15 +124,16 @@ def _is_state(slot: Slot, subtree: Subtree) -> bool:
         # It may be a batch, whose pixels become floats and whose labels are replaced.
         return slot.is_update and ops.is_float(slot.old.dtype)
     # An attack or a saliency map differentiates too, with respect to an image.
-    is_image = (
-        slot.old.dtype == np.uint8 and len(subtree.slots) == 1 and ops.is_float(slot.new.dtype)
-    )
-    return subtree.is_fed_back and not is_image
+    converts_pixels = slot.old.dtype == np.uint8 and ops.is_float(slot.new.dtype)
+    if converts_pixels and len(subtree.slots) == 1:
+        return False
+    return subtree.is_fed_back
 
 
 def _settles(slot: Slot, change: _Change) -> bool:
     """Whether only the first call differs, and gives the same numbers as if it did not."""
     if change.attribute == "dtype":
+        # A Python number that ends in half precision loses digits, which changes the results.
         return bool(slot.old.aval.weak_type) and not ops.is_half(slot.new.dtype)
     return change.attribute == "weak type"
 
@@ -147,15 +153,20 @@ def _change(i: int, j: int, program: Program, asked_for: Mapping[Value, Any]) ->
 
     before, after = old.sharding, new.sharding
     if not after.mesh.explicit_axes:  # On Auto axes only the array and a constraint tell.
-        given = program.trace.inputs[i]
-        before = None if isinstance(given, jax.core.Tracer) else getattr(given, "sharding", None)
+        before = _sharding_of(program.trace.inputs[i])
         after = asked_for.get(program.graph.outputs[j])
     are_known = isinstance(before, NamedSharding) and isinstance(after, NamedSharding)
     if are_known and _partitions(before) != _partitions(after):
         return _Change("sharding", before.spec, after.spec)
     if old.weak_type != new.weak_type:
-        return _Change("weak type", *(("weak", "strong") if old.weak_type else ("strong", "weak")))
+        return _Change("weak type", _STRENGTHS[old.weak_type], _STRENGTHS[new.weak_type])
     return None
+
+
+def _sharding_of(given: Any) -> Any:
+    if isinstance(given, jax.core.Tracer):
+        return None  # It lies on no device yet.
+    return getattr(given, "sharding", None)
 
 
 def _constraints(program: Program) -> dict[Value, Any]:
@@ -196,6 +207,7 @@ def _restructured(subtree: Subtree, program: Program) -> Iterator[Suspicion]:
     if old == new:
         for i, j in zip(old_places, new_places, strict=True):
             before, after = arguments.static.get(i), results.static.get(j)
+            # Comparing other objects would run the user's `__eq__`.
             are_plain = all(isinstance(value, int | float | str) for value in (before, after))
             if are_plain and before != after:
                 yield _drift(
@@ -230,16 +242,14 @@ def _is_rejoined(result: Keys, program: Program) -> bool:
     if result not in program.output_keys:
         return False
     j = program.output_keys.index(result)
-    return (
-        not lineages(program.graph.outputs[j], program.ranges)
-        .keys()
-        .isdisjoint(program.namesakes(j))
-    )
+    ancestors = lineages(program.graph.outputs[j], program.ranges)
+    return any(namesake in ancestors for namesake in program.namesakes(j))
 
 
 def _structure(leaves: Leaves, prefix: Keys) -> tuple[PyTreeDef, range]:
     """The structure of the subtree at `prefix`, and the places of its leaves."""
     start = next(i for i, keys in enumerate(leaves.keys) if keys[: len(prefix)] == prefix)
+    # A treedef cannot be indexed by keys, so each step takes the child that holds the first leaf.
     structure, offset = leaves.structure, start
     for _ in prefix:
         for child in structure.children():

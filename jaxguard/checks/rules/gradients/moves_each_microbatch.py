@@ -81,7 +81,7 @@ def _is_parameter(slot: Slot, updates: Container[Value], program: Program) -> bo
     if not ops.is_float(slot.old.dtype) or slot.lineage is None:
         return False
     if any(term in updates for _, term in slot.lineage.additions()):
-        return slot.lineage.weight == 1
+        return slot.lineage.weight == 1  # What decays as it takes the updates is an average.
     # `tx.apply` gives the parameters themselves, among the guard's own state.
     is_model = search.is_read(slot.old) if program.differentiates else bool(slot.old.shape)
     return is_model and guards.is_guards(ops.original(slot.new))
@@ -95,8 +95,9 @@ def _operands(slot: Slot, stops: Container[Value] = ()) -> list[Value]:
     """What its new value is computed from, back to a guard or to one of `stops`."""
 
     def earlier(value: Value) -> Sequence[Value]:
-        is_end = value in stops or guards.is_guards(value) or value.op not in _ARITHMETIC
-        return () if is_end else value.inputs
+        if value in stops or guards.is_guards(value):
+            return ()
+        return value.inputs if value.op in _ARITHMETIC else ()
 
     return list(search.reach([slot.new], earlier))
 
@@ -107,7 +108,12 @@ def _counts_calls(slot: Slot) -> bool:
     terms = [term for _, term in slot.lineage.additions()]
     if not terms or not all(map(ops.is_literal, terms)):
         return False
-    return not any(guards.is_guards(value) or value.op == "rem" for value in _operands(slot))
+    return not any(map(_tells_the_window, _operands(slot)))
+
+
+def _tells_the_window(value: Value) -> bool:
+    """Whether it can say when a window ends, as the guard does, or `step % every`."""
+    return guards.is_guards(value) or value.op == "rem"
 
 
 def _scheduled_use(counter: Slot, updates: Container[Value]) -> Value | None:
@@ -121,7 +127,7 @@ def _scheduled_use(counter: Slot, updates: Container[Value]) -> Value | None:
 
     reached = list(search.reach([counter.old], later))
     if any(value.op == "div" and ops.is_integer(value.dtype) for value in reached):
-        return None
+        return None  # `step // every` already counts windows.
     for value in reached:
         is_use = value.is_under(GUARD_OPTIMIZER_SCOPE) or value in updates
         if is_use and value.is_live:
@@ -136,6 +142,6 @@ def _averages(slot: Slot, weights: Container[Value]) -> bool:
         return False
     operands = _operands(slot, weights)
     others = [value for value in operands if value not in weights]
-    if len(others) == len(operands) or not any(value.op in ("mul", "div") for value in others):
-        return False
-    return not any(guards.is_guards(value) or value.op == "rem" for value in others)
+    has_parameters = len(others) < len(operands)
+    is_blend = any(value.op in ("mul", "div") for value in others)
+    return has_parameters and is_blend and not any(map(_tells_the_window, others))

@@ -258,11 +258,14 @@ def _returned_parameter(
         if _has_gradient(result, flow):
             continue
         # A literal zero may as well be a total that was reset, unless it stands among gradients.
-        if not result.shape and ops.is_literal(result) and not _is_among_gradients(index, program):
+        is_bare_zero = not result.shape and ops.is_literal(result)
+        if is_bare_zero and not _is_among_gradients(index, program):
             continue
-        bare = sorted(program.namesakes(index, bare=True), key=influence.is_smooth)
-        if candidates := program.namesakes(index) or bare:
-            return candidates[0]
+        if namesakes := program.namesakes(index):
+            return namesakes[0]
+        # Without keys several arguments may fit. One that the loss does not reach is likeliest.
+        if bare := program.namesakes(index, bare=True):
+            return min(bare, key=influence.is_smooth)
     return None
 
 
