@@ -110,6 +110,8 @@ def stored_cpu_squares(leaves: Sequence[jax.Array]) -> Squares:
 
 @jax.jit(inline=True)  # Traced once for each shape.
 def _plain_squares(x: jax.Array) -> jax.Array:
+    if _size(x) <= _LONGEST_RUN:  # One kernel, where a short sum takes three.
+        return jnp.vdot(x, x, precision="highest").real
     return (x * x.conj()).real.sum()
 
 
@@ -136,18 +138,23 @@ def accelerator_any(flags: Sequence[jax.Array]) -> jax.Array:
 
 def cpu_any(flags: Sequence[jax.Array]) -> jax.Array:
     """The same, without storing them."""
-    return jnp.stack(list(map(_any_by_rows, flags)))
+    first, second = zip(*map(_any_in_pairs, flags), strict=True)
+    return jnp.stack(first) | jnp.stack(second)
 
 
 @jax.jit(inline=True)  # Traced once for each shape.
-def _any_by_rows(flags: jax.Array) -> jax.Array:
-    if not flags.ndim:
-        return flags
-    # XLA fuses a reduction with its operand only if it is one of pairs, and all of it is used.
+def _any_in_pairs(flags: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """XLA fuses a reduction with its operand only if it is one of pairs, and all of it is used."""
+
+    def either(pair: Any, axes: Sequence[int]) -> Any:
+        return lax.reduce(pair, (False, False), lambda a, b: (a[0] | b[0], a[1] | b[1]), axes)
+
     pair = flags, jnp.zeros_like(flags)
-    rows = _row_axes(flags)
-    pair = lax.reduce(pair, (False, False), lambda a, b: (a[0] | b[0], a[1] | b[1]), rows)
-    return jnp.asarray((pair[0] | pair[1]).any())
+    if flags.ndim:
+        pair = either(pair, _row_axes(flags))  # The rows are shared out among the cores.
+    if pair[0].ndim:
+        pair = either(pair, tuple(range(pair[0].ndim)))
+    return pair
 
 
 def any_within_shards(flags: jax.Array) -> jax.Array:
