@@ -94,7 +94,10 @@ def stored_cpu_squares(leaves: Sequence[jax.Array]) -> Squares:
     A plain sum of squares is a library call at the speed of the memory, and nearly always enough.
     """
     dtype = real_dtype(leaves)
-    plain = jnp.stack([_plain_squares(x).astype(dtype) for x in leaves])
+    first, second = zip(*map(_plain_squares, leaves), strict=True)
+    plain = jnp.stack([x.astype(dtype) for x in first]) + jnp.stack(
+        [x.astype(dtype) for x in second]
+    )
     # Below the lower bound, the squares that were flushed to zero could matter.
     is_enough = jnp.isfinite(plain.sum()) & (plain.sum() > float(jnp.finfo(dtype).tiny) ** 0.6)
 
@@ -109,10 +112,13 @@ def stored_cpu_squares(leaves: Sequence[jax.Array]) -> Squares:
 
 
 @jax.jit(inline=True)  # Traced once for each shape.
-def _plain_squares(x: jax.Array) -> jax.Array:
-    if _size(x) <= _LONGEST_RUN:  # One kernel, where a short sum takes three.
-        return jnp.vdot(x, x, precision="highest").real
-    return (x * x.conj()).real.sum()
+def _plain_squares(x: jax.Array) -> list[jax.Array]:
+    """Two terms that add up to the sum of squares."""
+    squares = (x * x.conj()).real
+    if _size(x) > _LONGEST_RUN:
+        return [squares.sum(), jnp.zeros((), squares.dtype)]
+    # The library takes no short sums, and XLA's own stores its operand unless it is one of pairs.
+    return _pair_sums([squares, jnp.zeros_like(squares)], tuple(range(x.ndim)))
 
 
 def accelerator_squares(leaves: Sequence[jax.Array], shard_axes: Sequence[Axes]) -> Squares:

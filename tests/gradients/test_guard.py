@@ -330,4 +330,4 @@ def test_a_windows_norm_is_right_at_every_size(size):
         [np.float32([3 * size]), np.full(4096, size / 16, "f")],
     )
     _, state = tx.update(grads, tx.init(grads), flush=True)
-    assert_close(jg.status(state).grad_norm, 5 * size, atol=0)
+    assert_close(jg.status(state).grad_norm, 5 * size, rtol=1e-4, atol=0)

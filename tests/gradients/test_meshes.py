@@ -108,9 +108,7 @@ def test_microbatched(axis_type, size):
         return mean_loss(params, batch), batch["y"]
 
     mesh = mesh_of(axis_type)
-    fn = jax.jit(
-        jg.microbatched(loss_fn, size=size, weight=lambda b: b["mask"].sum(), has_aux=True)
-    )
+    fn = jax.jit(jg.microbatched(loss_fn, size=size, has_aux=True))
     with jax.set_mesh(mesh):
         arguments = put(PARAMS, mesh, P()), put(BATCH, mesh, P("data"))
         actual, text = fn(*arguments), fn.lower(*arguments).compile().as_text()
@@ -138,6 +136,20 @@ def test_shard_map_weighs_by_the_global_total(axis_type, every, check_vma):
             for part in (branches, entry)
         ]
         assert reduces == [True, False]
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_microbatched_gives_each_devices_own_gradient(size):
+    mesh, tx = mesh_of(AxisType.Auto), make_guard(1, axis_name="data")
+
+    def step(params, state, batch):
+        _, grads = jg.microbatched(mean_loss, size=size, state=state, axis_name="data")(
+            params, batch
+        )
+        return tx.apply(grads, state, params, weight=batch["mask"].sum())
+
+    step = jax.jit(jax.shard_map(step, mesh=mesh, in_specs=(P(), P(), P("data")), out_specs=P()))
+    assert_close(trained(step, PARAMS, tx.init(PARAMS), HALVES)[0], one_device(1))
 
 
 def test_a_whole_window_inside_one_shard_map():

@@ -61,6 +61,11 @@ SEPARABLE = {
     "a stable exponential": lambda w, x, m: jax.nn.log_softmax(w * x - x.max())[:, 0].mean(),
     "time first": lambda w, x, m: jnp.sin(w * x.T.ravel()).mean(),
     "sorted within rows": lambda w, x, m: jnp.take_along_axis(w * x, x.argsort(1), 1)[:, 0].mean(),
+    "masked": lambda w, x, m: (w * x[:, 0] * m).sum() / m.sum(),
+    "with a floor": lambda w, x, m: (w * x[:, 0] * m).sum() / jnp.maximum(m.sum(), 1),
+    "where": lambda w, x, m: jnp.mean(w * x[:, 0], where=m > 0),
+    "average": lambda w, x, m: jnp.average(w * x[:, 0], weights=m),
+    "a ratio of means": lambda w, x, m: (w * x[:, 0] * m).mean() / m.mean() + w**2,
     "vmap": lambda w, x, m: jax.vmap(lambda row: jnp.linalg.norm(w * row))(x).mean(),
     "lax.map": lambda w, x, m: jax.lax.map(lambda row: (w * row).max(), x).mean(),
     "scan": lambda w, x, m: over_time(w, x),
@@ -70,20 +75,17 @@ SEPARABLE = {
 
 @pytest.mark.parametrize("name", SEPARABLE)
 @pytest.mark.parametrize("size", [1, 3])
-def test_a_mean_or_a_sum_over_rows_needs_no_weight(name, size):
+def test_a_sum_or_a_mean_masked_or_not_needs_no_weight(name, size):
     actual = jax.jit(jg.microbatched(SEPARABLE[name], size=size))(0.7, X, MASK)
     assert_close(actual, jax.jit(jax.value_and_grad(SEPARABLE[name]))(0.7, X, MASK), atol=1e-5)
 
 
 INSEPARABLE = {
-    "masked": lambda w, x, m: (w * x[:, 0] * m).sum() / m.sum(),
-    "with a floor": lambda w, x, m: (w * x[:, 0] * m).sum() / jnp.maximum(m.sum(), 1),
-    "where": lambda w, x, m: jnp.mean(w * x[:, 0], where=m > 0),
-    "average": lambda w, x, m: jnp.average(w * x[:, 0], weights=m),
     "normalized weights": lambda w, x, m: (w * x[:, 0] * (m / m.sum())).sum(),
     "a reciprocal": lambda w, x, m: (w * x[:, 0] * m * (1 / (m.mean() + 1e-9))).mean(),
     "by column": lambda w, x, m: (w * x * (x > 0) / (x > 0).sum(0)).sum(),
-    "nanmean": lambda w, x, m: jnp.nanmean(w * x),
+    "a count that the parameters move": lambda w, x, m: (w * x).sum() / jnp.exp(w * x).sum(),
+    "two counts": lambda w, x, m: (w * m).sum() / m.sum() + (w * x).sum() / (x > 0).sum(),
     "root": lambda w, x, m: jnp.sqrt(jnp.mean((w * x) ** 2)),
     "maximum": lambda w, x, m: (w * x).max(),
     "contrastive": lambda w, x, m: -jnp.diag(jax.nn.log_softmax(w * x @ x.T)).mean(),
@@ -108,7 +110,8 @@ def test_any_other_loss_is_refused_unless_its_weight_is_given(name):
 
 
 @pytest.mark.parametrize("size", [1, 3, 7])
-def test_aux_values_are_those_of_the_full_batch(size):
+@pytest.mark.parametrize("weight", [None, lambda _, mask: mask.sum()])
+def test_aux_values_are_those_of_the_full_batch(size, weight):
     def loss_fn(w, x, mask, *, step):
         loss = jnp.sum(w * x[:, 0] * mask) / jnp.maximum(mask.sum(), 1)
         return loss, {
@@ -130,7 +133,7 @@ def test_aux_values_are_those_of_the_full_batch(size):
             "weight norm": jnp.abs(w),
         }
 
-    fn = jg.microbatched(loss_fn, size=size, weight=lambda _, mask: mask.sum(), has_aux=True)
+    fn = jg.microbatched(loss_fn, size=size, weight=weight, has_aux=True)
     (_, actual), _ = jax.jit(fn)(0.7, X, MASK, step=jnp.int32(7))
     _, expected = jax.jit(loss_fn)(0.7, X, MASK, step=jnp.int32(7))
     assert_close(actual, expected)

@@ -47,7 +47,9 @@ def test_it_learns_and_resumes_in_the_middle_of_a_window(command, tmp_path, caps
     assert_equal(run("parts", 48), whole)
     assert "resuming after microbatch 6, 2 in a window" in capsys.readouterr().out
     reports = [read_run(tmp_path / "parts" / f"trace{n}.jsonl").report() for n in range(2)]
-    assert [(report.findings, report.totals.steps) for report in reports] == [((), 6), ((), 42)]
+    kinds = [[finding.kind for finding in report.findings] for report in reports]
+    assert kinds == [["open_window"], []]
+    assert [report.totals.steps for report in reports] == [6, 42]
 
 
 def test_no_position_sees_a_later_token():

@@ -19,6 +19,7 @@ from jaxguard._core.paths import named_leaves
 from jaxguard._ir.graph import Graph, reach
 from jaxguard.gradients._differentiation.backward import accumulated
 from jaxguard.gradients._differentiation.batches import Batch, key_implementation, own_key, stacked
+from jaxguard.gradients._differentiation.counts import Counter, counter
 from jaxguard.gradients._differentiation.objective import Objective, require_loss_function
 from jaxguard.gradients._differentiation.separability import Dependence, Form, Separability
 from jaxguard.gradients._leaves import PyTree, is_inexact, is_traced, to_work_dtype
@@ -52,8 +53,8 @@ def microbatched(
         loss_fn: Gives a microbatch's loss, or `(loss, aux)`.
         size: The rows in a microbatch.
         weight: Takes a microbatch's `*batch` and gives what its loss is a mean over, such as its
-            count of tokens. Without it the loss has to be a mean or a sum over the rows. An invalid
-            weight makes the results NaN.
+            count of tokens. Without it the loss has to be a sum, a mean or a masked mean over the
+            rows. An invalid weight makes the results NaN.
         state: Anything that holds the current state of a `guard`, whose loss scale is then used.
         has_aux: Whether `loss_fn` gives a pair.
         aux: How to combine aux values, where their own operations do not tell: `"mean"` (by
@@ -80,10 +81,11 @@ def microbatched(
         batch = Batch.of(model.args, model.kwargs)
         reading = _Reading(objective, batch, min(size, len(batch)))
         reading.require_own_draws()
-        is_sum = weight is None and reading.is_loss_a_sum()
-        choices = reading.aux_choices(aux, is_weighted=weight is not None)
+        count = reading.own_count() if weight is None else None
+        is_sum = weight is None and count is None and reading.is_loss_a_sum()
+        choices = reading.aux_choices(aux, is_weighted=(weight or count) is not None)
 
-        loop = _Loop(objective, batch, reading.generators, _weighing(weight, is_sum))
+        loop = _Loop(objective, batch, reading.generators, _weighing(weight, count, is_sum))
         sums, held, groups = loop.run(reading.size)
         weights, losses = (jnp.concatenate([group[i] for group in groups]) for i in (0, 1))
         total = weights.sum()
@@ -111,11 +113,15 @@ def microbatched(
     return value_and_grad
 
 
-def _weighing(weight: Callable[..., ArrayLike] | None, is_sum: bool) -> Callable[..., jax.Array]:
-    def weight_of(rows: int, args: Sequence[Any]) -> jax.Array:
-        if weight is None:
-            return _usable(1 if is_sum else rows)
-        count = weight(*args)
+def _weighing(
+    weight: Callable[..., ArrayLike] | None, own_count: Counter | None, is_sum: bool
+) -> Callable[..., jax.Array]:
+    def weight_of(rows: Sequence[jax.Array], args: Sequence[Any]) -> jax.Array:
+        count: ArrayLike = 1 if is_sum else len(rows[0])
+        if weight is not None:
+            count = weight(*args)
+        elif own_count is not None:
+            count = own_count(rows)
         # One that is computed from the batch is treated alike, eagerly and under jit.
         return (
             compiled_when_eager(_usable)(count) if isinstance(count, jax.Array) else _usable(count)
@@ -145,19 +151,18 @@ class _Reading:
         self.generators = list(map(key_implementation, keys, names))
 
     def _traced(self, rows: int) -> tuple[Graph, PyTree]:
-        """The graph from the keys, the rows and the changing variables to the loss and the aux."""
+        """The graph from the keys, rows, changing variables and parameters to the loss and aux."""
         objective, batch = self._objective, self._batch
 
-        def forward(keys: list[Any], rows: list[Any], held: Variables) -> tuple[Any, PyTree]:
+        def forward(keys: Any, rows: Any, held: Variables, free: Any) -> tuple[Any, PyTree]:
             return objective.evaluate(free, held, *batch.arguments(rows, keys))[:2]
 
-        free = objective.free_leaves
         shapes = [
             jax.eval_shape(functools.partial(_resized, size=self.size, rows=rows), x)
             for x in batch.rows
         ]
         trace = jax.make_jaxpr(forward, return_shape=True)
-        closed, (_, aux) = trace(batch.keys, shapes, objective.model.held)
+        closed, (_, aux) = trace(batch.keys, shapes, objective.model.held, objective.free_leaves)
         return Graph(Body.of(closed)), aux
 
     @functools.cached_property
@@ -179,6 +184,17 @@ class _Reading:
         graph, analysis = self._compared
         value = graph.outputs[place]
         return analysis[value], [*analysis.batch_axes(value), 0][0]
+
+    def own_count(self) -> Counter | None:
+        """What gives a microbatch's weight, if the loss is divided by a count of its rows."""
+        if self.size == len(self._batch) or self._compared is None:
+            return None
+        (graph, analysis), (loss, _) = self._compared, self._result(0)
+        if loss.form is not Form.RATIO:
+            return None
+        count, first = analysis.counts[loss.count], len(self._batch.key_places)
+        rows = graph.inputs[first : first + len(self._batch.row_places)]
+        return counter(count, analysis[count].degree, rows)
 
     def is_loss_a_sum(self) -> bool:
         """If not, it is a mean over the rows. Anything else is refused."""
@@ -254,7 +270,9 @@ class _Reading:
         draws = [draw for draw in graph.values("random_bits") if draw.is_live]
         keys = zip(graph.inputs, self.generators, strict=False)
         changing = [key for key, generator in keys if generator is not None]
-        changing += graph.inputs[len(self.generators) :]
+        changing += graph.inputs[
+            len(self.generators) : len(graph.inputs) - len(self._objective.free)
+        ]
         reached = set(reach(changing, lambda value: value.users)) if draws else set()
         return [draw for draw in draws if draw not in reached]
 
@@ -305,7 +323,7 @@ class _Loop(NamedTuple):
             own_key(*pair, index) for pair in zip(self.batch.keys, self.generators, strict=True)
         ]
         args, kwargs = self.batch.arguments(rows, keys)
-        return args, kwargs, self.weight_of(len(rows[0]), args)
+        return args, kwargs, self.weight_of(rows, args)
 
     def _turn(self, carry: _Carry, inputs: Any) -> tuple[_Carry, Any]:
         objective, (args, kwargs, weight) = self.objective, self._arguments(*inputs)

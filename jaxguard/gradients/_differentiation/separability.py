@@ -111,6 +111,8 @@ class Separability(Forward[Dependence]):
     def __init__(self, twins: dict[Value, Value]) -> None:
         super().__init__()
         self._twins = twins
+        self.counts: dict[Hashable, Value] = {}
+        """The value behind each `Dependence.count` that has been found."""
 
     @classmethod
     def of(cls, small: Graph, large: Graph) -> "Separability | None":
@@ -186,7 +188,9 @@ class Separability(Forward[Dependence]):
         if value.op == "div" and operands[0].form is Form.TOTAL:
             count = self._count(value.inputs[1])
             if self[count].form is Form.TOTAL and self[count].degree == operands[0].degree:
-                return Dependence(Form.RATIO, count=_spelling(count, _DEEPEST_COUNT), mixes=True)
+                spelling = _spelling(count, _DEEPEST_COUNT)
+                self.counts[spelling] = count
+                return Dependence(Form.RATIO, count=spelling, mixes=True)
         result = _combined(value, operands)
         return dataclasses.replace(result, mixes=any(each.mixes for each in operands))
 
