@@ -50,7 +50,7 @@ def compare_parts(title, shapes):
     ours = updating(jg.check_gradients(), jg.unscale(1024), jg.clip_by_global_norm(1.0))
     compare_calls(f"{title}: check, unscale and clip", peer, ours, grads)
     compare_calls(f"{title}: Accumulator", by_hand, accumulating, grads)
-    state = jg.guard(optax.sgd(1.0), loss_scale="dynamic").init(params)
+    state = jg.guard(optax.sgd(1.0), loss_scale=1024).init(params)
     ours = jg.value_and_grad(loss, state)
     compare_calls(f"{title}: value_and_grad", jax.value_and_grad(loss), ours, params)
 
