@@ -28,12 +28,14 @@ def counter(count: Value, degree: int, inputs: Sequence[Value]) -> Counter | Non
         inputs: The rows, in the graph of `count`.
     """
     sources = list(reach([count], lambda value: value.inputs))
-    if count.shape or any(x.op == "input" and x not in inputs for x in sources):
+    if count.shape or degree not in (0, -1):
+        return None
+    if any(x.op == "input" and x not in inputs for x in sources):
         return None
     if any(x.operation.kind not in _PLAIN_KINDS for x in sources):
         return None
     operations = sorted({x.operation for x in sources}, key=lambda operation: operation.order)
-    size = inputs[0].shape[0]
+    size: int = inputs[0].shape[0]
 
     def of_that_size(rows: Sequence[jax.Array]) -> jax.Array:
         known: dict[Value, Any] = dict(zip(inputs, rows, strict=True))
@@ -45,7 +47,7 @@ def counter(count: Value, degree: int, inputs: Sequence[Value]) -> Counter | Non
                 operands = [known[x] for x in operation.inputs]
                 operands = made_varying(operands, set().union(*map(varying_axes, operands)))
                 known.update(zip(operation.results, bind(operation.eqn, operands), strict=True))
-        return jnp.asarray(known[count], float) * size**-degree
+        return jnp.asarray(known[count], float) * (size if degree == -1 else 1)
 
     def of_one_row(row: Sequence[jax.Array]) -> jax.Array:
         return of_that_size([jnp.broadcast_to(x, (size, *x.shape)) for x in row]) / size
