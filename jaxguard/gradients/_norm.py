@@ -118,7 +118,8 @@ def _plain_squares(x: jax.Array) -> list[jax.Array]:
     if _size(x) > _LONGEST_RUN:
         return [squares.sum(), jnp.zeros((), squares.dtype)]
     # The library takes no short sums, and XLA's own stores its operand unless it is one of pairs.
-    return _pair_sums([squares, jnp.zeros_like(squares)], tuple(range(x.ndim)))
+    # JAX cannot differentiate a sum of pairs in which one member is a constant.
+    return _pair_sums([squares, squares * 0], tuple(range(x.ndim)))
 
 
 def accelerator_squares(leaves: Sequence[jax.Array], shard_axes: Sequence[Axes]) -> Squares:
