@@ -1,14 +1,14 @@
 """Extents, shape tables, guards and contracts."""
 
 from jaxguard._core.meta import UpperBound
-from jaxguard.shapes.bounds import bounded, require_exact
-from jaxguard.shapes.contracts import expect, local_names
-from jaxguard.shapes.domain import Domain, Guard
-from jaxguard.shapes.exporting import GuardedExport
-from jaxguard.shapes.inference import infer_shapes
-from jaxguard.shapes.noting import NotedBounds, noting_bounds
-from jaxguard.shapes.session import checking
-from jaxguard.shapes.table import ShapeTable
+from jaxguard.shapes._bounds import bounded, require_exact
+from jaxguard.shapes._contracts import expect, local_names
+from jaxguard.shapes._domain import Domain, Guard
+from jaxguard.shapes._exporting import GuardedExport
+from jaxguard.shapes._inference import infer_shapes
+from jaxguard.shapes._noting import NotedBounds, noting_bounds
+from jaxguard.shapes._session import checking
+from jaxguard.shapes._table import ShapeTable
 
 __all__ = [
     "Domain",

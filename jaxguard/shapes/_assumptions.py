@@ -14,7 +14,7 @@ from jax import export
 from jaxguard._core.meta import Size
 from jaxguard._core.sizes import expression
 from jaxguard._core.spec import size_names, symbolic
-from jaxguard.shapes.conditions import Condition
+from jaxguard.shapes._conditions import Condition
 
 _LONGEST_PERIOD = 2**16
 

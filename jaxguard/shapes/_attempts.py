@@ -25,10 +25,10 @@ from jaxguard._core.versions import (
 )
 from jaxguard._ir.control import walk
 from jaxguard._ir.primitives import shape_of
-from jaxguard.shapes.assumptions import Assumptions
-from jaxguard.shapes.conditions import Condition
-from jaxguard.shapes.questions import Question, Questions, user_line
-from jaxguard.shapes.session import Session
+from jaxguard.shapes._assumptions import Assumptions
+from jaxguard.shapes._conditions import Condition
+from jaxguard.shapes._questions import Question, Questions, user_line
+from jaxguard.shapes._session import Session
 
 _MOST_GUESSES = 6
 _SHAPE = re.compile(r"[(\[]((?:[^()\[\]]|\([^()]*\))+)[)\]]")

@@ -9,8 +9,8 @@ from jaxguard._core.findings import Finding, Source
 from jaxguard._core.kinds import ShapeGuardKind
 from jaxguard._core.meta import Size, TensorMeta
 from jaxguard._core.sizes import Bindings, Claim, expression
-from jaxguard.shapes.findings import ContractFinding
-from jaxguard.shapes.notation import Axis, line_up, parse_axes
+from jaxguard.shapes._findings import ContractFinding
+from jaxguard.shapes._notation import Axis, line_up, parse_axes
 
 
 @dataclasses.dataclass(frozen=True)

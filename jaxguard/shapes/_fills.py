@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxguard._ir import primitives
 from jaxguard._ir.nodes import Operation
-from jaxguard.shapes.padding import AxisFact, Fill, Pad, either, fill_of_constant
+from jaxguard.shapes._padding import AxisFact, Fill, Pad, either, fill_of_constant
 
 
 @dataclasses.dataclass(frozen=True)

@@ -20,14 +20,14 @@ from jaxguard._core.spec import (
     stored_size,
 )
 from jaxguard._core.tracing import Trace
-from jaxguard.shapes.assumptions import Assumptions
-from jaxguard.shapes.attempts import Call
-from jaxguard.shapes.conditions import Condition
-from jaxguard.shapes.domain import Domain, Guard, describe_static, leaves_by_path
-from jaxguard.shapes.exporting import Exporter
-from jaxguard.shapes.guard_search import GuardSearch
-from jaxguard.shapes.numbering import Numbering
-from jaxguard.shapes.table import ShapeTable
+from jaxguard.shapes._assumptions import Assumptions
+from jaxguard.shapes._attempts import Call
+from jaxguard.shapes._conditions import Condition
+from jaxguard.shapes._domain import Domain, Guard, describe_static, leaves_by_path
+from jaxguard.shapes._exporting import Exporter
+from jaxguard.shapes._guard_search import GuardSearch
+from jaxguard.shapes._numbering import Numbering
+from jaxguard.shapes._table import ShapeTable
 
 
 def infer_shapes(

@@ -13,9 +13,9 @@ from jaxguard._core.meta import Size, TensorMeta
 from jaxguard._core.paths import leaf_path
 from jaxguard._core.source import caller_source
 from jaxguard._core.versions import outermost_trace
-from jaxguard.shapes.names import Contract, Names
-from jaxguard.shapes.notation import parse_axes
-from jaxguard.shapes.session import current_names, current_session, using
+from jaxguard.shapes._names import Contract, Names
+from jaxguard.shapes._notation import parse_axes
+from jaxguard.shapes._session import current_names, current_session, using
 
 Tree = TypeVar("Tree")
 

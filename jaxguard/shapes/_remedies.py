@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 
 from jaxguard._core.meta import Size
 from jaxguard._core.spec import size_names, symbolic
-from jaxguard.shapes.assumptions import Assumptions, solve
-from jaxguard.shapes.conditions import Condition, witness
+from jaxguard.shapes._assumptions import Assumptions, solve
+from jaxguard.shapes._conditions import Condition, witness
 
 _SCANNED_SIZES = range(1, 2049)
 _PRIMES = (37, 41, 43, 47, 53, 59, 61, 67)

@@ -9,10 +9,10 @@ from jax import export
 
 from jaxguard._core.paths import leaf_path, named_arguments
 from jaxguard._core.spec import with_sizes
-from jaxguard.shapes.assumptions import Assumptions
-from jaxguard.shapes.attempts import Call
-from jaxguard.shapes.conditions import Condition
-from jaxguard.shapes.domain import Domain
+from jaxguard.shapes._assumptions import Assumptions
+from jaxguard.shapes._attempts import Call
+from jaxguard.shapes._conditions import Condition
+from jaxguard.shapes._domain import Domain
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,13 +13,13 @@ from jaxguard._core.kinds import ShapeGuardKind
 from jaxguard._core.sizes import expression
 from jaxguard._core.tracing import Trace
 from jaxguard._core.versions import needs_a_number
-from jaxguard.shapes.assumptions import Assumptions
-from jaxguard.shapes.attempts import Call, Stuck, Traced, attempt, is_own_check
-from jaxguard.shapes.conditions import Condition, witness
-from jaxguard.shapes.domain import Guard
-from jaxguard.shapes.findings import ShapeFinding
-from jaxguard.shapes.questions import Question
-from jaxguard.shapes.remedies import plainest, proves, remedy
+from jaxguard.shapes._assumptions import Assumptions
+from jaxguard.shapes._attempts import Call, Stuck, Traced, attempt, is_own_check
+from jaxguard.shapes._conditions import Condition, witness
+from jaxguard.shapes._domain import Guard
+from jaxguard.shapes._findings import ShapeFinding
+from jaxguard.shapes._questions import Question
+from jaxguard.shapes._remedies import plainest, proves, remedy
 
 _MOST_GUARDS = 200
 _MOST_DEAD_ENDS = 8

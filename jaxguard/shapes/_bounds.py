@@ -16,10 +16,10 @@ from jaxguard._core.meta import Size, TensorMeta, UpperBound
 from jaxguard._core.paths import leaf_path
 from jaxguard._core.source import caller_source
 from jaxguard._core.versions import running_derivative_rule
-from jaxguard.shapes.findings import KeyFinding, ShapeFinding
-from jaxguard.shapes.noting import note
-from jaxguard.shapes.padding import Bounded, Exact, names_a_mask
-from jaxguard.shapes.session import current_session
+from jaxguard.shapes._findings import KeyFinding, ShapeFinding
+from jaxguard.shapes._noting import note
+from jaxguard.shapes._padding import Bounded, Exact, names_a_mask
+from jaxguard.shapes._session import current_session
 
 Tree = TypeVar("Tree")
 

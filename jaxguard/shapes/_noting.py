@@ -14,7 +14,7 @@ from jaxguard._core.body import Body
 from jaxguard._core.findings import Finding
 from jaxguard._core.tracing import Trace
 from jaxguard._ir.control import inner_jaxprs, walk
-from jaxguard.shapes.session import checking, padding_findings, using
+from jaxguard.shapes._session import checking, padding_findings, using
 
 _noting: ContextVar["NotedBounds | None"] = ContextVar("noting", default=None)
 

@@ -14,8 +14,8 @@ from jaxguard._core.files import is_user_file
 from jaxguard._core.findings import Source
 from jaxguard._core.meta import Size
 from jaxguard._core.versions import overhearing_sizes
-from jaxguard.shapes.assumptions import Assumptions
-from jaxguard.shapes.conditions import Condition
+from jaxguard.shapes._assumptions import Assumptions
+from jaxguard.shapes._conditions import Condition
 
 Asker: TypeAlias = Literal["jax", "branch", "set"]
 

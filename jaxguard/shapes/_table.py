@@ -15,10 +15,10 @@ from jaxguard._core.meta import Size, TensorMeta
 from jaxguard._core.rendering import printable
 from jaxguard._core.report import Report
 from jaxguard._core.source import caller_source
-from jaxguard.shapes.domain import Domain, Guard
-from jaxguard.shapes.exporting import Exporter, GuardedExport
-from jaxguard.shapes.findings import KeyFinding, LocalFinding, ShapeFinding
-from jaxguard.shapes.numbering import Local, Numbering
+from jaxguard.shapes._domain import Domain, Guard
+from jaxguard.shapes._exporting import Exporter, GuardedExport
+from jaxguard.shapes._findings import KeyFinding, LocalFinding, ShapeFinding
+from jaxguard.shapes._numbering import Local, Numbering
 
 _MOST_PRINTED_LOCALS = 40
 

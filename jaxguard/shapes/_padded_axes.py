@@ -8,8 +8,8 @@ from jaxguard._ir import links, primitives
 from jaxguard._ir.links import Move, is_array_axis
 from jaxguard._ir.nodes import Operation
 from jaxguard._ir.primitives import Kind
-from jaxguard.shapes.fills import Operand, fill_after, gives_mask, product
-from jaxguard.shapes.padding import AxisFact, Fact, Fill, Pad, excused, merged, plain_axes
+from jaxguard.shapes._fills import Operand, fill_after, gives_mask, product
+from jaxguard.shapes._padding import AxisFact, Fact, Fill, Pad, excused, merged, plain_axes
 
 _OVERWRITES = primitives.SCATTERS | {"dynamic_update_slice"}
 

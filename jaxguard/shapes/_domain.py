@@ -16,8 +16,8 @@ from jaxguard._core.kinds import ShapeGuardKind
 from jaxguard._core.paths import named_leaves
 from jaxguard._core.sizes import expression
 from jaxguard._core.spec import Range, match_shapes, stored_size
-from jaxguard.shapes.conditions import Condition
-from jaxguard.shapes.findings import GuardFinding, ShapeFinding
+from jaxguard.shapes._conditions import Condition
+from jaxguard.shapes._findings import GuardFinding, ShapeFinding
 
 FORMAT = "jaxguard-domain"
 VERSION = 1

@@ -14,10 +14,10 @@ from jaxguard._core.kinds import ShapeGuardKind
 from jaxguard._core.versions import is_jax_function
 from jaxguard._ir.links import Reduced, is_array_axis
 from jaxguard._ir.nodes import Operation
-from jaxguard.shapes.constants import Reciprocal, divisor_of, is_known, is_reciprocal
-from jaxguard.shapes.findings import PaddingFinding
-from jaxguard.shapes.padded_axes import multiplied
-from jaxguard.shapes.padding import AxisFact, Fact, Fill, Pad, Total
+from jaxguard.shapes._constants import Reciprocal, divisor_of, is_known, is_reciprocal
+from jaxguard.shapes._findings import PaddingFinding
+from jaxguard.shapes._padded_axes import multiplied
+from jaxguard.shapes._padding import AxisFact, Fact, Fill, Pad, Total
 
 _CARRIES_TOTAL = frozenset(
     {"add", "sub", "mul", "div", "max", "neg", "abs", "real", "convert_element_type"}

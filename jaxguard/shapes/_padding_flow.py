@@ -18,11 +18,11 @@ from jaxguard._ir.graph import Graph
 from jaxguard._ir.nodes import Operation, Phase, Subgraph, Value, Wire, phase_of
 from jaxguard._ir.primitives import Kind
 from jaxguard._ir.solver import Forward
-from jaxguard.shapes import totals
-from jaxguard.shapes.constants import constant_after, number
-from jaxguard.shapes.findings import KeyFinding
-from jaxguard.shapes.padded_axes import result_axes
-from jaxguard.shapes.padding import (
+from jaxguard.shapes import _totals as totals
+from jaxguard.shapes._constants import constant_after, number
+from jaxguard.shapes._findings import KeyFinding
+from jaxguard.shapes._padded_axes import result_axes
+from jaxguard.shapes._padding import (
     AxisFact,
     Bounded,
     Exact,
