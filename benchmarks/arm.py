@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxguard.tosa.reader import read_graph
+from jaxguard.tosa._format.reader import read_graph
 
 _SPEC = importlib.util.find_spec("tosa_tools")
 HOME = Path(next(iter(_SPEC.submodule_search_locations))) if _SPEC else None

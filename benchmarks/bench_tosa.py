@@ -19,9 +19,9 @@ import numpy as np
 import jaxguard as jg
 from benchmarks import arm
 from benchmarks.timing import interleaved, print_ratios
-from jaxguard.tosa.graph import Attributes, Block, Graph, Operator, Region, Value
-from jaxguard.tosa.reader import read_graph
-from jaxguard.tosa.writer import write_graph
+from jaxguard.tosa._format.graph import Attributes, Block, Graph, Operator, Region, Value
+from jaxguard.tosa._format.reader import read_graph
+from jaxguard.tosa._format.writer import write_graph
 
 
 def chain(count):

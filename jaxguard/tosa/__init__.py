@@ -2,15 +2,15 @@
 
 from typing import TYPE_CHECKING
 
-from jaxguard.tosa.findings import (
+from jaxguard.tosa._findings import (
     ArityFinding,
     GraphFinding,
     LimitFinding,
     MismatchFinding,
     RankFinding,
 )
-from jaxguard.tosa.target import Level, Target
-from jaxguard.tosa.validation import validate
+from jaxguard.tosa._target import Level, Target
+from jaxguard.tosa._validator.validation import validate
 
 __all__ = [
     "ArityFinding",
@@ -25,13 +25,13 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from jaxguard.tosa.lowering.exporting import export
+    from jaxguard.tosa._lowering.exporting import export
 else:
 
     def __getattr__(name):
         # Only exporting needs JAX, which takes longer to import than a file to validate.
         if name != "export":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from jaxguard.tosa.lowering.exporting import export
+        from jaxguard.tosa._lowering.exporting import export
 
         return export

@@ -11,8 +11,8 @@ import re
 import numpy as np
 
 from jaxguard import tosa
-from jaxguard.tosa.graph import Attributes, Block, Graph, Operator, Region, Value, Version
-from jaxguard.tosa.writer import write_graph
+from jaxguard.tosa._format.graph import Attributes, Block, Graph, Operator, Region, Value, Version
+from jaxguard.tosa._format.writer import write_graph
 from tests.tosa.numpy_tosa import DTYPES
 
 _VALUE = re.compile(r"(\w+):(\w+)(?:\[([-\d,]*)\])?(?:=(\S*))?")

@@ -6,7 +6,7 @@ import math
 import jax.numpy as jnp
 import numpy as np
 
-from jaxguard.tosa.reader import read_graph
+from jaxguard.tosa._format.reader import read_graph
 
 DTYPES = {
     "bool": bool,

@@ -8,8 +8,8 @@ import pytest
 
 from benchmarks import arm
 from jaxguard import tosa
-from jaxguard.tosa.operators import OPERATORS
-from jaxguard.tosa.target import EXTENSIONS
+from jaxguard.tosa._target import EXTENSIONS
+from jaxguard.tosa._validator.operators import OPERATORS
 
 pytestmark = pytest.mark.skipif(not arm.HOME, reason="Arm's tosa-tools is not installed")
 

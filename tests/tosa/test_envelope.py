@@ -12,10 +12,17 @@ from jax import lax
 import jaxguard as jg
 from benchmarks import arm
 from jaxguard import tosa
-from jaxguard.tosa import schema
-from jaxguard.tosa.graph import Graph, Operator, Region, Value, location_source, location_text
-from jaxguard.tosa.reader import read_graph
-from jaxguard.tosa.writer import write_graph
+from jaxguard.tosa._format import schema
+from jaxguard.tosa._format.graph import (
+    Graph,
+    Operator,
+    Region,
+    Value,
+    location_source,
+    location_text,
+)
+from jaxguard.tosa._format.reader import read_graph
+from jaxguard.tosa._format.writer import write_graph
 from tests.tosa.comparing import normal
 from tests.tosa.graphs import block, branch, file, leaf, only_finding
 

@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 from jaxguard import tosa
-from jaxguard.tosa.reader import read_graph
+from jaxguard.tosa._format.reader import read_graph
 from tests.tosa.comparing import assert_matches_jax, normal
 
 X, WEIGHTS = normal(4, 3), normal(3, 3)

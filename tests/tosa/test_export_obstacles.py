@@ -10,8 +10,8 @@ from jax import lax
 
 import jaxguard as jg
 from jaxguard import tosa
-from jaxguard.tosa.graph import location_source
-from jaxguard.tosa.reader import read_graph
+from jaxguard.tosa._format.graph import location_source
+from jaxguard.tosa._format.reader import read_graph
 from tests.tosa.comparing import assert_matches_jax, normal
 
 X, INDICES = normal(4, 3), np.int32([0, 1])

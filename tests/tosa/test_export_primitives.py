@@ -13,7 +13,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jaxguard._core import markers
 from jaxguard._ir.control import walk
-from jaxguard.tosa.lowering.interpreter import PRIMITIVES
+from jaxguard.tosa._lowering.interpreter import PRIMITIVES
 from tests.tosa.comparing import assert_matches_jax, integers, normal
 
 MAGNITUDES = [0, 1e-20, 1e-6, 0.3, 0.49999997, 0.5, 1, 1.5, 2, 2.5, 3, 7.7, 41, 2**23 + 1, np.inf]

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from jaxguard.tosa.graph import Attributes
-from jaxguard.tosa.operators import OPERATORS
+from jaxguard.tosa._format.graph import Attributes
+from jaxguard.tosa._validator.operators import OPERATORS
 from tests.tosa.graphs import block, conv, findings, only_finding, pool
 
 NAN = {"nan_mode": "PROPAGATE"}

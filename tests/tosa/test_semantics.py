@@ -7,7 +7,7 @@ import pytest
 
 import jaxguard as jg
 from jaxguard import tosa
-from jaxguard.tosa.graph import Attributes, Value
+from jaxguard.tosa._format.graph import Attributes, Value
 from tests.tosa.graphs import block, branch, file, findings, leaf, only_finding
 
 LOOP = {"cond_graph": "cond", "body_graph": "body"}

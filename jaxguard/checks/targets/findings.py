@@ -40,7 +40,7 @@ def target_findings(body: Body, target: str | Target, call: Trace | None = None)
         structures = [call.arguments.structure, call.results.structure] if call else []
         probes.check_serialization(arrays, structures, found)
     if target.tosa:
-        from jaxguard.tosa.lowering.exporting import lower  # Most checks never need it.
+        from jaxguard.tosa._lowering.exporting import lower  # Most checks never need it.
 
         return found.findings + lower(body, target.tosa, inputs, results)[1]
     return found.findings

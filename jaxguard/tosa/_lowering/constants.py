@@ -1,0 +1,68 @@
+"""Computing at export what does not depend on the inputs."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import JaxprEqn
+
+from jaxguard._ir.evaluator import bind
+from jaxguard.tosa._lowering.builder import TYPE_NAMES, Tensor
+from jaxguard.tosa._lowering.layout import BROADCASTING_RULES
+
+_SMALL_BYTES = 2**14
+_NEVER_FOLDED = ("pure_callback", "ffi_call", "shard_map", "dim_as_value")
+
+
+def stand_in(aval: Any) -> Tensor:
+    """For a value that is not lowered. Tokens and references have no dtype of an array."""
+    is_array = isinstance(aval, jax.core.ShapedArray)
+    return Tensor(aval.dtype, aval.shape) if is_array else Tensor(aval, ())
+
+
+def constant(value: Any, aval: Any) -> Tensor:
+    if isinstance(value, jax.core.Tracer) or not isinstance(aval, jax.core.ShapedArray):
+        return stand_in(aval)
+    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended):
+        return Tensor(aval.dtype, aval.shape, value=value)
+    return Tensor.constant(value, aval.dtype)
+
+
+def is_empty(x: Tensor) -> bool:
+    return x.dtype in TYPE_NAMES and _is_static(x.shape) and 0 in x.shape
+
+
+def can_fold(eqn: JaxprEqn, operands: Sequence[Tensor]) -> bool:
+    if not all(x.is_constant for x in operands) or eqn.effects:
+        return False
+    avals = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
+    is_plain = all(isinstance(a, jax.core.ShapedArray) and _is_static(a.shape) for a in avals)
+    return is_plain and eqn.primitive.name not in _NEVER_FOLDED
+
+
+def is_worth_folding(eqn: JaxprEqn, operands: Sequence[Tensor]) -> bool:
+    """Whether the results take little room in the file, or no more than the operands would."""
+    name = eqn.primitive.name
+    is_full = [x.shape for x in operands] == [stand_in(atom.aval).shape for atom in eqn.invars]
+    if name in BROADCASTING_RULES or (name in ("reshape", "slice") and is_full):
+        return False  # Their own rules do it in NumPy, sooner than JAX compiles a kernel.
+    results = (stand_in(var.aval) for var in eqn.outvars)
+    size = sum(math.prod(x.shape) * x.dtype.itemsize for x in results)
+    return bool(size <= max(_SMALL_BYTES, sum(x.value.nbytes for x in operands)))
+
+
+def fold(eqn: JaxprEqn, operands: Sequence[Tensor]) -> list[Tensor]:
+    shapes = (stand_in(atom.aval).shape for atom in eqn.invars)
+    values = [
+        x.value if x.shape == shape else np.broadcast_to(x.value, shape)
+        for x, shape in zip(operands, shapes, strict=True)
+    ]
+    with jax.ensure_compile_time_eval(), jax.debug_nans(False), jax.debug_infs(False):
+        results = bind(eqn, values)
+    return [constant(result, var.aval) for result, var in zip(results, eqn.outvars, strict=True)]
+
+
+def _is_static(shape: Sequence[Any]) -> bool:
+    return all(isinstance(size, int) for size in shape)

@@ -1,0 +1,53 @@
+"""The rule for TOSA's elementwise operators, and the primitives that are exactly one of them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxguard.tosa._lowering.builder import TYPE_NAMES, Builder, Tensor
+from jaxguard.tosa._lowering.layout import reshape
+from jaxguard.tosa._validator.operators import OPERATORS
+
+_SAME_NAME = "abs add ceil cos erf exp floor log mul rsqrt sin sub tanh"
+OPERATOR_OF = {name: name.upper() for name in _SAME_NAME.split()} | {
+    "add_any": "ADD",
+    "and": "BITWISE_AND",
+    "eq": "EQUAL",
+    "ge": "GREATER_EQUAL",
+    "gt": "GREATER",
+    "logistic": "SIGMOID",
+    "max": "MAXIMUM",
+    "min": "MINIMUM",
+    "not": "BITWISE_NOT",
+    "or": "BITWISE_OR",
+    "xor": "BITWISE_XOR",
+}
+_INT32 = np.dtype(np.int32)
+
+
+def elementwise(builder: Builder, operator: str, operands: Sequence[Tensor], dtype: Any) -> Tensor:
+    """Apply `operator` to operands of one rank, or scalars, for a result of type `dtype`."""
+    shape = np.broadcast_shapes(*(x.shape for x in operands))
+    operands = [x if x.shape else reshape(builder, x, [1] * len(shape)) for x in operands]
+    source = operands[-1].dtype
+    if operator == "CAST":
+        return _cast(builder, operands[0], dtype)
+    if operator == "SELECT" and operands[0].is_constant and len(np.unique(operands[0].value)) == 1:
+        return operands[1 if operands[0].value.all() else 2]
+    if source.kind == "b":
+        operator = operator.replace("BITWISE", "LOGICAL")
+    if source.kind in "bi" and (TYPE_NAMES[source],) not in OPERATORS[operator].types:
+        # Most integer operators take only 32 bits. The cast back wraps, as JAX does.
+        operands = [_cast(builder, x, _INT32) for x in operands]
+    if operator == "MUL":
+        wide = _INT32 if dtype.kind == "i" else dtype
+        operands = [*(_cast(builder, x, wide) for x in operands), Tensor.constant([0], np.int8)]
+        return _cast(builder, builder.emit(operator, operands, shape), dtype)
+    is_comparison = OPERATORS[operator].outputs[0].type == "bool"
+    result = builder.emit(operator, operands, shape, dtype if is_comparison else operands[-1].dtype)
+    return _cast(builder, result, dtype)
+
+
+def _cast(builder: Builder, x: Tensor, dtype: Any) -> Tensor:
+    return x if x.dtype == dtype else builder.emit("CAST", [x], x.shape, dtype)

@@ -1,0 +1,121 @@
+"""`export`: trace, lower, validate, write."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from jaxguard._core.body import Body
+from jaxguard._core.errors import raise_findings
+from jaxguard._core.findings import Finding
+from jaxguard._core.tracing import trace
+from jaxguard._ir.obstacles import first_use, without_dead_code
+from jaxguard.tosa._format.graph import Graph
+from jaxguard.tosa._format.writer import write_graph
+from jaxguard.tosa._lowering.builder import Tensor
+from jaxguard.tosa._lowering.constants import stand_in
+from jaxguard.tosa._lowering.interpreter import Lowering, type_obstacle
+from jaxguard.tosa._lowering.layout import expand
+from jaxguard.tosa._target import Target, resolve_target
+from jaxguard.tosa._validator.validation import graph_findings
+
+
+def export(
+    fn: Callable[..., Any],
+    *args: Any,
+    target: Target | str | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    static_argnums: int | Sequence[int] = (),
+) -> bytes:
+    """Lower `fn(*args, **kwargs)` to the bytes of a valid TOSA 1.0 file.
+
+    The leaves of the arguments become the graph's inputs, and those of the result its outputs, in
+    order. Arrays that `fn` closes over, such as a model's weights, become constants.
+
+    Args:
+        fn: A function that JAX can trace.
+        *args: Arrays, `ShapeDtypeStruct`s or specs. Only their shapes and dtypes matter.
+        target: What the file must be valid for, as in `validate`.
+        kwargs: Keyword arguments for `fn`.
+        static_argnums: The positions of arguments that are passed as they are.
+
+    Raises:
+        GuardError: With every obstacle, each at its line.
+
+    >>> from jaxguard.tosa import validate
+    >>> validate(export(jax.nn.softmax, jax.numpy.ones((2, 3))))
+    no findings
+    """
+    target = resolve_target(target)
+    traced = trace(fn, args, kwargs, static_argnums)
+    if any(isinstance(value, jax.core.Tracer) for value in traced.body.consts):
+        raise TypeError("the function closes over a traced value: call export outside jit and grad")
+    graph, findings = lower(traced.body, target, traced.input_paths, traced.result_paths)
+    raise_findings(findings)
+    return write_graph(graph)
+
+
+def lower(
+    body: Body, target: Target, input_paths: Sequence[str], result_paths: Sequence[str]
+) -> tuple[Graph, list[Finding]]:
+    """The graph of `body`, which is of use only if there are no findings."""
+    body, lowering = without_dead_code(body), Lowering(target.level)
+    inputs = [stand_in(var.aval) for var in body.jaxpr.invars]
+    misfits = [type_obstacle(x, f" in {path}") for x, path in zip(inputs, input_paths, strict=True)]
+    for index, obstacle in enumerate(misfits):
+        if obstacle:
+            located = dataclasses.replace(obstacle, path=input_paths[index])
+            lowering.obstacles.add(located, *first_use(body, index))
+
+    def main(formals: list[Tensor]) -> list[Tensor]:
+        remaining = iter(formals)
+        operands = [x if bad else next(remaining) for x, bad in zip(inputs, misfits, strict=True)]
+        return list(_outputs(lowering, lowering.run(body, operands), body, result_paths))
+
+    fitting = [index for index, obstacle in enumerate(misfits) if not obstacle]
+    names = _tensor_names([*(input_paths[index] for index in fitting), *result_paths])
+    formals = [inputs[index] for index in fitting]
+    lowering.builder.region("main", formals, main, names[: len(fitting)], names[len(fitting) :])
+    graph = lowering.builder.graph()
+    return graph, lowering.obstacles.findings + _one_for_each_line(graph_findings(graph, target))
+
+
+def _outputs(
+    lowering: Lowering, results: Sequence[Tensor], body: Body, paths: Sequence[str]
+) -> Iterator[Tensor]:
+    for result, atom, path in zip(results, body.jaxpr.outvars, paths, strict=True):
+        declared = stand_in(atom.aval)
+        obstacle = type_obstacle(declared, f" in {path}")
+        if not obstacle:
+            yield expand(lowering.builder, result, declared.shape)
+        elif result.is_constant or not lowering.obstacles.findings:
+            lowering.obstacles.add(dataclasses.replace(obstacle, path=path))
+
+
+def _tensor_names(paths: Sequence[str]) -> list[str]:
+    """Distinct names that also serve as file names, as Arm's tools need.
+
+    >>> _tensor_names(["batch['a/b'][0]", "result", "result"])
+    ['batch.a.b.0', 'result', 'result_']
+    """
+    names: dict[str, None] = {}
+    for path in paths:
+        name = ".".join(re.findall(r"\w+", path))
+        while name in names:
+            name += "_"
+        names[name] = None
+    return list(names)
+
+
+def _one_for_each_line(findings: Sequence[Finding]) -> list[Finding]:
+    """One line of the user's becomes many operators, which tend to fail together.
+
+    The operators that have no line only hand on results.
+    """
+    firsts: dict[Any, Finding] = {}
+    for finding in sorted(findings, key=lambda finding: finding.source is None):
+        if finding.source or all(kind != finding.kind for kind, _ in firsts):
+            firsts.setdefault((finding.kind, finding.source), finding)
+    return [dataclasses.replace(finding, path=None, notes=()) for finding in firsts.values()]

@@ -1,0 +1,237 @@
+"""Holding one operator against its row of the table.
+
+Each stage runs only if the stages that it reasons from found nothing, so no fault has an echo.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from jaxguard._core.kinds import SemanticKind as Kind
+from jaxguard.tosa._findings import ArityFinding, GraphFinding, LimitFinding, MismatchFinding, Role
+from jaxguard.tosa._format.graph import Attributes
+from jaxguard.tosa._format.schema import ATTRIBUTES, ENUMERATIONS, LATER_OPERATORS, SHAPE
+from jaxguard.tosa._target import Target
+from jaxguard.tosa._validator.calls import Call, Faults
+from jaxguard.tosa._validator.operators import OPERATORS
+from jaxguard.tosa._validator.signatures import Parameter
+from jaxguard.tosa._validator.values import Operand, Origin
+
+# Arm's tools store a variable's reads and writes as IDENTITY, with these operators' attributes.
+_STORED_AS_IDENTITY = ("VARIABLE_READ", "VARIABLE_WRITE")
+
+
+class _Argument(NamedTuple):
+    role: Role
+    position: int
+    parameter: Parameter
+    operand: Operand
+
+
+def operator_faults(
+    name: str,
+    attributes: Attributes | None,
+    inputs: Sequence[Operand],
+    outputs: Sequence[Operand],
+    target: Target,
+) -> list[GraphFinding]:
+    if name == "IDENTITY" and attributes and attributes.kind in _STORED_AS_IDENTITY:
+        name = attributes.kind
+    if name not in OPERATORS:
+        return [_unknown_operator(name)]
+    signature = OPERATORS[name]
+    table_faults = list(_attribute_table_faults(name, attributes))
+    fields = dict(attributes.fields) if attributes and not table_faults else {}
+    call = Call(signature, inputs, outputs, fields, target)
+    if faults := list(_arity_faults(call)):
+        return table_faults + faults
+    arguments = list(_arguments(call))
+    if faults := list(_category_faults(call, arguments)):
+        return table_faults + faults
+    sound = [argument for argument in arguments if argument.operand.is_sound]
+    form = table_faults + list(_rank_faults(call, sound))
+    faults = [*form, *_list_faults(call), *_enum_faults(call), *_constant_faults(call, arguments)]
+    if len(sound) == len(arguments) and not table_faults:
+        faults += _type_faults(call, arguments)
+        if not form:
+            faults += _zero_point_faults(call, arguments)
+            faults += signature.rule(call) if signature.rule else ()
+    return faults
+
+
+def _unknown_operator(name: str) -> GraphFinding:
+    if name in LATER_OPERATORS:
+        message = "this operator belongs to a later version, TOSA 1.1, and not to TOSA 1.0"
+    else:
+        message = "TOSA 1.0 has no operator with this code; a later version may"
+    return GraphFinding(kind=Kind.INVALID_ENVELOPE, message=message)
+
+
+def _arguments(call: Call) -> Iterator[_Argument]:
+    for role, _, operands in _sides(call):
+        for position, operand in enumerate(operands):
+            yield _Argument(role, position, call.parameter(role, position), operand)
+
+
+def _sides(call: Call) -> Iterator[tuple[Role, Sequence[Parameter], Sequence[Operand]]]:
+    yield "input", call.signature.inputs, call.inputs
+    yield "output", call.signature.outputs, call.outputs
+
+
+def _attribute_table_faults(name: str, attributes: Attributes | None) -> Faults:
+    if attributes and attributes.kind != name:
+        message = f"it carries the attributes of {attributes.kind}"
+        yield GraphFinding(kind=Kind.INVALID_ATTRIBUTE, message=message)
+    elif not attributes and ATTRIBUTES[name] and name != "CAST":  # It has none in 1.0.
+        message = f"it lacks its attributes: {', '.join(ATTRIBUTES[name])}"
+        yield GraphFinding(kind=Kind.INVALID_ATTRIBUTE, message=message)
+
+
+def _arity_faults(call: Call) -> Faults:
+    for role, parameters, operands in _sides(call):
+        # A list of a stated type, unlike one of `any`, takes its type from its first tensor.
+        low = sum(not (p.is_optional or (p.is_list and p.type == "any")) for p in parameters)
+        high = None if any(p.is_list for p in parameters) else len(parameters)
+        if len(operands) < low or (high is not None and len(operands) > high):
+            allowed = {None: f"at least {low}", low: f"{low}"}.get(high, f"{low} to {high}")
+            yield ArityFinding(
+                kind=Kind.INVALID_ARITY,
+                message=f"the number of {role}s is {len(operands)}, but must be {allowed}",
+                role=role,
+                actual=len(operands),
+                minimum=low,
+                maximum=high,
+            )
+
+
+def _list_faults(call: Call) -> Faults:
+    level = call.target.level
+    for role, parameters, operands in _sides(call):
+        length = len(operands) - len(parameters) + 1
+        if parameters and parameters[-1].is_list and length > level.max_tensor_list:
+            yield LimitFinding(
+                kind=Kind.TENSOR_LIST_LIMIT,
+                message=f"the list of {role}s has {length} tensors,"
+                f" and level {level.name} allows {level.max_tensor_list}",
+                role=role,
+                actual=length,
+                limit=level.max_tensor_list,
+            )
+
+
+def _category_faults(call: Call, arguments: Sequence[_Argument]) -> Faults:
+    for role, position, parameter, operand in arguments:
+        if (parameter.type == SHAPE) != (operand.dtype == SHAPE):
+            is_shape = operand.dtype == SHAPE
+            problem = (
+                "a shape, but must be a tensor" if is_shape else "a tensor, but must be a shape"
+            )
+            yield GraphFinding(
+                kind=Kind.EXPECTED_TENSOR if is_shape else Kind.EXPECTED_SHAPE,
+                message=f"{call.label(role, position)} is {problem}",
+                role=role,
+                index=position,
+            )
+
+
+def _rank_faults(call: Call, arguments: Sequence[_Argument]) -> Faults:
+    reported: set[int] = set()
+    for role, position, parameter, operand in arguments:
+        rank, high = len(operand.shape), parameter.max_rank or call.target.level.max_rank
+        follows_input = role == "output" and rank in reported
+        if not parameter.min_rank <= rank <= high and not follows_input:
+            reported.add(rank)
+            yield call.rank_fault(role, position, parameter.min_rank, high)
+
+
+def _enum_faults(call: Call) -> Faults:
+    for name, word in call.attributes.items():
+        if name not in ENUMERATIONS or name == "acc_type":  # That one is part of the types.
+            continue
+        words = ENUMERATIONS[name].values()
+        # Writers leave the mode out for integers, which have no NaN.
+        unused = name == "nan_mode" and word == "code 0" and call.inputs[0].dtype.startswith("i")
+        if word not in words and not unused:
+            yield call.attribute_fault(name, f"must be {' or '.join(words)}")
+
+
+def _constant_faults(call: Call, arguments: Sequence[_Argument]) -> Faults:
+    if "EXT-DYNAMIC" in call.target.extensions:
+        return
+    for role, position, parameter, operand in arguments:
+        if parameter.is_constant and operand.origin in (Origin.RUN_TIME, Origin.VARIABLE):
+            maker = "CONST_SHAPE" if parameter.type == SHAPE else "CONST"
+            yield GraphFinding(
+                kind=Kind.CONSTANT_REQUIRED,
+                message=f"{parameter.name} must be known at compile time",
+                help=f"produce it with {maker}, or add EXT-DYNAMIC to the target",
+                role=role,
+                index=position,
+            )
+
+
+def _zero_point_faults(call: Call, arguments: Sequence[_Argument]) -> Faults:
+    for _, position, parameter, operand in arguments:
+        if not parameter.name.endswith("_zp"):
+            continue
+        yield from call.expect("input", position, (1,))
+        if operand.dtype == "i8" or operand.shape != (1,) or operand.numbers is None:
+            continue
+        unsigned = call.attributes.get(parameter.name.replace("_zp", "_unsigned"))
+        middle = unsigned and operand.dtype == "i16"
+        if (actual := operand.numbers.item()) not in ((0, -32768) if middle else (0,)):
+            problem = f"must be 0{' or 32768 for unsigned' if middle else ' for'} {operand.dtype}"
+            yield call.input_fault(position, problem, actual, Kind.INVALID_CONSTANT_DATA)
+
+
+def _type_faults(call: Call, arguments: Sequence[_Argument]) -> Faults:
+    letters: dict[str, str] = {}
+    reported: set[str] = set()
+    for role, position, parameter, operand in arguments:
+        expected = parameter.type
+        if expected.isupper():
+            expected = letters.setdefault(expected, operand.dtype)
+        if expected not in ("any", operand.dtype) and parameter.type not in reported:
+            reported.add(parameter.type)
+            yield MismatchFinding(
+                kind=Kind.UNSUPPORTED_TYPE_PROFILE,
+                message=f"{call.label(role, position)} is {operand.dtype}, but must be {expected}",
+                role=role,
+                index=position,
+                actual=operand.dtype,
+                expected=expected,
+            )
+    if not reported:
+        yield from _combination_faults(call, tuple(letters.values()))
+
+
+def _combination_faults(call: Call, types: tuple[str, ...]) -> Faults:
+    signature, needs = call.signature, call.signature.needs
+    if signature.types:
+        known = [other for other in signature.types if other[: len(types)] == types]
+        if not known:
+            yield _unknown_combination(call, types)
+            return
+        accumulator = (call.attributes["acc_type"],) if "acc_type" in call.attributes else ()
+        if types + accumulator not in known:
+            choices = " or ".join(other[-1] for other in known)
+            yield call.attribute_fault("acc_type", f"must be {choices} for {types[0]}")
+            return
+        needs |= signature.types[types + accumulator]
+    if lacking := call.target.lacks(needs):
+        subject = f"with {', '.join(types)} it" if types else "it"
+        yield MismatchFinding(
+            kind=Kind.UNSUPPORTED_TYPE_PROFILE,
+            message=f"{subject} needs {' and '.join(lacking)}, which the target lacks",
+            actual=types,
+        )
+
+
+def _unknown_combination(call: Call, types: tuple[str, ...]) -> GraphFinding:
+    known = list(dict.fromkeys(other[: len(types)] for other in call.signature.types))
+    close = [other for other in known if other[0] == types[0]] or known
+    return MismatchFinding(
+        kind=Kind.UNSUPPORTED_TYPE_PROFILE,
+        message=f"no profile or extension has it for {', '.join(types)}",
+        help=f"it takes {'; '.join(', '.join(other) for other in close)}",
+        actual=types,
+    )
