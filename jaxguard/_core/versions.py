@@ -8,7 +8,7 @@ import re
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import CodeType, FrameType, SimpleNamespace
 from typing import Any, TypeAlias, TypeVar, cast
@@ -189,6 +189,11 @@ def equation_frames(eqn: JaxprEqn) -> Iterable[Frame]:
     """The frames that made `eqn`, innermost first. They end at the function that was traced."""
     recorded = eqn.source_info.traceback
     return zip(*recorded.raw_frames(), strict=True) if recorded else ()
+
+
+def tracebacks(eqns: Iterable[JaxprEqn]) -> list[Hashable]:
+    """What made each equation. Two are equal if their frames are, and identical if one run."""
+    return [eqn.source_info.traceback for eqn in eqns]
 
 
 def share_a_traceback(first: JaxprEqn, second: JaxprEqn) -> bool:

@@ -116,7 +116,7 @@ def squeeze(app: Application) -> Links:
 def reshape(app: Application) -> Links:
     old = app.operands[0]
     order = app.params["dimensions"] or range(len(old))
-    for places, targets in _runs([old[axis] for axis in order], app.shape):
+    for places, targets in runs([old[axis] for axis in order], app.shape):
         sources = tuple(order[place] for place in places)
         if len(sources) == len(targets) == 1:
             yield Kept(0, sources[0], targets[0])
@@ -125,7 +125,7 @@ def reshape(app: Application) -> Links:
     yield from (New(axis) for axis, size in enumerate(app.shape) if size == 1)
 
 
-def _runs(old: Sequence[Size], new: Sequence[Size]) -> Iterator[tuple[list[int], list[int]]]:
+def runs(old: Sequence[Size], new: Sequence[Size]) -> Iterator[tuple[list[int], list[int]]]:
     """The runs of axes that hold the same entries before and after a reshape, less those of 1."""
 
     def ends(shape: Sequence[Size]) -> list[tuple[int, Size]]:

@@ -21,6 +21,7 @@ _PATHS_SHOWN = 3
 
 class RuleKind(StrEnum):
     OUTER_BROADCAST = auto()
+    SCRAMBLED_AXES = auto()
     SILENT_UPCAST = auto()
     LOW_PRECISION_ACCUMULATION = auto()
     LOST_UPDATE = auto()
@@ -33,6 +34,7 @@ class RuleKind(StrEnum):
     INDEX_OUT_OF_BOUNDS = auto()
     INTEGER_OVERFLOW = auto()
     WASTED_DONATION = auto()
+    UNROLLED_LOOP = auto()
     UPDATE_AFTER_GUARD = auto()
     MOVES_EACH_MICROBATCH = auto()
     UNUSED_LOSS_SCALE = auto()

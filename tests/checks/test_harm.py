@@ -38,6 +38,32 @@ def equal_arrays_have_an_error(result):
     return result == 2.5
 
 
+def _error_of_views(views, targets):
+    return jnp.mean((views.reshape(6) - jnp.tile(targets, 2)) ** 2)
+
+
+@claim(
+    "scrambled_axes",
+    _error_of_views,
+    np.c_[:3.0, :3.0],
+    np.r_[:3.0],
+    says="meet rows in another order",
+)
+def exact_predictions_have_an_error(result):
+    return result > 1
+
+
+def test_an_unrolled_loop_has_the_equations_that_it_is_said_to():
+    def decay(x, steps):
+        for _ in range(steps):
+            x = jnp.sin(x) * x
+        return x
+
+    (finding,) = findings(lambda x: decay(x, 120), np.ones(3))
+    lowered = jax.jit(decay, static_argnums=1).lower(np.ones(3), 120).as_text()
+    assert lowered.count("stablehlo.") == finding.equations == 240
+
+
 def _scanned_sum(xs):
     return lax.scan(lambda total, x: (total + x, None), jnp.zeros((), xs.dtype), xs)[0]
 

@@ -47,6 +47,11 @@ def is_integer(dtype: Any) -> bool:
 
 
 @functools.cache
+def is_key(dtype: Any) -> bool:
+    return dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+@functools.cache
 def is_half(dtype: Any) -> bool:
     """Whether it is a float of at most 16 bits."""
     return is_float(dtype) and jnp.finfo(dtype).bits <= 16
@@ -63,6 +68,11 @@ def size(shape: Sequence[Any]) -> int:
     if not shape:
         return 1
     return math.prod([axis for axis in shape if isinstance(axis, int)])
+
+
+def is_static(shape: Sequence[Any]) -> bool:
+    """Whether it has entries, and no size is symbolic."""
+    return all(isinstance(axis, int) and axis > 0 for axis in shape)
 
 
 def nbytes(value: Value) -> int:

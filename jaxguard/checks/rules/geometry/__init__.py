@@ -1,3 +1,7 @@
 """Rules about which entries meet which."""
 
-from jaxguard.checks.rules.geometry import index_out_of_bounds, outer_broadcast  # noqa: F401
+from jaxguard.checks.rules.geometry import (  # noqa: F401
+    index_out_of_bounds,
+    outer_broadcast,
+    scrambled_axes,
+)

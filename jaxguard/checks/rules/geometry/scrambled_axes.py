@@ -1,0 +1,208 @@
+"""Rows meet the wrong rows, because axes were merged in one order and used in another.
+
+A reshape never moves entries, so one that stands in for a transpose gives the right shape and the
+wrong rows. So do heads or windows that are merged without the transpose back, arrays that are
+flattened in different orders, and a `tile` where a `repeat` belongs. The rule follows the factors
+of each merged axis to where they meet a residual, a label or a layer.
+
+Left alone: heads, patches, windows and pixel shuffles that are undone in order, minibatches that
+are cut alike from every array, all pairs made by `repeat` and `tile`, and any order of axes that
+are learned or random. Where two sizes are equal, only arrays that are known to share an axis show
+a fault, and the two axes of a square argument may list the same things.
+
+Bad:
+
+```python
+def loss(w, views, labels):
+    logits = views.reshape(8 * 3, 5) @ w
+    return optax.softmax_cross_entropy_with_integer_labels(logits, jnp.tile(labels, 3)).mean()
+
+report = jg.check(loss, jnp.ones((5, 4)), jnp.ones((8, 3, 5)), jnp.zeros(8, int))
+```
+
+Good:
+
+```python
+def loss(w, views, labels):
+    logits = views.reshape(8 * 3, 5) @ w
+    return optax.softmax_cross_entropy_with_integer_labels(logits, jnp.repeat(labels, 3)).mean()
+
+report = jg.check(loss, jnp.ones((5, 4)), jnp.ones((8, 3, 5)), jnp.zeros(8, int))
+```
+"""
+
+import collections
+from collections.abc import Iterator
+
+from jaxguard._ir import graph
+from jaxguard._ir.axes import runs
+from jaxguard._ir.nodes import Value
+from jaxguard.checks.analyses import ops
+from jaxguard.checks.analyses.factors import (
+    Factor,
+    Factors,
+    Order,
+    Origin,
+    Regrouping,
+    has_copies,
+    sizes_of,
+)
+from jaxguard.checks.analyses.mismatches import Mismatch, Mismatches
+from jaxguard.checks.analyses.orders import Orders
+from jaxguard.checks.analyses.places import place, written_at
+from jaxguard.checks.program import Program, is_judged
+from jaxguard.checks.registry import RuleKind, Suspicion, rule
+
+_Sizes = tuple[int, ...]
+
+
+@rule(RuleKind.SCRAMBLED_AXES)
+def find(program: Program) -> Iterator[Suspicion]:
+    if not _has_rival_groupings(program):
+        return
+    stored = _stored(program)
+    explained: set[Value] = set()
+    for mismatch in Mismatches(Orders(program.graph, stored), stored):
+        if not is_judged(mismatch.at):
+            continue
+        cause = _cause(mismatch)
+        # Scrambled rows go on to meet many others, which are not to blame.
+        sides = [order.made_by for order in (mismatch.wrong, mismatch.expected) if order]
+        involved = {each.value for side in sides if side for each in _history(side)}
+        if explained.isdisjoint(involved):
+            explained.add(cause.value)
+            yield _finding(mismatch, cause, program)
+
+
+def _has_rival_groupings(program: Program) -> bool:
+    """Whether the sizes allow a fault at all. Following orders costs more than most rules do."""
+    for stacked in program.graph.values("scan_out"):
+        if stacked.shape[:1] == stacked.shape[1:2]:
+            return True
+    values = program.graph.values("reshape", "tile", "concatenate", "slice", "split")
+    ways: dict[int, set[_Sizes]] = collections.defaultdict(set)
+    merged = set()
+    for op, old, new in {(value.op, value.inputs[0].shape, value.shape) for value in values}:
+        if not (ops.is_static(old) and ops.is_static(new)):
+            continue
+        for before, after, nearby in _groupings(op, old, new):
+            if len(before) == 1:
+                ways[before[0]].add(after)
+                continue
+            # Neighbours of one size can change places, and leave no trace in the shapes.
+            if len(after) > 1 or any(nearby.count(size) > 1 for size in before):
+                return True
+            ways[after[0]].add(before)
+            merged.add(after[0])
+    return any(len(ways[size]) > 1 for size in merged)
+
+
+def _groupings(op: str, old: _Sizes, new: _Sizes) -> Iterator[tuple[_Sizes, _Sizes, _Sizes]]:
+    """The sizes that are merged or split, what they become, and they with their neighbours."""
+    if op == "reshape":
+        for sources, targets in runs(old, new):
+            if len(sources) + len(targets) > 2:
+                nearby = old[max(sources[0] - 1, 0) : sources[-1] + 2]
+                yield tuple(old[i] for i in sources), tuple(new[i] for i in targets), nearby
+        return
+    for before, after in zip(old, new, strict=True):
+        part, total = sorted((before, after))
+        if not 1 < part < total or total % part:
+            continue
+        blocks = (total // part, part)
+        if after > before:
+            yield blocks, (total,), blocks
+        else:  # A slice takes a block or a strand, which its shapes do not tell apart.
+            yield from (((total,), sizes, ()) for sizes in (blocks, blocks[::-1]))
+
+
+def _stored(program: Program) -> set[Value]:
+    """The inputs that are state, or whose gradients are returned."""
+    stored = {slot.old for slot in program.state}
+    for index, result in enumerate(program.graph.outputs):
+        if not stored.issuperset(program.namesakes(index, bare=True)):
+            if ops.original(result).is_backward:
+                stored.update(program.namesakes(index, bare=True))
+    return stored
+
+
+def _history(last: Regrouping) -> list[Regrouping]:
+    return list(graph.reach([last], lambda each: each.earlier))
+
+
+def _cause(mismatch: Mismatch) -> Regrouping:
+    """The first reshape on the way that imitates a transpose, or else the last regrouping."""
+    sides = [order.made_by for order in (mismatch.wrong, mismatch.expected) if order]
+    history = [each for side in sides if side for each in _history(side)]
+    imitations = [each for each in history if each.imitates_a_transpose]
+    return min(imitations, key=lambda each: each.value.order, default=history[0])
+
+
+def _finding(mismatch: Mismatch, cause: Regrouping, program: Program) -> Suspicion:
+    wrong, at, expected = mismatch
+    value, where = cause.value, at.source or written_at(at)
+    notes = []
+    if value.op == "scan_out":
+        message = "this scan stacks its steps along axis 0, and they are taken for axis 1"
+    elif cause.moves_a_border:
+        message = f"this regroups axes of {sizes_of(cause.factors)} as {cause.sizes}, which mixes them"
+        notes.append(f"in their order, they are {_spelt(cause.factors, program)}")
+    elif len(wrong.factors) == 1:
+        message = f"this gives {value}, one of whose axes is then taken for another of its size"
+        notes.append(f"that axis is {_spelt(wrong.factors, program)}")
+    else:
+        message = f"this lists rows as {_spelt(wrong.factors, program)}"
+        message += ", and they meet rows in another order"
+    if expected is None:
+        notes.append(f"at {where}, a layer takes a mixture of them for its features")
+    else:
+        notes.append(f"at {where} they meet {_spelt(expected.factors, program)}")
+        notes += _how_made(expected, value)
+    return Suspicion(
+        kind=RuleKind.SCRAMBLED_AXES,
+        message=message,
+        notes=tuple(notes),
+        help=_remedy(cause),
+        **place(value),
+    )
+
+
+def _how_made(order: Order, cause: Value) -> list[str]:
+    if order.made_by is None or order.made_by.value is cause:
+        return []
+    value = order.made_by.value
+    return [f"those were put in that order at {value.source or written_at(value)}"]
+
+
+def _remedy(cause: Regrouping) -> str:
+    factors = cause.factors
+    if cause.value.op == "scan_out":
+        return "move the axes with `swapaxes`: a reshape leaves two of one size where they are"
+    if cause.moves_a_border:
+        return "split or merge the axes in the order that they have, and move them with `transpose`"
+    if has_copies(factors) and factors[0].dimension is None:
+        return "use `jnp.repeat`, which keeps the copies of each row together"
+    if has_copies(factors):
+        return "use `jnp.tile`, which copies the whole array"
+    return "`transpose` the axes into the other array's order before they are merged or split"
+
+
+def _spelt(factors: Factors, program: Program) -> str:
+    names = [_name(factor, program) for factor in factors]
+    return names[0] if len(names) == 1 else f"({', '.join(names)})"
+
+
+def _name(factor: Factor, program: Program) -> str:
+    dimension = factor.dimension
+    if dimension is None:
+        return f"{factor.size} copies"
+    if dimension.origin is Origin.TORN:
+        return f"{factor.size} pieces of {_spelt(dimension.parts, program)}"
+    if dimension.origin is Origin.JOINED:
+        return f"{factor.size} joined arrays"
+    source = dimension.source
+    if source.op == "scan_out":
+        return f"{factor.size} steps of a scan"
+    owner = program.path(source) if source.op == "input" else None
+    count = f"{factor.size}" if factor.is_whole else f"{factor.size} of the {dimension.size}"
+    return f"{count} along axis {dimension.axis} of {owner or source}"
