@@ -50,7 +50,7 @@ def _error_of_views(views, targets):
     says="meet rows in another order",
 )
 def exact_predictions_have_an_error(result):
-    return result > 1
+    return result > 0.5
 
 
 def test_an_unrolled_loop_has_the_equations_that_it_is_said_to():

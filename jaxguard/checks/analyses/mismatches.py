@@ -46,9 +46,7 @@ class Mismatches:
         for at, first, second in self._orders.meetings:
             if first.order.factors == second.order.factors:
                 continue
-            # Of two merges that disagree, a `repeat` or a `tile` is the likelier mistake.
-            if has_copies(first.order.factors) <= has_copies(second.order.factors):
-                first, second = second, first
+            first, second = sorted((first, second), key=_suspiciousness, reverse=True)
             is_first_wrong = self._is_wrong(Meeting(at, first, second))
             if not is_first_wrong and not self._is_wrong(Meeting(at, second, first)):
                 continue
@@ -97,11 +95,11 @@ class Mismatches:
 
     def _holds_rows(self, made_by: Regrouping) -> bool:
         """Whether it regrouped more than weights, noise or tables."""
-        for factor in made_by.factors:
-            if factor.dimension and factor.origin in (Origin.DATA, Origin.DERIVED):
-                if factor.dimension.is_rows or factor.dimension.source not in self._stored:
-                    return True
-        return False
+        return any(
+            each.is_rows or each.source not in self._stored
+            for each in dimensions(made_by.factors)
+            if each.origin in (Origin.DATA, Origin.DERIVED)
+        )
 
     def _takes_rows_for_features(self, use: Use) -> bool:
         made_by = use.order.made_by
@@ -130,7 +128,7 @@ class Mismatches:
         )
 
     def _is_swapped_back(self, meeting: Meeting) -> bool:
-        """Whether rows of equal sizes, merged and split again or stacked by a scan, meet their own transpose."""
+        """Whether rows of equal sizes that a reshape or a scan laid out meet their transpose."""
         (ours,), (theirs,) = meeting.first.order.factors, meeting.second.order.factors
         if meeting.second.order.made_by or ours.is_akin(theirs):
             return False
@@ -189,6 +187,14 @@ class Mismatches:
         for meeting in self._orders.meetings:
             search.spend(1)
             yield from (meeting.first, meeting.second)
+
+
+def _suspiciousness(side: Side) -> tuple[int, ...]:
+    """Of two merges, blame a `repeat` or a `tile`, else that of the labels, else the later."""
+    if side.order.made_by is None:
+        return ()
+    value = side.order.made_by.value
+    return has_copies(side.order.factors), -len(value.shape), value.order
 
 
 def _is_rows(factor: Factor) -> bool:
@@ -265,16 +271,16 @@ def _are_merged_differently(first: Order, second: Order) -> bool:
 
 
 def _has_moved(ours: Factors, theirs: Factors) -> bool:
-    """Whether one of our axes is not at its place among theirs, and one of its size is elsewhere."""
+    """Whether one of our axes is not in place among theirs, but one of its size is elsewhere."""
     our_slots = {(factor.size, step) for factor, step in placed(ours)}
     their_slots = {(factor.size, step) for factor, step in placed(theirs)}
     for (one, step), (other, other_step) in itertools.product(placed(ours), placed(theirs)):
         if one.size != other.size or not _can_be_the_same(one, other, ours):
             continue
         is_unmatched = (one.size, step) not in their_slots
-        if is_unmatched and (other.size, other_step) not in our_slots:
-            if _at(theirs, step, one.size):
-                return True
+        is_unmatched &= (other.size, other_step) not in our_slots
+        if is_unmatched and _at(theirs, step, one.size):
+            return True
     return False
 
 

@@ -93,7 +93,9 @@ class Orders:
         axes = range(len(value.shape))
         if value.op == "iota":
             counted = value.params["dimension"]
-            return tuple(fresh(value, i, origin) if i == counted else copies(value, i) for i in axes)
+            return tuple(
+                fresh(value, i, origin) if i == counted else copies(value, i) for i in axes
+            )
         return tuple(fresh(value, axis, origin) for axis in axes)
 
     def _layout(self, value: Value) -> Layout:

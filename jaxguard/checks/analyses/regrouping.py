@@ -84,7 +84,8 @@ def after_reshape(value: Value, before: Sequence[Order], after: list[Order]) -> 
     if not changed:
         return tuple(after)
     # A Kronecker product is an operator: sums of them in different orders are usual.
-    if _is_shuffle(value) or intent.jax_function(value) == "kron":
+    is_shuffle = len(changed) == 1 and _is_shuffle(value)
+    if is_shuffle or intent.jax_function(value) == "kron":
         return tuple(
             fresh(value, axis) if order.made_by in changed else order
             for axis, order in enumerate(after)

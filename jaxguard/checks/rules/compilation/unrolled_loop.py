@@ -108,9 +108,9 @@ def _long_jaxprs(program: Program) -> dict[Jaxpr, Scope]:
     found = {program.graph.body.jaxpr: Scope()}
     for scope in program.graph.scopes:
         for body in scope.control.bodies if scope.control else ():
-            if len(body.jaxpr.eqns) >= _LEAST_TURNS and not scope.library:
-                if scope.phase in (Phase.PLAIN, Phase.FORWARD):
-                    found.setdefault(body.jaxpr, scope)
+            is_long = len(body.jaxpr.eqns) >= _LEAST_TURNS and not scope.library
+            if is_long and scope.phase in (Phase.PLAIN, Phase.FORWARD):
+                found.setdefault(body.jaxpr, scope)
     return found
 
 
@@ -192,7 +192,9 @@ def _are_stacked_layers(turn: Sequence[JaxprEqn], given: set[Any], wholes: dict[
 def _is_numbers(var: Any) -> bool:
     """Whether it is a variable, and no key of either kind."""
     dtype = getattr(var.aval, "dtype", None)
-    return isinstance(var, Var) and dtype is not None and not ops.is_key(dtype) and dtype != "uint32"
+    return (
+        isinstance(var, Var) and dtype is not None and not ops.is_key(dtype) and dtype != "uint32"
+    )
 
 
 def _holds(eqn: JaxprEqn, names: frozenset[str]) -> bool:
@@ -214,7 +216,9 @@ def _finding(loop: _Loop, body: dict[Hashable, list[int]], scope: Scope) -> Unro
     sizes: dict[Jaxpr, int] = {}
     eqns, turns = loop.eqns, len(loop.starts)
     tracebacks = versions.tracebacks(eqns)
-    equations = sum(_size(eqn, sizes) for eqn, site in zip(eqns, tracebacks, strict=True) if site in body)
+    equations = sum(
+        _size(eqn, sizes) for eqn, site in zip(eqns, tracebacks, strict=True) if site in body
+    )
     firsts = sorted(places[0] for places in body.values())
     stacks = [list(equation_stack(*scope.enclosing, eqns[first])) for first in firsts]
     return UnrolledLoop(

@@ -117,12 +117,13 @@ def _groupings(op: str, old: _Sizes, new: _Sizes) -> Iterator[tuple[_Sizes, _Siz
 
 
 def _stored(program: Program) -> set[Value]:
-    """The inputs that are state, or whose gradients are returned."""
+    """The inputs that are the state of a training step, or whose gradients are returned."""
+    if not program.differentiates:  # What a residual layer returns only looks like new state.
+        return set()
     stored = {slot.old for slot in program.state}
     for index, result in enumerate(program.graph.outputs):
-        if not stored.issuperset(program.namesakes(index, bare=True)):
-            if ops.original(result).is_backward:
-                stored.update(program.namesakes(index, bare=True))
+        if ops.original(result).is_backward:
+            stored.update(program.namesakes(index, bare=True))
     return stored
 
 
@@ -145,7 +146,9 @@ def _finding(mismatch: Mismatch, cause: Regrouping, program: Program) -> Suspici
     if value.op == "scan_out":
         message = "this scan stacks its steps along axis 0, and they are taken for axis 1"
     elif cause.moves_a_border:
-        message = f"this regroups axes of {sizes_of(cause.factors)} as {cause.sizes}, which mixes them"
+        message = (
+            f"this regroups axes of {sizes_of(cause.factors)} as {cause.sizes}, which mixes them"
+        )
         notes.append(f"in their order, they are {_spelt(cause.factors, program)}")
     elif len(wrong.factors) == 1:
         message = f"this gives {value}, one of whose axes is then taken for another of its size"
