@@ -2,6 +2,7 @@ from . import (
     checks as checks,
     costs as costs,
     gradients as gradients,
+    probes as probes,
     recording as recording,
     shapes as shapes,
     staging as staging,
@@ -51,6 +52,7 @@ from .gradients import (
     unscale as unscale,
     value_and_grad as value_and_grad,
 )
+from .probes import ProbeKind as ProbeKind, ProbeReport as ProbeReport, probe as probe
 from .recording import (
     Recorder as Recorder,
     find_nonfinite as find_nonfinite,

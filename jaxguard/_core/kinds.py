@@ -67,6 +67,15 @@ class CostKind(StrEnum):
     KEPT_ATTENTION = auto()
 
 
+class ProbeKind(StrEnum):
+    LABEL_LEAK = auto()
+    PADDING_LEAK = auto()
+    EXAMPLE_MIXING = auto()
+    WRONG_GRADIENT = auto()
+    PRECISION_LOSS = auto()
+    NOT_LEARNING = auto()
+
+
 class DecodeKind(StrEnum):
     INFRASTRUCTURE = auto()
     UNSUPPORTED_DTYPE = auto()

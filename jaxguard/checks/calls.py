@@ -57,6 +57,29 @@ class JittedCall:
             return Leaves.of([("result", result)])
 
         results = versions.call_on_tracers(name_results, [v.aval for v in body.jaxpr.outvars])
+        fn, leaves, given = self._arguments()
+        describe = functools.cache(_description)  # Most leaves have one of a few types.
+        inputs = [
+            _without_value(leaf, var.aval, describe)
+            for leaf, var in zip(given, body.jaxpr.invars, strict=True)
+        ]
+        return Program(
+            Trace(body, inputs, inputs, leaves, results, versions.jit_params(self.traced)),
+            function_source(fn) or self.jitted_at,
+            donated=versions.donated_inputs(self.traced),
+            is_library_wrapper=versions.is_flax_wrapper(fn),
+            donates_all=is_filtered,
+        )
+
+    def inputs(self) -> list[Any]:
+        """The value of each input of the jaxpr."""
+        _, _, given = self._arguments()
+        return given
+
+    def _arguments(self) -> tuple[Any, Leaves, list[Any]]:
+        """The user's function, the leaves of its arguments, and those of them that are traced."""
+        fn = self.jitted.__wrapped__
+        is_filtered = versions.is_jitted_by_filter_jit(fn)
         if is_filtered:
             fn, arguments = versions.filter_jit_arguments(self.args)
         else:
@@ -69,18 +92,7 @@ class JittedCall:
             arguments.insert(0, ("closure", closure))
         leaves = _traced_leaves(arguments) if is_filtered else Leaves.of(arguments)
         given = jax.tree.leaves([value for _, value in arguments])
-        describe = functools.cache(_description)  # Most leaves have one of a few types.
-        inputs = [
-            _without_value(given[place], var.aval, describe)
-            for place, var in zip(leaves.traced, body.jaxpr.invars, strict=True)
-        ]
-        return Program(
-            Trace(body, inputs, inputs, leaves, results, versions.jit_params(self.traced)),
-            function_source(fn) or self.jitted_at,
-            donated=versions.donated_inputs(self.traced),
-            is_library_wrapper=versions.is_flax_wrapper(fn),
-            donates_all=is_filtered,
-        )
+        return fn, leaves, [given[place] for place in leaves.traced]
 
 
 def _traced_leaves(named: list[tuple[str, Any]]) -> Leaves:

@@ -86,7 +86,7 @@ class Settings:
 
     def report(self, program: Program, shape_findings: Iterable[Finding]) -> Report:
         """Everything that is wrong with `program`, the gravest first."""
-        faults = list(self.faults)
+        faults = []
         try:
             program.declared = self.roles.locate(program.trace.arguments)
         except ValueError as error:
@@ -94,7 +94,11 @@ class Settings:
         findings = [*shape_findings, *run_rules(program, self.ignored)]
         if self.target:
             findings += target_findings(program.trace.body, self.target, program.trace)
-        kept = []
+        return self.unsilenced(findings, *faults)
+
+    def unsilenced(self, findings: Iterable[Finding], *more_faults: Finding) -> Report:
+        """The findings that no setting or comment leaves out, and the faults of the settings."""
+        kept, faults = [], [*self.faults, *more_faults]
         for finding in findings:
             if finding.kind in self.ignored:
                 continue

@@ -46,14 +46,14 @@ def find(program: Program) -> Iterator[Suspicion]:
     for name in program.graph.ops:
         message = _MESSAGES.get(primitives.entry(name).kind)
         for value in program.values(name) if message else ():
-            if message and not _hides_nothing(value):
+            if message and not only_asserts(value):
                 yield _note(value, message.format(name))
     if calls := program.graph.named("call"):
         message = f"{len(calls):,} calls were checked only where they first occur"
         yield _note(next(iter(calls[0].results), None), message)
 
 
-def _hides_nothing(value: Value) -> bool:
+def only_asserts(value: Value) -> bool:
     callers = {(framework_of(line.file), line.function) for line in stack(value)}
     return not callers.isdisjoint(versions.ASSERTING_FUNCTIONS)
 

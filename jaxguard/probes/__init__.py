@@ -1,0 +1,7 @@
+"""Experiments that run a step on its real arguments, for the faults that a trace cannot show."""
+
+from jaxguard._core.kinds import ProbeKind
+from jaxguard.probes._findings import Experiment, Measured, Outcome, ProbeReport
+from jaxguard.probes._probing import probe
+
+__all__ = ["Experiment", "Measured", "Outcome", "ProbeKind", "ProbeReport", "probe"]
