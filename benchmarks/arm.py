@@ -1,9 +1,13 @@
 """Arm's TOSA tools, for tests and benchmarks. They run apart, because they abort on bad input."""
 
+import csv
 import importlib.util
 import json
+import re
 import subprocess
+import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +15,7 @@ from jaxguard.tosa._format.reader import read_graph
 
 _SPEC = importlib.util.find_spec("tosa_tools")
 HOME = Path(next(iter(_SPEC.submodule_search_locations))) if _SPEC else None
+HAS_VELA = importlib.util.find_spec("ethosu") is not None
 _VALIDATING_PASSES = (
     "--tosa-attach-target=specification_version=1.0 profiles=pro_int,pro_fp level=8k"
     " extensions=controlflow,bf16",
@@ -51,3 +56,26 @@ def validate_in_mlir(file, *options):
     module = file.with_suffix(".mlir")
     tool("tosa-translate", "--deserialize", file, "-o", module, *options).check_returncode()
     return tool("tosa-opt", module, *_VALIDATING_PASSES, "--emit-bytecode")
+
+
+class Compiled(NamedTuple):
+    """What Vela made of a graph. The cycles and the memory are its estimates."""
+
+    cpu_operators: int
+    npu_operators: int
+    cycles: int
+    sram_kib: float
+
+
+def compile_with_vela(data, folder, accelerator="ethos-u55-128"):
+    file = folder / "graph.tosa"
+    file.write_bytes(data)
+    options = ["--accelerator-config", accelerator, "--output-dir", folder]
+    command = [sys.executable, "-m", "ethosu.vela", file, *options]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    counts = dict(re.findall(r"(CPU|NPU) operators = (\d+)", done.stdout))
+    with next(folder.glob("graph_summary_*.csv")).open() as table:
+        summary = next(csv.DictReader(table))
+    cycles, sram = int(float(summary["cycles_total"])), float(summary["sram_memory_used"])
+    return Compiled(int(counts["CPU"]), int(counts["NPU"]), cycles, sram)

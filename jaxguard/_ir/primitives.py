@@ -90,6 +90,7 @@ _ROWS: Mapping[Kind, list[tuple[axes.AxisRule, str | frozenset[str]]]] = {
         (axes.elementwise, UNARY | BINARY),
         (axes.elementwise, f"{CAST} select_n clamp fma fmuladd polynomial Ldexp Frexp"),
         (axes.elementwise, "regularized_incomplete_beta"),
+        (axes.elementwise, "tosa_rescale"),  # Ours.
         (axes.elementwise, "select_if_vmap"),  # Equinox's.
         (axes.leading, "bitcast_convert_type to_edtype from_edtype"),
     ],

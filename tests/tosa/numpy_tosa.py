@@ -23,7 +23,11 @@ DTYPES = {
 def run_in_numpy(data, inputs):
     blocks = {region.name: region.blocks[0] for region in read_graph(data).regions}
     with np.errstate(all="ignore"):
-        return _run(blocks, "main", list(map(np.asarray, inputs)))
+        return _run(blocks, "main", [_signed(np.asarray(x)) for x in inputs])
+
+
+def _signed(x):
+    return x.view(np.int8) if x.dtype == np.uint8 else x
 
 
 def _run(blocks, region, inputs):
@@ -44,6 +48,8 @@ def _run(blocks, region, inputs):
                 results = _run(blocks, fields["body_graph"], results)
         elif operator.name == "CAST":
             results = [_cast(_wide(xs[0]), np.dtype(DTYPES[outputs[0].dtype]))]
+        elif operator.name == "RESCALE":
+            results = [_rescale(*xs, **fields)]
         elif "SHIFT" in operator.name:
             results = [_shift(operator.name, *xs)]
         else:
@@ -55,7 +61,7 @@ def _run(blocks, region, inputs):
 
 
 def _wide(x):
-    return x if x.dtype == bool else x.astype(np.int64 if x.dtype.kind == "i" else np.float64)
+    return x if x.dtype == bool else x.astype(np.int64 if x.dtype.kind in "iu" else np.float64)
 
 
 def _apply(name, xs, fields):
@@ -78,6 +84,26 @@ def _shift(name, x, amount):
     if name == "LOGICAL_RIGHT_SHIFT":
         x = x.view(f"u{x.dtype.itemsize}")
     return (np.left_shift if "LEFT" in name else np.right_shift)(x.astype(np.int64), amount)
+
+
+def _rescale(x, multiplier, shift, input_zp, output_zp, *, rounding_mode, **fields):
+    if fields.get("input_unsigned"):
+        x, input_zp = x.view(np.uint8), input_zp.view(np.uint8)
+    if fields.get("output_unsigned"):
+        output_zp = output_zp.view(np.uint8)
+    multiplier, shift = (
+        _wide(a if fields.get("per_channel") else a[0]) for a in (multiplier, shift)
+    )
+    value, half = _wide(x) - int(input_zp[0]), 1 << (shift - 1)
+    assert ((value >= -half) & (value < half)).all()
+    if rounding_mode == "DOUBLE_ROUND":
+        half = half + (shift > 31) * np.where(value < 0, -(2**30), 2**30)
+    limits = np.iinfo(output_zp.dtype)
+    return np.clip(((value * multiplier + half) >> shift) + output_zp[0], limits.min, limits.max)
+
+
+def _clamp(x, *, min_val, max_val, **_):
+    return np.clip(x, np.frombuffer(min_val, np.int8, 1), np.frombuffer(max_val, np.int8, 1))
 
 
 def _divide(x, y):
@@ -111,12 +137,14 @@ def _taps(x, kernel, stride, pad, dilation, fill):
         yield tap, x[:, *window]
 
 
-def _convolve(x, weights, bias, *_, pad, stride, dilation, **__):
+def _convolve(x, weights, bias, input_zp, weight_zp, *, pad, stride, dilation, **_):
+    x, weights = x - input_zp, weights - weight_zp
     taps = _taps(x, weights.shape[1:-1], stride, pad, dilation, 0)
     return bias + sum(part @ weights[:, *tap].T for tap, part in taps)
 
 
-def _depthwise(x, weights, bias, *_, pad, stride, dilation, **__):
+def _depthwise(x, weights, bias, input_zp, weight_zp, *, pad, stride, dilation, **_):
+    x, weights = x - input_zp, weights - weight_zp
     taps = _taps(x, weights.shape[:2], stride, pad, dilation, 0)
     y = sum(part[..., None] * weights[tap] for tap, part in taps)
     return bias + y.reshape(*y.shape[:3], -1)
@@ -135,7 +163,7 @@ _PLAIN = {name: getattr(np, name.lower()) for name in _SAME_NAME.split()} | {
     "GATHER": lambda table, rows: table[_rows(table, rows)],
     "IDENTITY": lambda x: x,
     "INTDIV": _divide,
-    "MATMUL": lambda x, y, *_: x @ y,
+    "MATMUL": lambda x, y, x_zp, y_zp: (x - x_zp) @ (y - y_zp),
     "MUL": lambda x, y, _: x * y,
     "PAD": lambda x, amounts, fill: np.pad(x, amounts.reshape(-1, 2), constant_values=fill[0]),
     "POW": _power,
@@ -145,6 +173,7 @@ _PLAIN = {name: getattr(np, name.lower()) for name in _SAME_NAME.split()} | {
     "SIGMOID": lambda x: 1 / (1 + np.exp(-x)),
     "SLICE": lambda x, start, size: x[tuple(map(slice, start, start + size))],
     "SUB": np.subtract,
+    "TABLE": lambda x, table: table[x + 128],
 }
 _REDUCTIONS = {
     "ARGMAX": np.argmax,
@@ -156,6 +185,7 @@ _REDUCTIONS = {
     "REDUCE_SUM": np.sum,
 }
 _WITH_FIELDS = {
+    "CLAMP": _clamp,
     "CONCAT": lambda *xs, axis: np.concatenate(xs, axis),
     "CONV2D": _convolve,
     "CONV3D": _convolve,

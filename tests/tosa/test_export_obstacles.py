@@ -15,6 +15,7 @@ from jaxguard.tosa._format.reader import read_graph
 from tests.tosa.comparing import assert_matches_jax, normal
 
 X, INDICES = normal(4, 3), np.int32([0, 1])
+PAIRS = lax.ScatterDimensionNumbers((1, 2), (), (0,))  # Windows of two rows.
 
 
 def refusals(fn, *args, **options):
@@ -30,7 +31,7 @@ def lines(fn, findings):
 def test_every_obstacle_comes_once_at_its_line():
     def fn(x):
         x = jnp.sort(x)
-        codes = x.astype(np.uint8)
+        codes = x.astype(np.uint16)
         x = (codes * 2).astype(np.float32)
         x = lax.fori_loop(0, 3, lambda _, y: y % 2.5, x)
         x = jnp.sort(x)
@@ -44,7 +45,7 @@ def test_every_obstacle_comes_once_at_its_line():
         (5, "unsupported_primitive"),
         (6, "invalid_rank"),
     ]
-    assert (found[0].primitive, found[1].dtype, found[4].rank) == ("sort", "uint8", 7)
+    assert (found[0].primitive, found[1].dtype, found[4].rank) == ("sort", "uint16", 7)
     assert jg.check(fn, X, target="tosa").errors == found
 
 
@@ -52,6 +53,14 @@ def test_every_obstacle_comes_once_at_its_line():
     ("fn", "message"),
     [
         (lambda x, i: x.at[i].add(1), "scatter whose indices may repeat"),
+        (lambda x, i: x.at[np.int32([1, -3])].add(1), "may repeat"),
+        (lambda x, i: x.at[np.int32([3, 4])].add(1, mode="clip"), "may repeat"),
+        (lambda x, i: x.at[np.int32([1, 1]), i].add(1), "may repeat"),
+        (lambda x, i: x.at[np.arange(4)[:, None], i].add(1), "may repeat"),
+        (
+            lambda x, i: lax.scatter_add(x, np.int32([[0], [1]]), x.reshape(2, 2, 3), PAIRS),
+            "repeat",
+        ),
         (lambda x, i: x.at[0].apply(jnp.sin), "scatter that applies a function"),
         (lambda x, i: i.prod(), "product of integers"),
         (lambda x, i: lax.reduce_or(i, [0]), "bitwise reduction"),
@@ -59,8 +68,8 @@ def test_every_obstacle_comes_once_at_its_line():
         (lambda x, i: jax.debug.print("{}", x), "debug_print"),
         (lambda x, i: jax.pure_callback(np.sin, x, X), "pure_callback"),
         (lambda x, i: x[:0], "f32[0,3] in result"),
-        (lambda x, i: np.uint8([1]), "uint8 in result"),
-        (lambda x, i: lax.scan(lambda c, _: (c + 1, c), np.uint8(0), x), "uint8"),
+        (lambda x, i: np.uint16([1]), "uint16 in result"),
+        (lambda x, i: lax.scan(lambda c, _: (c + 1, c), np.uint16(0), x), "uint16"),
     ],
 )
 def test_what_has_no_exact_form(fn, message):
@@ -73,7 +82,7 @@ def test_inputs_that_do_not_fit_are_named_and_the_rest_is_still_checked():
         total = batch["image"].astype(np.float32) + batch["rows"].sum()
         return lax.cond(total.sum() > 0, jnp.sort, jnp.abs, batch["rows"]), total
 
-    found = refusals(fn, {"image": np.uint8([1]), "rows": jg.spec("n")})
+    found = refusals(fn, {"image": np.uint16([1]), "rows": jg.spec("n")})
     assert [(f.kind, f.path) for f in found] == [
         ("unsupported_dtype", "batch['image']"),
         ("unsupported_shape", "batch['rows']"),
@@ -97,7 +106,7 @@ def test_dead_code_and_constants_are_no_obstacles():
     def fn(x):
         jnp.sort(x)
         noise = jax.random.normal(jax.random.key(0), x.shape)
-        return x + noise + jnp.sort(X) + jnp.asarray(np.uint8([1, 2, 200])).astype(np.float32)
+        return x + noise + jnp.sort(X) + jnp.asarray(np.uint16([1, 2, 200])).astype(np.float32)
 
     assert_matches_jax(fn, X)
 

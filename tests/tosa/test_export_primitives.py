@@ -11,6 +11,7 @@ from hypothesis import given, settings, strategies as st
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
+from jaxguard import tosa
 from jaxguard._core import markers
 from jaxguard._ir.control import walk
 from jaxguard.tosa._lowering.interpreter import PRIMITIVES
@@ -255,6 +256,20 @@ STRUCTURAL = {
         X,
         np.int32([2, 17, 0]),
     ),
+    "scatters whose indices cannot repeat": (
+        lambda x, i: (
+            x.at[:, jnp.array([0, 3])].set(-1e9),
+            x.at[jnp.array([3, -4, 9, 9])].add(x),
+            x.at[jnp.array([0, 0, 1]), jnp.array([1, 2, 1])].max(0.0, mode="clip"),
+            x.at[jnp.arange(4), i].set(1.0),
+            x.at[i, 2, jnp.arange(4) + 1].add(1.0, mode="clip"),
+            x.at[np.arange(4)[:, None], np.arange(5), i[:, None]].mul(2.0),
+            jax.vmap(lambda rows: rows.at[jnp.arange(4), i].set(0.0))(x),
+        ),
+        X,
+        np.int32([2, 2, -1, 17]),
+    ),
+    "requantization": (lambda i: tosa.rescale(i, 0.3), integers(-999, 999, 8)),
     "the largest few": (
         lambda x, i: [
             lax.top_k(x, 3),

@@ -31,6 +31,11 @@ def _convert(x: Array, *, new_dtype: Any, **_: Any) -> Array:
         return jnp.where(x, np.ones((), new_dtype), np.zeros((), new_dtype))
     if is_float(x) and new_dtype.kind == "b":
         return x != 0
+    if x.dtype == np.uint8 and to_float:  # CAST reads the bits as signed.
+        signed = x.astype(np.int8).astype(new_dtype)
+        return jnp.where(signed < 0, signed + 256, signed)
+    if is_float(x) and new_dtype == np.uint8:  # Both saturate, but CAST does so at 127.
+        return jnp.clip(x, 0, 255).astype(np.int16).astype(new_dtype)
     if is_float(x) and not to_float:  # CAST rounds to nearest, where JAX truncates.
         x = jnp.where(jnp.isnan(x), 0, _truncate(x))
     elif is_float(x) and np.float32 not in (x.dtype, new_dtype):
@@ -196,6 +201,10 @@ def _shift(name: str) -> Rewrite:
     return shift
 
 
+SIGNLESS = frozenset(
+    ("convert_element_type", "shift_left", "shift_right_arithmetic", "shift_right_logical")
+)
+"""The primitives whose rules take `uint8` as it is."""
 REWRITES: dict[str, Rewrite] = {
     "clamp": lambda low, x, high: lax.min(lax.max(x, low), high),
     "convert_element_type": _convert,

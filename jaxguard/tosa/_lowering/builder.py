@@ -2,19 +2,21 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxguard.tosa._format.graph import Attributes, Block, Graph, Operator, Region, Value
 from jaxguard.tosa._format.schema import ATTRIBUTES, SHAPE
+from jaxguard.tosa._lowering.tidying import tidied
 from jaxguard.tosa._target import Level
 
 TYPE_NAMES: dict[Any, str] = {
     np.dtype(bool): "bool",
     np.dtype(np.int8): "i8",
+    np.dtype(np.uint8): "i8",  # TOSA's integers have no sign: each operator reads the bits its way.
     np.dtype(np.int16): "i16",
     np.dtype(np.int32): "i32",
     np.dtype(np.float16): "f16",
@@ -22,6 +24,13 @@ TYPE_NAMES: dict[Any, str] = {
     np.dtype(np.float32): "f32",
 }
 _SHORT_CONSTANT = 64
+
+
+class Lookup(NamedTuple):
+    """A value that is `values[source + 128]`, for an `int8` source of the same shape."""
+
+    source: "Tensor"
+    values: Any
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,12 +42,17 @@ class Tensor:
 
     `shape` may have 1 where the value has more: TOSA's elementwise operators broadcast, so a
     broadcast is carried out only for an operator that needs it.
+
+    What else is known of it can lead to better operators. `lookup` gives it as a function of an
+    8-bit tensor, and `columns` holds those entries along its last axis that are constants.
     """
 
     dtype: Any
     shape: tuple[int, ...]
     name: str | None = None
     value: Any = None
+    lookup: Lookup | None = None
+    columns: Mapping[int, Any] | None = None
 
     @classmethod
     def constant(cls, value: Any, dtype: Any = None) -> "Tensor":
@@ -55,6 +69,7 @@ class _Draft:
     values: list[Value] = dataclasses.field(default_factory=list)
     operators: list[Operator] = dataclasses.field(default_factory=list)
     constants: dict[Hashable, str] = dataclasses.field(default_factory=dict)
+    kept: set[str] = dataclasses.field(default_factory=set)
 
 
 class Builder:
@@ -91,8 +106,12 @@ class Builder:
             self._add("IDENTITY", [result], outputs[-1:])
         draft, names = self._draft, [list(map(self._name, side)) for side in (formals, outputs)]
         block = Block(name, names[0], names[1], draft.values, draft.operators)
-        self._regions.append(Region(name, [block]))
+        self._regions.append(Region(name, [tidied(block, draft.kept)]))
         self._draft = outer
+
+    def keep(self, tensors: Iterable[Tensor]) -> None:
+        """Have the validator judge what leads to these, although their reader was not lowered."""
+        self._draft.kept.update(x.name for x in tensors if x.name)
 
     def fresh_name(self, prefix: str) -> str:
         return f"{prefix}-{next(self._numbers)}"

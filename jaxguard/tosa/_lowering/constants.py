@@ -1,7 +1,8 @@
 """Computing at export what does not depend on the inputs."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -59,9 +60,37 @@ def fold(eqn: JaxprEqn, operands: Sequence[Tensor]) -> list[Tensor]:
         x.value if x.shape == shape else np.broadcast_to(x.value, shape)
         for x, shape in zip(operands, shapes, strict=True)
     ]
-    with jax.ensure_compile_time_eval(), jax.debug_nans(False), jax.debug_infs(False):
+    with eagerly():
         results = bind(eqn, values)
     return [constant(result, var.aval) for result, var in zip(results, eqn.outvars, strict=True)]
+
+
+@contextlib.contextmanager
+def eagerly() -> Iterator[None]:
+    with jax.ensure_compile_time_eval(), jax.debug_nans(False), jax.debug_infs(False):
+        yield
+
+
+def on_samples(eqn: JaxprEqn, samples: Sequence[Any]) -> Any:
+    """An elementwise equation on vectors of one length, or on single numbers, as a vector."""
+    length, shape = max(each.size for each in samples), stand_in(eqn.outvars[0].aval).shape
+    operands = []
+    for each, atom in zip(samples, eqn.invars, strict=True):
+        # XLA rounds a quotient otherwise if the divisor is broadcast, so that one stays so.
+        is_broadcast = each.size == 1 and stand_in(atom.aval).shape != shape
+        operands.append(each.reshape(()) if is_broadcast else np.broadcast_to(each.ravel(), length))
+    with eagerly():
+        return np.asarray(bind(eqn, operands)[0])
+
+
+def compact(array: Any) -> Any:
+    """`array` with size 1 along each axis on which its entries do not depend."""
+    array = np.asarray(array)
+    for axis in range(array.ndim):
+        first = array[(slice(None),) * axis + (slice(1),)]
+        if array.strides[axis] == 0 or (array == first).all():
+            array = first
+    return array
 
 
 def _is_static(shape: Sequence[Any]) -> bool:

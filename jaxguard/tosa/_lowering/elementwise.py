@@ -37,11 +37,11 @@ def elementwise(builder: Builder, operator: str, operands: Sequence[Tensor], dty
         return operands[1 if operands[0].value.all() else 2]
     if source.kind == "b":
         operator = operator.replace("BITWISE", "LOGICAL")
-    if source.kind in "bi" and (TYPE_NAMES[source],) not in OPERATORS[operator].types:
+    if source.kind in "biu" and not _takes(operator, source):
         # Most integer operators take only 32 bits. The cast back wraps, as JAX does.
         operands = [_cast(builder, x, _INT32) for x in operands]
     if operator == "MUL":
-        wide = _INT32 if dtype.kind == "i" else dtype
+        wide = _INT32 if dtype.kind in "iu" else dtype
         operands = [*(_cast(builder, x, wide) for x in operands), Tensor.constant([0], np.int8)]
         return _cast(builder, builder.emit(operator, operands, shape), dtype)
     is_comparison = OPERATORS[operator].outputs[0].type == "bool"
@@ -49,5 +49,19 @@ def elementwise(builder: Builder, operator: str, operands: Sequence[Tensor], dty
     return _cast(builder, result, dtype)
 
 
+def _takes(operator: str, dtype: Any) -> bool:
+    """Those that take 8 bits work on the bits alone, and so serve for `uint8` too."""
+    return (TYPE_NAMES[dtype],) in OPERATORS[operator].types
+
+
 def _cast(builder: Builder, x: Tensor, dtype: Any) -> Tensor:
-    return x if x.dtype == dtype else builder.emit("CAST", [x], x.shape, dtype)
+    if x.dtype == dtype:
+        return x
+    if x.is_constant and x.dtype.kind in "iu":
+        return Tensor.constant(x.value.astype(dtype))
+    if TYPE_NAMES[x.dtype] == TYPE_NAMES[dtype]:  # Between int8 and uint8, the bits stay.
+        return Tensor(dtype, x.shape, x.name)
+    y = builder.emit("CAST", [x], x.shape, dtype)
+    if x.dtype == np.uint8 and dtype.kind == "i":  # CAST has extended the sign.
+        return elementwise(builder, "BITWISE_AND", [y, Tensor.constant(255, dtype)], dtype)
+    return y

@@ -61,7 +61,7 @@ def lower(
     body: Body, target: Target, input_paths: Sequence[str], result_paths: Sequence[str]
 ) -> tuple[Graph, list[Finding]]:
     """The graph of `body`, which is of use only if there are no findings."""
-    body, lowering = without_dead_code(body), Lowering(target.level)
+    body, lowering = without_dead_code(body), Lowering(target)
     inputs = [stand_in(var.aval) for var in body.jaxpr.invars]
     misfits = [type_obstacle(x, f" in {path}") for x, path in zip(inputs, input_paths, strict=True)]
     for index, obstacle in enumerate(misfits):

@@ -4,17 +4,21 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import JaxprEqn
 
+from jaxguard.tosa._lowering.builder import Tensor
+from jaxguard.tosa._lowering.constants import stand_in
 from jaxguard.tosa._lowering.linear import group_axes
 from jaxguard.tosa._lowering.natives import NotLowerableError, Rewrite, operator
 
 _CHECKED = lax.GatherScatterMode.FILL_OR_DROP
+_MOST_AXES = 32
 
 
 def take_rows(table: Array, rows: Array) -> Array:
@@ -80,6 +84,30 @@ class _Slices:
         batch = [batch_places[axis] for axis in itertools.chain(*self._index_groups(indices))]
         return batch + [window_place[axis] for axis in axes if axis in window_place]
 
+    def sizes(self, updates_shape: Sequence[int]) -> list[int]:
+        """The extent of a scatter's slices along each axis of its operand."""
+        window = dict(zip(self.window_axes, self.window_places, strict=True))
+        return [updates_shape[window[a]] if a in window else 1 for a in range(len(self.shape))]
+
+    def are_apart(
+        self, indices: Any, known: Mapping[int, Any], sizes: Sequence[int], clips: bool
+    ) -> bool:
+        """Whether the `known` columns of the indices alone keep all slices from meeting."""
+        groups = self._index_groups(indices)
+        grid = [math.prod(indices.shape[axis] for axis in group) for group in groups]
+        # Number the cells that each slice covers, over its batch and the axes that are known.
+        cells = np.broadcast_to(np.arange(grid[0])[:, None, None], (*grid, 1))
+        is_written = np.ones(grid, bool)
+        for column, values in known.items():
+            axis = self.indexed[column]
+            start = group_axes(np.broadcast_to(values, indices.shape[:-1]), *groups).astype(int)
+            clamped = np.clip(start, 0, self.shape[axis] - sizes[axis])
+            is_written &= clips | (clamped == start)
+            covered = clamped[..., None, None] + np.arange(sizes[axis])
+            cells = (cells[..., None] * self.shape[axis] + covered).reshape(*grid, -1)
+        written = cells[is_written]
+        return len(np.unique(written)) == written.size
+
     def _index_groups(self, indices: Array) -> tuple[Sequence[int], list[int]]:
         others = [axis for axis in range(indices.ndim - 1) if axis not in self.index_batching]
         return self.index_batching, others
@@ -99,6 +127,40 @@ def _gather(x: Array, indices: Array, *, slice_sizes: Sequence[int], **params: A
     return _ungroup(taken, shape, slices.order(indices, slice_sizes))
 
 
+def with_columns(eqn: JaxprEqn, parts: Sequence[Tensor], joined: Tensor) -> Tensor:
+    """The result of a concatenation, with its constant columns.
+
+    JAX builds indices so. Those of `x.at[rows, labels]` differ if the constant `rows` do.
+    """
+    # An index has an entry for each axis, so a longer row is none.
+    if eqn.params["dimension"] != len(joined.shape) - 1 or joined.shape[-1] > _MOST_AXES:
+        return joined
+    widths = [stand_in(atom.aval).shape[-1] for atom in eqn.invars]
+    return dataclasses.replace(joined, columns=_constant_columns(parts, widths))
+
+
+def _constant_columns(parts: Sequence[Tensor], widths: Sequence[int]) -> dict[int, Any]:
+    columns, start = {}, 0
+    for part, width in zip(parts, widths, strict=True):
+        if part.is_constant:
+            values = np.broadcast_to(part.value, (*part.shape[:-1], width))
+            columns |= dict(enumerate(np.moveaxis(values, -1, 0), start))
+        start += width
+    return columns
+
+
+def refuse_repeats(eqn: JaxprEqn, indices: Tensor) -> None:
+    """TOSA leaves a SCATTER undefined if it writes a row twice."""
+    clips = eqn.params["mode"] == lax.GatherScatterMode.CLIP
+    if eqn.params["unique_indices"] and not clips:  # Clipping can make distinct indices equal.
+        return
+    x, full_indices, updates = (atom.aval for atom in eqn.invars)
+    slices = _Slices(stand_in(x).shape, *eqn.params["dimension_numbers"])
+    known = indices.columns or _constant_columns([indices], [len(slices.indexed)])
+    if not slices.are_apart(full_indices, known, slices.sizes(stand_in(updates).shape), clips):
+        raise NotLowerableError("scatter whose indices may repeat; pass unique_indices=True if not")
+
+
 def _scatter(
     x: Array,
     indices: Array,
@@ -108,13 +170,9 @@ def _scatter(
     **params: Any,
 ) -> Array:
     slices = _Slices(x.shape, *params["dimension_numbers"])
-    window = dict(zip(slices.window_axes, slices.window_places, strict=True))
-    sizes = [updates.shape[window[axis]] if axis in window else 1 for axis in range(x.ndim)]
+    sizes = slices.sizes(updates.shape)
     groups, clips = slices.groups(sizes), params["mode"] == lax.GatherScatterMode.CLIP
     table = group_axes(x, *groups)
-    is_single = math.prod(indices.shape[:-1]) == len(table)
-    if not is_single and (clips or not params["unique_indices"]):
-        raise NotLowerableError("scatter whose indices may repeat; pass unique_indices=True if not")
     rows, in_range = slices.rows(indices, sizes)
     updates = updates.transpose(slices.order(indices, sizes)).reshape(*rows.shape, -1)
     if combine:

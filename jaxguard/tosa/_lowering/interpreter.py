@@ -1,7 +1,7 @@
 """Running a jaxpr on `Tensor`s, which adds its operators to a graph."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,9 +15,18 @@ from jaxguard._core.versions import primitive_name
 from jaxguard._ir.control import Cond, Control, Enclosing, Scan, ShardMap, While
 from jaxguard._ir.evaluator import Evaluator
 from jaxguard._ir.obstacles import Obstacle, ObstacleKind, Obstacles, without_dead_code
-from jaxguard._ir.primitives import IDENTITIES
+from jaxguard._ir.primitives import IDENTITIES, SCATTERS
 from jaxguard.tosa._format.graph import location_text
-from jaxguard.tosa._lowering import arithmetic, control, indexing, layout, linear, reductions
+from jaxguard.tosa._lowering import (
+    arithmetic,
+    control,
+    indexing,
+    integers,
+    layout,
+    linear,
+    lookups,
+    reductions,
+)
 from jaxguard.tosa._lowering.builder import TYPE_NAMES, Builder, Tensor
 from jaxguard.tosa._lowering.constants import (
     can_fold,
@@ -28,20 +37,25 @@ from jaxguard.tosa._lowering.constants import (
     stand_in,
 )
 from jaxguard.tosa._lowering.elementwise import OPERATOR_OF, elementwise
-from jaxguard.tosa._lowering.natives import NotLowerableError, elementwise_p, operator_p
-from jaxguard.tosa._target import Level
+from jaxguard.tosa._lowering.natives import NotLowerableError, Rewrite, elementwise_p, operator_p
+from jaxguard.tosa._rescaling import rescale_p
+from jaxguard.tosa._target import Target
 
 _REWRITES = arithmetic.REWRITES | indexing.REWRITES | linear.REWRITES | reductions.REWRITES
 _NATIVES = (elementwise_p.name, operator_p.name)
-PRIMITIVES = frozenset({*_REWRITES, *OPERATOR_OF, *layout.RULES, *layout.BROADCASTING_RULES})
+_SIGNLESS = frozenset({*arithmetic.SIGNLESS, *indexing.REWRITES})
+PRIMITIVES = frozenset(
+    {rescale_p.name, *_REWRITES, *OPERATOR_OF, *layout.RULES, *layout.BROADCASTING_RULES}
+)
 """All that have a rule, beside identities, calls and control flow."""
 
 
 class Lowering(Evaluator[Tensor]):
     """What cannot be lowered goes to `obstacles`, and the rest is lowered around it."""
 
-    def __init__(self, level: Level) -> None:
-        self.builder = Builder(level)
+    def __init__(self, target: Target) -> None:
+        self.builder = Builder(target.level)
+        self._has_integers = "PRO-INT" in target.profiles
         self.obstacles = Obstacles()
         # The equation that is being lowered, after those around it. A rule's own do not count.
         self._blamed: Enclosing = ()
@@ -111,14 +125,16 @@ class Lowering(Evaluator[Tensor]):
             obstacle = _no_such(f"operator for {name}")
         elif not (obstacle := _first_misfit([*_needed(name, operands), *results])):
             try:
-                return self._by_rule(eqn, operands)
+                return self._with_lookup(eqn, operands)
             except NotLowerableError as error:
                 obstacle = _no_such(str(error))
         elif any(map(_is_reported, operands)):
+            self.builder.keep(operands)
             return results
         if foldable:
             return fold(eqn, operands)
         self.obstacles.add(obstacle, *self._blamed)
+        self.builder.keep(operands)
         return results
 
     def _control(
@@ -133,12 +149,20 @@ class Lowering(Evaluator[Tensor]):
                 self.obstacles.add(_no_such(str(error)), *self._blamed)
         # The graph will not be written, but the bodies may hold further obstacles.
         count = len(self.obstacles.findings)
+        self.builder.keep(operands)
         for body in flow.bodies:
-            self.run(body, [stand_in(var.aval) for var in body.jaxpr.invars])
+            self.builder.keep(self.run(body, [stand_in(var.aval) for var in body.jaxpr.invars]))
         explained = len(self.obstacles.findings) > count or any(map(_is_reported, operands))
         if obstacle and not explained:
             self.obstacles.add(obstacle, *self._blamed)
         return results
+
+    def _with_lookup(self, eqn: JaxprEqn, operands: list[Tensor]) -> list[Tensor]:
+        results = self._by_rule(eqn, operands)
+        if self._is_rewriting or not self._has_integers or len(results) != 1:
+            return results
+        lower = functools.partial(self._by_rule, eqn)
+        return [lookups.follow(self.builder, eqn, operands, results[0], lower)]
 
     def _by_rule(self, eqn: JaxprEqn, operands: list[Tensor]) -> list[Tensor]:
         name, params, builder = eqn.primitive.name, eqn.params, self.builder
@@ -147,16 +171,40 @@ class Lowering(Evaluator[Tensor]):
             return [elementwise(builder, operator, operands, stand_in(eqn.outvars[0].aval).dtype)]
         if name in layout.BROADCASTING_RULES:
             return [layout.BROADCASTING_RULES[name](builder, *operands, **params)]
-        needs_variable_pad = name == "pad" and not operands[1].is_constant
-        if rule := indexing.pad_with_variable if needs_variable_pad else _REWRITES.get(name):
-            types = tuple((x.shape, x.dtype) for x in (stand_in(v.aval) for v in eqn.invars))
-            return self._inline(_trace_rule(rule, types, tuple(params.items())), operands)
+        if eqn.primitive is rescale_p:
+            return [integers.rescale(builder, eqn, *operands)]
+        if name == "pad" and not operands[1].is_constant:
+            return self._rewrite(eqn, indexing.pad_with_variable, operands, params)
+        if name in _REWRITES:
+            return self._by_rewrite(eqn, operands)
         # Only a concatenation can have empty operands here, and it has no need of them.
-        operands = [x for x in self.in_full(operands, eqn.invars) if 0 not in x.shape]
+        full = [x for x in self.in_full(operands, eqn.invars) if 0 not in x.shape]
         if eqn.primitive is operator_p:
             attributes = {key: value for key, value in params.items() if key != "name"}
-            return [builder.emit(params["name"], operands, **attributes)]
-        return [layout.RULES[name](builder, *operands, **params)]
+            return [builder.emit(params["name"], full, **attributes)]
+        result = layout.RULES[name](builder, *full, **params)
+        if name == "concatenate" and result.dtype.kind in "iu":
+            result = indexing.with_columns(eqn, operands, result)
+        return [result]
+
+    def _by_rewrite(self, eqn: JaxprEqn, operands: list[Tensor]) -> list[Tensor]:
+        name, rule = eqn.primitive.name, _REWRITES[eqn.primitive.name]
+        if name in SCATTERS:
+            indexing.refuse_repeats(eqn, operands[1])
+        # A rule's own sums stay as they are written, or the rule for sums would call itself.
+        is_own = self._is_rewriting or not self._has_integers
+        if not is_own and (narrow := integers.in_8_bits(self.builder, eqn, operands)):
+            return self._rewrite(eqn, *narrow)
+        if name not in _SIGNLESS and any(x.dtype == np.uint8 for x in operands):
+            rule = integers.widened(rule, tuple(stand_in(var.aval).dtype for var in eqn.outvars))
+        return self._rewrite(eqn, rule, operands, eqn.params)
+
+    def _rewrite(
+        self, eqn: JaxprEqn, rule: Rewrite, operands: Sequence[Tensor], params: Mapping[str, Any]
+    ) -> list[Tensor]:
+        shapes = (stand_in(atom.aval).shape for atom in eqn.invars)
+        types = tuple((shape, x.dtype) for shape, x in zip(shapes, operands, strict=True))
+        return self._inline(_trace_rule(rule, types, tuple(params.items())), operands)
 
 
 def type_obstacle(x: Tensor, subject: str = "") -> Obstacle | None:

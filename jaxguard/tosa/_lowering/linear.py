@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -35,31 +35,51 @@ class _Window(NamedTuple):
 def _common_type(x: Array, y: Array, preferred: Any) -> tuple[Array, Array, Any]:
     """Both operands in the type to multiply in, and the type of the result."""
     result = np.dtype(jnp.result_type(x, y) if preferred is None else preferred)
-    if x.dtype == y.dtype == np.int8 and result.kind == "i":
+    if x.dtype == y.dtype == np.int8 and result.kind in "iu":
         return x, y, result
     common = jnp.result_type(x, y, result)
     return x.astype(common), y.astype(common), result
 
 
-def _zero_points(x: Array) -> list[Any]:
-    return [np.zeros(1, x.dtype)] * 2
+def _as_operands(zero_points: Sequence[int], dtype: Any) -> list[Any]:
+    return [np.array([each], dtype) for each in zero_points]
 
 
 def _dot(
-    x: Array, y: Array, *, dimension_numbers: Any, preferred_element_type: Any, **_: Any
+    x: Array,
+    y: Array,
+    *,
+    dimension_numbers: Any,
+    preferred_element_type: Any,
+    zero_points: Sequence[int] = (0, 0),
+    are_constant: Sequence[bool] = (False, False),
+    **_: Any,
 ) -> Array:
+    """The last two arguments are known for operands of `int8`."""
     (x_inner, y_inner), (x_batch, y_batch) = dimension_numbers
     x, y, result = _common_type(x, y, preferred_element_type)
     x_free = [axis for axis in range(x.ndim) if axis not in (*x_inner, *x_batch)]
     y_free = [axis for axis in range(y.ndim) if axis not in (*y_inner, *y_batch)]
     shape = [x.shape[axis] for axis in (*x_batch, *x_free)] + [y.shape[axis] for axis in y_free]
     x, y = group_axes(x, x_batch, x_free, x_inner), group_axes(y, y_batch, y_inner, y_free)
-    if is_float(x) or x.dtype == np.int8:
+    if len(x) == 1 and are_constant[1]:
+        product = _fully_connected(x[0], y[0].T, zero_points)
+    elif len(x) == 1 and are_constant[0]:
+        product = _fully_connected(y[0].T, x[0], zero_points[::-1]).T
+    elif is_float(x) or x.dtype == np.int8:
         sizes, wide = (*x.shape[:2], y.shape[2]), np.float32 if is_float(x) else np.int32
-        product = operator("MATMUL", x, y, *_zero_points(x), shape=sizes, dtype=wide)
+        zeros = _as_operands(zero_points, x.dtype)
+        product = operator("MATMUL", x, y, *zeros, shape=sizes, dtype=wide)
     else:
         product = (x[..., None].astype(np.int32) * y[:, None].astype(np.int32)).sum(2, np.int32)
     return product.astype(result).reshape(shape)
+
+
+def _fully_connected(rows: Array, weights: Array, zero_points: Sequence[int]) -> Array:
+    """As a convolution, since MATMUL takes no bias, and an NPU cannot prepare its weights."""
+    image, kernel = rows[:, None, None], weights[:, None, None]
+    product = _convolve("CONV2D", image, kernel, [_Window()] * 2, len(weights), zero_points)
+    return product.reshape(len(rows), len(weights))
 
 
 def group_axes(x: Array, *groups: Sequence[int]) -> Array:
@@ -84,26 +104,37 @@ def _convolution(x: Array, kernel: Array, *, dimension_numbers: Any, **params: A
         jnp.expand_dims(kernel, added),
         [_Window()] * len(added) + windows,
         params["feature_group_count"],
+        params.get("zero_points", (0, 0)),
     )
     return y.squeeze(added).transpose(np.argsort(result_order)).astype(result)
 
 
-def _grouped_convolution(x: Array, kernel: Array, windows: list[_Window], groups: int) -> Array:
+def _grouped_convolution(
+    x: Array, kernel: Any, windows: list[_Window], groups: int, zero_points: Sequence[int]
+) -> Array:
     """`x` and the result are NHWC, and `kernel` is OHWI."""
-    x, windows = _fit(x, windows, 0, lambda window: True)
+    x, windows = _fit(x, windows, zero_points[0], lambda window: True)
     if x.ndim == 4 and 1 < groups == x.shape[-1]:
         depthwise = group_axes(kernel, [1], [2], [0, 3]).reshape(*kernel.shape[1:3], groups, -1)
-        return _convolve("DEPTHWISE_CONV2D", x, depthwise, windows, len(kernel))
+        return _convolve("DEPTHWISE_CONV2D", x, depthwise, windows, len(kernel), zero_points)
     pairs = zip(jnp.split(x, groups, -1), jnp.split(kernel, groups), strict=True)
     name, features = f"CONV{len(windows)}D", len(kernel) // groups
-    return jnp.concatenate([_convolve(name, *pair, windows, features) for pair in pairs], -1)
+    parts = [_convolve(name, *pair, windows, features, zero_points) for pair in pairs]
+    return jnp.concatenate(parts, -1)
 
 
-def _convolve(name: str, x: Array, kernel: Any, windows: Sequence[_Window], features: int) -> Array:
+def _convolve(
+    name: str,
+    x: Array,
+    kernel: Any,
+    windows: Sequence[_Window],
+    features: int,
+    zero_points: Sequence[int],
+) -> Array:
     dtype = x.dtype if is_float(x) else np.int32
     return operator(
         name,
-        *(x, kernel, np.zeros(1, dtype), *_zero_points(x)),
+        *(x, kernel, np.zeros(1, dtype), *_as_operands(zero_points, x.dtype)),
         dtype=dtype,
         dilation=tuple(int(window.dilation) for window in windows),
         acc_type="f32" if is_float(x) else "i32",
@@ -173,7 +204,29 @@ def _sum_pool(x: Array, windows: list[_Window]) -> Array:
         return _pool_by_slices(x, windows, lax.add, 0)
     # AVG_POOL2D divides by a count that leaves the padding out.
     ones = jnp.ones((x.shape[-1], *(window.size for window in windows), 1), x.dtype)
-    return _grouped_convolution(x, ones, windows, x.shape[-1])
+    return _grouped_convolution(x, ones, windows, x.shape[-1], (0, 0))
+
+
+def _sum_by_convolution(x: Array, windows: list[_Window], zero_point: int) -> Array:
+    """AVG_POOL2D would round to 8 bits, and JAX's sum does not."""
+    ones = np.ones((x.shape[-1], *(window.size for window in windows), 1), x.dtype)
+    return _grouped_convolution(x, ones, windows, x.shape[-1], (zero_point, 0))
+
+
+def sum_of_image(x: Array, zero_point: int) -> Array:
+    return _sum_by_convolution(x, [_Window(size) for size in x.shape[1:3]], zero_point)
+
+
+def sum_pool_of_int8(x: Array, *, zero_points: Sequence[int], **params: Any) -> Array:
+    def pool(image: Array, windows: list[_Window]) -> Array:
+        if image.dtype == np.int8:
+            return _sum_by_convolution(image, windows, zero_points[0])
+        return _sum_pool(image, windows)
+
+    total = _pooling(pool)(x, **params)
+    if total.dtype == np.int8:  # No window moves.
+        total = total.astype(np.int32) - zero_points[0]
+    return cast(Array, total.astype(params["preferred_element_type"]))
 
 
 def _pool_by_slices(

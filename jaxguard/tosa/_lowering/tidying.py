@@ -1,0 +1,102 @@
+"""What is done to a block once it is lowered: dead operators go, and biases join convolutions."""
+
+import collections
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from jaxguard.tosa._format.graph import Attributes, Block, Operator, Value
+
+_CONVOLUTIONS = ("CONV2D", "CONV3D", "DEPTHWISE_CONV2D")
+_BIAS = 2
+
+
+def tidied(block: Block, kept: Iterable[str]) -> Block:
+    """`kept` names the values that stay although nothing reads them."""
+    roots = {*block.inputs, *block.outputs, *kept}
+    block = _without_dead_operators(block, roots)
+    if not any(operator.name in _CONVOLUTIONS for operator in block.operators):
+        return block
+    return _without_dead_operators(_BiasFuser(block).fused(), roots)
+
+
+def _without_dead_operators(block: Block, roots: set[str]) -> Block:
+    live, operators = set(roots), []
+    for operator in reversed(block.operators):
+        if not live.isdisjoint(operator.outputs):
+            operators.append(operator)
+            live.update(operator.inputs, operator.outputs)
+    values = [value for value in block.values if value.name in live]
+    return block._replace(values=values, operators=operators[::-1])
+
+
+class _BiasFuser:
+    """An NPU adds a bias for nothing. An ADD of its own would store every sum in 32 bits."""
+
+    def __init__(self, block: Block) -> None:
+        self.block = block
+        self.values = {value.name: value for value in block.values}
+        self.readers = collections.Counter(name for op in block.operators for name in op.inputs)
+        self.operators: list[Operator] = []
+        self.biases: list[Operator] = []
+        # For a convolution's result, also once reshaped: where the operator that gives it and the
+        # convolution stand, and the axis of the channels.
+        self.sums: dict[str, tuple[int, int, int]] = {}
+
+    def fused(self) -> Block:
+        for operator in self.block.operators:
+            if not self._joins_convolution(operator):
+                self._follow(operator)
+                self.operators.append(operator)
+        operators = self.biases + self.operators
+        return self.block._replace(values=list(self.values.values()), operators=operators)
+
+    def _follow(self, operator: Operator) -> None:
+        result, here = self.values[operator.outputs[0]], len(self.operators)
+        if result.dtype != "i32":
+            return
+        if operator.name in _CONVOLUTIONS:
+            self.sums[result.name] = here, here, len(result.shape) - 1
+        if operator.name not in ("RESHAPE", "TRANSPOSE") or not self._is_sum(operator.inputs[0]):
+            return
+        _, convolution, axis = self.sums[operator.inputs[0]]
+        if operator.name == "TRANSPOSE":
+            assert operator.attributes
+            order = dict(operator.attributes.fields)["perms"]
+            self.sums[result.name] = here, convolution, order.index(axis)
+            return
+        # A reshape keeps an axis if it keeps its size and its stride.
+        before = self.values[operator.inputs[0]].shape
+        for new, size in enumerate(result.shape):
+            if size == before[axis] and math.prod(result.shape[new:]) == math.prod(before[axis:]):
+                self.sums[result.name] = here, convolution, new
+
+    def _is_sum(self, name: str) -> bool:
+        return name in self.sums and self.readers[name] == 1
+
+    def _joins_convolution(self, operator: Operator) -> bool:
+        if operator.name not in ("ADD", "SUB"):
+            return False
+        total, addend = (self.values[name] for name in operator.inputs)
+        if operator.name == "ADD" and total.data:
+            total, addend = addend, total
+        if not self._is_sum(total.name) or not addend.data:
+            return False
+        last, first, axis = self.sums[total.name]
+        is_by_channel = math.prod(addend.shape) == addend.shape[axis]
+        if not is_by_channel or self.values[operator.outputs[0]].shape != total.shape:
+            return False
+
+        inputs = list(self.operators[first].inputs)
+        combine = np.add if operator.name == "ADD" else np.subtract
+        bias = combine(
+            *(np.frombuffer(x.data, "<i4") for x in (self.values[inputs[_BIAS]], addend))
+        )
+        name = inputs[_BIAS] = f"bias-{operator.outputs[0]}"
+        self.values[name] = Value(name, "i32", bias.shape, bias.tobytes())
+        self.biases.append(Operator("CONST", (), (name,), Attributes("CONST"), operator.location))
+        self.operators[first] = self.operators[first]._replace(inputs=tuple(inputs))
+        self.operators[last] = self.operators[last]._replace(outputs=operator.outputs)
+        self.sums[operator.outputs[0]] = last, first, axis
+        return True
