@@ -3,14 +3,14 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from jaxguard._core.findings import Source
 from jaxguard._core.tracing import Keys, Trace
 from jaxguard._ir.control import Call
 from jaxguard._ir.graph import Graph
 from jaxguard._ir.nodes import Phase, Scope, Value
-from jaxguard.checks.analyses import ops
+from jaxguard.checks.analyses import intent, ops
 from jaxguard.checks.analyses.lineage import Slot, carry_slot
 from jaxguard.checks.analyses.ranges import Ranges
 from jaxguard.checks.analyses.roles import is_declared_state
@@ -83,6 +83,13 @@ class Program:
         return any(operation.phase is not Phase.PLAIN for operation in computed)
 
     @functools.cached_property
+    def differentiated_sites(self) -> set[Hashable]:
+        """The `call_site` of each expression whose derivative is needed. This reads tracebacks."""
+        # A derivative has the traceback of the expression that it belongs to.
+        products = [value for value in self.graph.values("mul", "div") if value.is_live]
+        return {intent.call_site(value) for value in products if value.phase is Phase.BACKWARD}
+
+    @functools.cached_property
     def input_keys(self) -> list[Keys]:
         arguments = self.trace.arguments
         return [arguments.keys[place] for place in arguments.traced]
@@ -91,6 +98,10 @@ class Program:
     def output_keys(self) -> list[Keys]:
         results = self.trace.results
         return [results.keys[place] for place in results.traced]
+
+    def keys(self, value: Value) -> Keys | None:
+        """The key path of an input among the arguments."""
+        return self.input_keys[self._places[value]] if value in self._places else None
 
     def is_declared_state(self, value: Value) -> bool | None:
         """What the user said of an input, if anything."""

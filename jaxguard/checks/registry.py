@@ -39,6 +39,9 @@ class RuleKind(StrEnum):
     MOVES_EACH_MICROBATCH = auto()
     UNUSED_LOSS_SCALE = auto()
     DOUBLE_SOFTMAX = auto()
+    UNSAFE_VALUE = auto()
+    UNUSED_INPUT = auto()
+    DISCARDED_RESULT = auto()
     UNCHECKED = auto()
 
 

@@ -187,7 +187,7 @@ def the_last_entry_comes_twice(result):
 
 
 @claim("index_out_of_bounds", lambda x: x.at[4].set(9), jnp.zeros(4), says="dropped")
-def nothing_is_written(result):
+def the_array_stays_as_it_was(result):
     return not result.any()
 
 
@@ -198,6 +198,57 @@ def a_bright_pixel_turns_dark(result):
 
 def _twice_normalised(logits):
     return -jax.nn.log_softmax(jax.nn.softmax(logits))[0]
+
+
+def _written_cross_entropy(logits):
+    return -jnp.log(1 - jax.nn.sigmoid(logits))
+
+
+@claim("unsafe_value", _written_cross_entropy, np.float32([16, 18]), says="about 17")
+def a_sigmoid_saturates(result):
+    return np.isfinite(result).tolist() == [True, False]
+
+
+@claim("unsafe_value", lambda x: jnp.log1p(jnp.exp(x)), np.float32([88, 90]), says="above 89")
+def an_exponential_overflows(result):
+    return np.isfinite(result).tolist() == [True, False]
+
+
+@claim("unsafe_value", lambda n: jnp.minimum(n / 0, 1), np.int32(0), says="constant 0")
+def the_first_rate_is_nan(result):
+    return np.isnan(result)
+
+
+@claim(
+    "unsafe_value",
+    lambda x: jnp.sqrt(jnp.mean(x * x, -1) - jnp.mean(x, -1) ** 2),
+    jnp.asarray(np.random.default_rng(0).normal(100, 1, (64, 8)), jnp.bfloat16),
+    says="negative",
+)
+def a_variance_is_negative(result):
+    return jnp.isnan(result).any()
+
+
+@claim(
+    "unused_input",
+    lambda x, y, real: jnp.mean((x - y) ** 2),
+    np.float32([1, 1]),
+    np.float32([1, 9]),
+    np.array([True, False]),
+    says="affects nothing",
+)
+def padding_has_an_error(result):
+    return result == 32
+
+
+def _write_in_place(x):
+    x.at[0].set(1)
+    return x
+
+
+@claim("discarded_result", _write_in_place, np.zeros(2), says="dropped")
+def nothing_is_written(result):
+    return result[0] == 0
 
 
 @claim("double_softmax", _twice_normalised, np.float32([99, 0, 0]), says="used as logits")

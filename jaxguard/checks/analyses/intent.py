@@ -3,6 +3,7 @@
 Reading a traceback is slow, so rules ask these questions last.
 """
 
+import dis
 import itertools
 from collections.abc import Hashable, Iterable
 from types import CodeType
@@ -10,7 +11,7 @@ from types import CodeType
 from jax.extend.core import JaxprEqn
 
 from jaxguard._core import versions
-from jaxguard._core.files import framework_of, is_jax_file
+from jaxguard._core.files import framework_of, is_jax_file, is_plumbing_file
 from jaxguard._core.versions import Frame, equation_frames
 from jaxguard._ir.control import CUSTOM_RULES
 from jaxguard._ir.nodes import Value
@@ -31,6 +32,34 @@ def call_site(value: Value) -> Hashable:
     """What is equal for two values that one expression made, called in the same way."""
     # Code objects of two files can be equal, so these go by identity.
     return tuple((id(code), offset) for code, offset in _callers(written(value)))
+
+
+def call_stack(value: Value) -> list[tuple[int, int]]:
+    """The functions outside JAX that led to `value`, each with its offset, outermost first."""
+    frames = (frame for frame in _all_frames(value) if not is_plumbing_file(frame[0].co_filename))
+    return [(id(code), offset) for code, offset in frames]
+
+
+def gradient_call(value: Value) -> list[tuple[int, int]]:
+    """The part of its `call_stack` that leads to the outermost `grad` or `vjp`, if it is in one."""
+    depth = 0
+    for code, _ in _all_frames(value):
+        if is_jax_file(code.co_filename) and code.co_name in versions.GRADIENT_FRAMES:
+            return call_stack(value)[:depth]
+        depth += not is_plumbing_file(code.co_filename)
+    return []
+
+
+def is_statement(value: Value) -> bool:
+    """Whether the expression that made it stands by itself, so that Python drops its result."""
+    frame = caller(value)
+    if frame is None:
+        return False
+    code, offset = frame
+    following = (each for each in dis.get_instructions(code) if each.offset > offset)
+    # Python 3.11 can make a call from the instruction before it.
+    names = (each.opname for each in following if each.opname != "CALL")
+    return next(names, None) == "POP_TOP"
 
 
 def is_same_call(first: Value, second: Value) -> bool:
@@ -109,6 +138,15 @@ def is_in_custom_rule(value: Value) -> bool:
 def _callers(eqn: JaxprEqn | None) -> Iterable[Frame]:
     frames = equation_frames(eqn) if eqn else ()
     return (frame for frame in frames if not is_jax_file(frame[0].co_filename))
+
+
+def _all_frames(value: Value) -> list[Frame]:
+    """Outermost first, through the scopes around it. Those inside JAX's functions are left out."""
+    library = value.scope.library
+    chain = list(library.enclosing if library else value.scope.enclosing)
+    if not library and value.eqn is not None and value.eqn is not value.scope.eqn:
+        chain.append(value.eqn)
+    return [frame for eqn in chain for frame in reversed(list(equation_frames(eqn)))]
 
 
 def _jax_frames(eqn: JaxprEqn | None) -> Iterable[CodeType]:

@@ -14,9 +14,10 @@ from tests.checks.helpers import (
 )
 
 KIND = "captured_constant"
+IGNORED_ARGUMENT = ("unused_input",)
 
 
-@pair(KIND, arrays=1, nbytes=256 * 64 * 4)
+@pair(KIND, arrays=1, nbytes=256 * 64 * 4, also=IGNORED_ARGUMENT)
 def test_numpy_table_in_a_nested_jit_in_a_cond(bug):
     table = np.ones((256, 64), "float32")
 
@@ -27,7 +28,7 @@ def test_numpy_table_in_a_nested_jit_in_a_cond(bug):
     return (lambda on, *args: lax.cond(on, lookup, lambda *_: 0.0, *args)), flags(), i32(4), table
 
 
-@pair(KIND, arrays=6)
+@pair(KIND, arrays=6, also=IGNORED_ARGUMENT)
 def test_many_small_arrays_together(bug):
     teacher = [jnp.full((64, 64), float(i)) for i in range(6)]
 
@@ -39,7 +40,7 @@ def test_many_small_arrays_together(bug):
     return predict, f32(2, 64), teacher
 
 
-@pair(KIND)
+@pair(KIND, also=IGNORED_ARGUMENT)
 def test_equinox_model_in_a_closure(bug):
     frozen = eqx.nn.Linear(256, 256, key=random.key(0))
     return eqx.filter_jit(lambda model, x: (frozen if bug else model)(x)), frozen, f32(256)

@@ -140,7 +140,7 @@ def test_what_is_not_differentiated():
 def test_masked_attention_and_likelihood():
     def loss(p, x, keep, counts):
         scores = jnp.where(keep, x @ p["w"] / p["temperature"], -1e9)
-        return jnp.where(counts, -jnp.log(jax.nn.softmax(scores)) / jax.nn.softplus(x), 0)
+        return jnp.where(counts, -jax.nn.log_softmax(scores) / jax.nn.softplus(x), 0)
 
     return _grad(loss), {"w": f32(4, 4), "temperature": f32()}, f32(4, 4), flags(4, 4), flags(4, 4)
 

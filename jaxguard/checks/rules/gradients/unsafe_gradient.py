@@ -34,9 +34,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxguard._core import versions
-from jaxguard._ir.nodes import Phase, Value
+from jaxguard._ir.nodes import Value
 from jaxguard.checks.analyses import hiding, intent, ops, search, singularities
 from jaxguard.checks.analyses.influence import has_derivative
+from jaxguard.checks.analyses.overflows import overflows
 from jaxguard.checks.analyses.places import place
 from jaxguard.checks.analyses.ranges import Ranges
 from jaxguard.checks.analyses.singularities import BOUNDED, GROWING
@@ -63,9 +64,9 @@ def find(program: Program) -> Iterator[Suspicion]:
     hazards = [*_singularities(program), *_masked_nans(program)]
     if not hazards:
         return
-    # A derivative has the traceback of the expression that it belongs to.
-    products = [value for value in program.graph.values("mul", "div") if value.is_live]
-    differentiated = {intent.call_site(v) for v in products if v.phase is Phase.BACKWARD}
+    # Where the value itself is unsafe, its stable form mends the derivative too.
+    unsafe = {intent.call_site(overflow.value) for overflow in overflows(program)}
+    differentiated = program.differentiated_sites - unsafe
     for value, message, remedy in hazards:
         if intent.call_site(value) in differentiated and _is_on_a_smooth_path(value):
             yield UnsafeGradient(

@@ -7,4 +7,5 @@ from jaxguard.checks.rules.numerics import (  # noqa: F401
     lost_update,
     low_precision_accumulation,
     silent_upcast,
+    unsafe_value,
 )

@@ -35,13 +35,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxguard._core.meta import is_concrete_array
-from jaxguard._ir.nodes import Operation, Phase, Value
+from jaxguard._ir.nodes import Operation, Value
 from jaxguard._ir.solver import Forward
 from jaxguard.checks.analyses import intervals, ops, rounding, search
 from jaxguard.checks.analyses.intervals import Range
 from jaxguard.checks.analyses.lineage import Lineage, Slot
 from jaxguard.checks.analyses.places import place
 from jaxguard.checks.analyses.ranges import Ranges
+from jaxguard.checks.analyses.training import unreturned_parameters
 from jaxguard.checks.program import Program
 from jaxguard.checks.registry import RuleKind, Suspicion, rule
 
@@ -96,29 +97,16 @@ def _finding(slot: Slot, change: _Change, smallest: float, program: Program) -> 
 
 
 def _dropped(program: Program) -> Iterator[Suspicion]:
-    """New parameters that go nowhere, in a step that returns no other new ones."""
-    if not program.differentiates:
-        return
-    updated = {slot.old for slot in program.state if slot.is_update}
-    # A scalar that the loss reads may be a step's number.
-    if any(old.shape and search.is_read(old) for old in updated):
-        return
-    for total in program.graph.values("add", "sub"):
-        old, change = ops.original(total.inputs[0]), total.inputs[1]
-        if total.is_live or old.op != "input" or old in updated:
-            continue
-        # Autodiff leaves dead sums behind, and a look-ahead is used but not returned.
-        if total.phase is not Phase.PLAIN or any(search.uses(total)):
-            continue
-        if search.is_read(old) and any(part.is_backward for part in search.expression(change)):
-            yield Suspicion(
-                kind=RuleKind.LOST_UPDATE,
-                message=f"the new value of {program.path(old)} is computed, but never returned",
-                path=program.path(old),
-                notes=("a change in place does not leave a plain jit",),
-                help="return the new parameters, or use `nnx.jit` for a model changed in place",
-                **place(total),
-            )
+    for total in unreturned_parameters(program):
+        path = program.path(total.inputs[0])
+        yield Suspicion(
+            kind=RuleKind.LOST_UPDATE,
+            message=f"the new value of {path} is computed, but never returned",
+            path=path,
+            notes=("a change in place does not leave a plain jit",),
+            help="return the new parameters, or use `nnx.jit` for a model changed in place",
+            **place(total),
+        )
 
 
 def _given_rates(program: Program) -> dict[Value, Range]:

@@ -1,0 +1,254 @@
+"""Work that a step does in vain, as opposed to the dead code that every program has.
+
+A loss value, a metric and half of what a library computes are dead too. So only a few kinds of
+result count, each of which has no use but to be kept.
+"""
+
+import bisect
+import collections
+from collections.abc import Iterable, Iterator, Sequence
+
+from jaxguard._ir.nodes import Operation, Phase, Value
+from jaxguard.checks.analyses import intent, ops, search
+from jaxguard.checks.analyses.successors import (
+    WRITES,
+    Dropped,
+    Loss,
+    Successors,
+    are_namesakes,
+    is_written_by_hand,
+)
+from jaxguard.checks.analyses.training import (
+    Training,
+    is_gradient,
+    leaf_of,
+    unreturned_parameters,
+)
+from jaxguard.checks.program import Program
+
+_LIMITS = frozenset({"min", "max", "clamp"})
+_LIMITING = ops.COPIES | _LIMITS | {"mul", "div", "select_n"}
+_FINISHING = ops.COPIES | ops.SHARD_SUMS
+
+
+def dropped_results(program: Program) -> list[Dropped]:
+    """Each cause once: what is lost only because a later result is lost is left out."""
+    training = Training(program)
+    found = list(Successors(program, training).dropped())
+    ends = _dead_ends(program)
+    found += _dead_writes(ends, {each.value for each in found}, program)
+    found += _dead_clips(ends, program, training)
+    found = _without_partial(found, program)
+    found += _dead_gradients(ends, program, training)
+    found += _overwritten_gradients(program, training)
+    if not found:
+        return []
+
+    # Where no parameter at all is updated, `lost_update` says so.
+    reported = list(unreturned_parameters(program))
+    earlier = [operand for each in found for operand in each.value.inputs]
+    explained = feeding([*reported, *earlier])
+    return [each for each in found if each.value.is_live or each.value not in explained]
+
+
+def feeding(values: Iterable[Value]) -> set[Value]:
+    """`values`, and the dead code that they are computed from."""
+    return set(search.reach(values, lambda value: () if value.is_live else value.inputs))
+
+
+def _dead_ends(program: Program) -> list[Value]:
+    """The floats and integers that nothing reads, each before the copies that were made of it."""
+    ends: dict[Value, None] = {}
+    for operation in program.graph.operations:
+        if operation.is_live:
+            continue
+        for value in operation.results:
+            if not value.users and value.inputs:
+                ends[_before_copies(value)] = None
+    return [end for end in ends if not end.is_live]
+
+
+def _before_copies(value: Value) -> Value:
+    while value.op in _FINISHING and value.inputs and not value.is_backward:
+        if len(value.inputs[0].users) > 1:
+            break
+        value = value.inputs[0]
+    return value
+
+
+def _without_partial(found: list[Dropped], program: Program) -> list[Dropped]:
+    """One line updates all leaves, and keeping only some of its results is how one freezes."""
+    per_leaf = (Loss.PARAMETERS, Loss.CLIPPING, Loss.AVERAGE)
+    suspects = [each for each in found if each.what in per_leaf]
+    if not suspects:
+        return found
+    alike = program.graph.values(*sorted({each.value.op for each in suspects}))
+    used = {intent.call_site(value) for value in alike if value.is_live}
+    partial = {each for each in suspects if intent.call_site(each.value) in used}
+    return [each for each in found if each not in partial]
+
+
+def _dead_writes(ends: Sequence[Value], known: set[Value], program: Program) -> Iterator[Dropped]:
+    """A write whose author goes on with the array as it was."""
+    for write in ends:
+        if write.op not in WRITES or write in known or not is_written_by_hand(write):
+            continue
+        if intent.is_statement(write) or _is_read_afterwards(write) or _stays_in_its_loop(write):
+            yield Dropped(Loss.WRITE, write, leaf_of(write.inputs[0]))
+
+
+def _stays_in_its_loop(write: Value) -> bool:
+    """Whether the body of a loop makes it, so that there is no caller who could have wanted it."""
+    frame = intent.caller(write)
+    if frame is None or not write.scope.is_loop:
+        return False
+    return id(frame[0]) == intent.traced_function(write.eqn)
+
+
+def _is_read_afterwards(write: Value) -> bool:
+    """Whether the call that made it goes on to use the old array."""
+    ours = intent.call_stack(write)
+    if not ours:
+        return False
+    *callers, (function, offset) = ours
+    for user in write.inputs[0].users:
+        is_later_read = user.order > write.order and user.is_live and user.op not in WRITES
+        if not is_later_read or user.is_backward:
+            continue
+        theirs = intent.call_stack(user)[: len(ours)]
+        if len(theirs) < len(ours) or theirs[:-1] != callers:
+            continue
+        # A second call from the same line would come to an earlier place in the function.
+        if theirs[-1][0] == function and theirs[-1][1] > offset:
+            return True
+    return False
+
+
+def _dead_clips(ends: Sequence[Value], program: Program, training: Training) -> Iterator[Dropped]:
+    """A gradient or a new weight is limited, and the step goes on with the one that was not."""
+    for end in ends:
+        if end.op not in _LIMITING or not end.shape or end.phase is not Phase.PLAIN:
+            continue
+        steps = list(search.reach([end], _limited_operands))
+        whole = [step for step in steps if step.is_live and step.shape == end.shape]
+        if len(whole) != 1 or not any(_limits(step, whole[0]) for step in steps):
+            continue
+        if leaf := _parameter_moved_by(whole[0], program, training):
+            yield Dropped(Loss.CLIPPING, end, leaf)
+
+
+def _limited_operands(value: Value) -> Sequence[Value]:
+    if value.is_live or value.op not in _LIMITING:
+        return ()
+    operands = value.inputs[1:] if value.op == "select_n" else value.inputs
+    # A factor comes from a norm, which is dead too, and leads to every other gradient.
+    return [x for x in operands if ops.size(ops.original(x).shape) == ops.size(value.shape)]
+
+
+def _limits(step: Value, whole: Value) -> bool:
+    """Whether it clips, or scales by a factor that was clipped or chosen."""
+    if step.is_live:
+        return False
+    if step.op in _LIMITS or step.op == "select_n":
+        return True
+    factors = (part for factor in step.inputs if factor is not whole for part in _factor(factor))
+    return any(part.op in _LIMITS or part.op == "select_n" for part in factors)
+
+
+def _factor(value: Value) -> Iterator[Value]:
+    return search.upstream(value, ops.COPIES | {"mul", "div"})
+
+
+def _parameter_moved_by(value: Value, program: Program, training: Training) -> Value | None:
+    """The parameter whose update is made from `value`, if that is a gradient or comes from one."""
+    if value.op == "input":  # A gradient that is an argument has the path of its parameter.
+        moved = [old for old in training.moved_by(value) if old is not value]
+        return next((old for old in moved if are_namesakes(value, old, program)), None)
+    if not program.differentiates or not training.gradients(value):
+        return None
+    moved = [old for old in training.moved_by(value) if old.shape == value.shape]
+    return next(filter(search.is_read, moved), None)
+
+
+def _overwritten_gradients(program: Program, training: Training) -> Iterator[Dropped]:
+    """A loop over microbatches that carries each gradient on, and never adds to it."""
+    for leaving in program.values("exit"):
+        gradient, loop = leaving.inputs[0], leaving.params["loop"]
+        if leaving.is_backward or loop.trips == 1:
+            continue
+        carries = [user for user in gradient.users if user.op == "carry" and user.scope is loop]
+        if not carries or any(carry.is_live for carry in carries):
+            continue
+        # A loop that uses each gradient itself may hand the last one out as well.
+        if any(user.is_live and user is not leaving for user in gradient.users):
+            continue
+        made_from = training.gradients(gradient)
+        if made_from and (leaf := _parameter_moved_by(leaving, program, training)):
+            yield Dropped(Loss.OVERWRITTEN, min(made_from, key=lambda value: value.order), leaf)
+
+
+def _dead_gradients(
+    ends: Sequence[Value], program: Program, training: Training
+) -> Iterator[Dropped]:
+    """A whole backward pass in a step that trains, or a gradient in whose place another is used."""
+    gradients = [end for end in ends if is_gradient(end) and ops.is_float(end.dtype)]
+    if not gradients:
+        return
+    operations = program.graph.operations
+    passes: dict[range, list[Value]] = {}
+    for gradient in gradients:
+        place = bisect.bisect_left(operations, gradient.operation.order, key=lambda x: x.order)
+        span = next((span for span in passes if place in span), None)
+        passes.setdefault(span or _backward_pass(operations, place), []).append(gradient)
+
+    for span, dead in passes.items():
+        backward = (x for x in operations[span.start : span.stop] if x.phase is Phase.BACKWARD)
+        if any(operation.is_live for operation in backward):
+            yield from _replaced_gradients(dead, training)
+        elif leaf := _differentiated_state(dead, program, training):
+            yield Dropped(Loss.GRADIENT, dead[-1], leaf)
+
+
+def _backward_pass(operations: Sequence[Operation], place: int) -> range:
+    """The places between the forward pass before this one and the next."""
+    start = stop = place
+    while start > 0 and operations[start - 1].phase is not Phase.FORWARD:
+        start -= 1
+    while stop < len(operations) and operations[stop].phase is not Phase.FORWARD:
+        stop += 1
+    search.spend(stop - start)
+    return range(start, stop)
+
+
+def _differentiated_state(
+    gradients: Sequence[Value], program: Program, training: Training
+) -> Value | None:
+    """The leaf of the state at which a dead pass was taken, if the step uses other gradients.
+
+    Whoever wants only a loss may reuse `value_and_grad`: in an evaluation, or after the update.
+    """
+    if not training.is_training:
+        return None
+    state = {slot.old for slot in (*program.state, *program.carries)}
+    shapes = {gradient.shape for gradient in gradients}
+    site = intent.gradient_call(gradients[-1])
+    for leaf in sorted(state, key=lambda value: value.order):
+        if leaf.shape not in shapes or not ops.is_float(leaf.dtype) or leaf.is_forward:
+            continue
+        readers = (user for user in search.uses(leaf) if user.is_forward)
+        if any(intent.gradient_call(reader) == site for reader in readers):
+            return leaf
+    return None
+
+
+def _replaced_gradients(dead: Sequence[Value], training: Training) -> Iterator[Dropped]:
+    """A frozen layer's gradient is dead too. But then no two parameters share another one."""
+    by_shape = {gradient.shape: gradient for gradient in dead if gradient.shape}
+    moved = collections.defaultdict(list)
+    for old, slot in training.updated.items():
+        is_parameter = old.shape in by_shape and old.op == "input" and search.is_read(old)
+        if is_parameter and (gradients := training.gradients(slot.new)):
+            moved[gradients].append(old)
+    for first, *others in moved.values():
+        if others:
+            yield Dropped(Loss.GRADIENT, by_shape[first.shape], None)

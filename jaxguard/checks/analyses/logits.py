@@ -1,0 +1,174 @@
+"""Whether nothing keeps a value small.
+
+A range without ends only says that no bound is known. That is also so of a cosine, of a
+log-probability and of what has been shifted by its maximum. So this looks for the opposite
+evidence: an unbroken way back to a layer's output, or to an argument.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from jaxguard._ir.nodes import Value
+from jaxguard.checks.analyses import intent, ops, search
+from jaxguard.checks.program import Program
+
+_MOVES = ops.COPIES | ops.PICKS | {"neg"}
+_SUMS = ops.JOINS | {"add", "sub", "reduce_sum", "cumsum"}
+_LIMITS = frozenset({"max", "min", "clamp", "tanh"})
+_ROOTS = frozenset({"sqrt", "rsqrt", "pow"})
+_MEANS = frozenset({"reduce_sum", "broadcast_in_dim"})
+_EXTREMES = frozenset({"reduce_max", "reduce_min", "cummax", "cummin", "scatter-max", "abs"})
+
+
+def is_free(value: Value, program: Program) -> bool:
+    """Whether it grows with a layer's output or with an argument. Its range may still limit it."""
+    return any(_is_source(term, program) for term in _terms(value))
+
+
+def may_be_shifted(value: Value) -> bool:
+    """Whether one of the terms that it sums may be there to cancel the largest of the others."""
+    return any(map(_is_shift, _terms(value)))
+
+
+def is_log_density(value: Value, program: Program) -> bool:
+    """Whether it holds a squared error or a sum of logarithms, which can lie far below zero."""
+    # A mixture's log-weights have been shifted, but that does nothing for the terms beside them.
+    for term in search.reach([value], lambda x: () if _is_shift(x) else _growing_operands(x)):
+        if term.op == "reduce_sum" and any(part.op == "log" for part in _terms(term)):
+            return is_free(term, program)
+        error = ops.squared(term)
+        if error is not None and _is_error(error):
+            return True
+    return False
+
+
+def _is_shift(total: Value) -> bool:
+    if total.op not in ("add", "sub") or any(map(ops.is_literal, total.inputs)):
+        return False
+    if total.op == "sub" and _is_reference(total.inputs[1]):
+        return True
+    return any(_is_extreme(term) for side in total.inputs for term in _scalings(side))
+
+
+def _terms(value: Value) -> Iterator[Value]:
+    return search.reach([value], _growing_operands)
+
+
+def _growing_operands(value: Value) -> Sequence[Value]:
+    if value.op in _SUMS or value.op in _LIMITS:
+        return value.inputs
+    if value.op == "mul" and not ops.squared(value):
+        return () if _is_normalised(value) else value.inputs
+    return _scaled_operands(value)
+
+
+def _scaled_operands(value: Value) -> Sequence[Value]:
+    """What it is a copy, a multiple or a masked version of."""
+    if value.op in _MOVES:
+        return value.inputs[:1]
+    if value.op == "div" and not _is_normalised(value):
+        return value.inputs[:1]
+    if value.op == "mul":
+        return [factor for factor in value.inputs if not ops.is_literal(factor)]
+    if value.op != "select_n":
+        return ()
+    cases = [case for case in value.inputs[1:] if not ops.is_literal(case)]
+    if intent.jax_function(value) == "leaky_relu":
+        return cases
+    # A choice that looks at its own case, as `where(x < 20, x, 0)` does, is a limit.
+    tested = set(search.expression(value.inputs[0]))
+    return cases if len(cases) == 1 and ops.original(cases[0]) not in tested else ()
+
+
+def _scalings(value: Value) -> Iterator[Value]:
+    return search.reach([value], _scaled_operands)
+
+
+def _is_source(term: Value, program: Program) -> bool:
+    if term.op == "input":
+        return _is_passed_activation(term, program)
+    if term.op not in ops.MATMULS:
+        return False
+    # The product of two unit vectors is a cosine. One that is computed from arguments alone may be
+    # as well, since the caller may have normalised them.
+    if all(map(_is_unit, term.inputs)):
+        return False
+    return not (_is_scored_pair(term, program) and any(map(_is_unit, term.inputs)))
+
+
+def _is_scored_pair(product: Value, program: Program) -> bool:
+    """Whether one side is given as it is, and no step trains it: a queue, or class embeddings."""
+    trained = {slot.old for slot in program.state if slot.is_update and search.is_read(slot.old)}
+    sides = [ops.original(side) for side in product.inputs]
+    return any(side.op in ("input", "constant", "carry") and side not in trained for side in sides)
+
+
+def _is_passed_activation(argument: Value, program: Program) -> bool:
+    """An array that is an argument by itself. A leaf of a tree may be a small parameter."""
+    if not argument.shape or not ops.is_float(argument.dtype):
+        return False
+    if any(slot.old is argument and slot.is_update for slot in program.state):
+        return False
+    keys = program.keys(argument)
+    return keys is not None and len(keys) == 1
+
+
+def _is_unit(value: Value) -> bool:
+    """Whether it is made of vectors that were divided by their length."""
+
+    def parts(whole: Value) -> Sequence[Value]:
+        if whole.op in ops.JOINS or whole.op == "all_gather":
+            return whole.inputs
+        return _scaled_operands(whole)
+
+    return any(map(_has_unit_length, search.reach([value], parts)))
+
+
+def _has_unit_length(value: Value) -> bool:
+    if not _is_normalised(value):
+        return False
+    # A layer norm divides by the root of a mean, which leaves the length at the root of the width.
+    scales = (part for operand in value.inputs for part in search.chain(operand))
+    return not any(part.op == "div" and part.inputs[0].op in _MEANS for part in scales)
+
+
+def _is_normalised(value: Value) -> bool:
+    """Whether it is a quotient by a length, a spread or a total that the program computes."""
+    if value.op == "div":
+        scale = search.expression(value.inputs[1])
+        return any(part.op.startswith("reduce_") or _is_computed_root(part) for part in scale)
+    if value.op != "mul":
+        return False
+    return any(_is_computed_root(part) for side in value.inputs for part in search.chain(side))
+
+
+def _is_computed_root(value: Value) -> bool:
+    # Attention divides by the root of its width, which is a number.
+    return value.op in _ROOTS and not ops.is_literal(value.inputs[0])
+
+
+def _is_reference(subtrahend: Value) -> bool:
+    """Whether it comes from elsewhere, as a stored maximum or an earlier log-probability does."""
+    *_, origin = _scalings(subtrahend)
+    return origin.op not in ops.MATMULS and not ops.squared(origin) and not _is_spread(origin)
+
+
+def _is_spread(value: Value) -> bool:
+    """Whether it is the `log(sigma)` of a density, and not the logarithm of a total."""
+    return value.op == "log" and ops.original(value.inputs[0]).op not in ("reduce_sum", "abs")
+
+
+def _is_extreme(term: Value) -> bool:
+    if term.op in _EXTREMES or term.op in ("max", "min", "carry"):
+        return True
+    return term.op == "select_n" and not _scaled_operands(term)
+
+
+def _is_error(value: Value) -> bool:
+    """Whether it is a difference of two things, of which one is a layer's output."""
+    for part in _scalings(value):
+        if part.op != "sub":
+            continue
+        # Among the distances of a set to itself there is always a zero.
+        first, second = map(ops.original, part.inputs)
+        return first is not second and any(term.op in ops.MATMULS for term in _terms(part))
+    return False
