@@ -57,6 +57,13 @@ class TensorConflictKind(StrEnum):
         return self._ahead_of(other) >= 0 if type(other) is type(self) else NotImplemented
 
 
+class LoopKind(StrEnum):
+    KEY_REUSE = auto()
+    STALE_STATE = auto()
+    RECOMPILE = auto()
+    REPEATED_BATCH = auto()
+
+
 class CostKind(StrEnum):
     DOES_NOT_FIT = auto()
     TIGHT_FIT = auto()

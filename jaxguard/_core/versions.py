@@ -324,6 +324,40 @@ def with_slow_path(jitted: Any, replacement: Callable[..., Any], *, own_dispatch
     )
 
 
+# With no kind of node, it takes each argument for a leaf. Pickle looks it up by these names.
+LEAVES_ONLY: Any = type(jax.tree_util.default_registry)(False, False, False, False, False)
+LEAVES_ONLY.__module__, LEAVES_ONLY.__name__ = __name__, "LEAVES_ONLY"
+
+
+def jit_shell(jitted: Any, call: Callable[..., Any]) -> Any:
+    """An object of jit's class that only hands its arguments to `call`, in under a microsecond.
+
+    `call` is its slow path. It gives the result with `NO_FAST_PATH`, and so is asked each time.
+    """
+    parts = jitted.__getstate__()
+    return _jax.pjit(
+        parts["function_name"],
+        parts["fun"],
+        call,
+        (),
+        (),
+        parts["global_cache_key"],
+        LEAVES_ONLY,
+        parts["shard_arg_fallback"],
+        _jax.PjitFunctionCache(capacity=8),
+    )
+
+
+NO_FAST_PATH = None, False
+CACHE_METHODS = "_cache_size", "_clear_cache", "clear_cache"
+
+
+def stored_array(x: Any) -> Any:
+    """The array itself, or the integers in an array of keys. `None` for anything else."""
+    array = getattr(x, "_base_array", x)
+    return array if isinstance(array, xla_client.ArrayImpl) else None
+
+
 def donated_inputs(traced: Any) -> tuple[bool, ...]:
     """For each input of a `Traced`. Its `args_info` would build the pytrees from placeholders."""
     return tuple(traced._params["donated_invars"])
@@ -415,6 +449,11 @@ def running_derivative_rule() -> str | None:
 def outermost_trace() -> object | None:
     """An object that lives as long as the outermost running transformation. `None` if eager."""
     return next(reversed(_running_traces()), None)
+
+
+def is_eager() -> bool:
+    """Whether no transformation is running. It is quicker than `outermost_trace`."""
+    return type(find_top_trace(None)).__name__ == "EvalTrace"
 
 
 def is_staging() -> bool:

@@ -7,8 +7,8 @@ We step in only where a call leaves jit's fast path, and in the methods that tra
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 
@@ -16,6 +16,24 @@ from jaxguard._core import versions
 
 Hook: TypeAlias = Callable[[Any, tuple[Any, ...], dict[str, Any]], jax.stages.Traced | None]
 """It gets the plain jitted function and its arguments, and gives their trace if it made that."""
+
+Statics: TypeAlias = tuple[Sequence[int], Sequence[str]]
+"""The positions and the names of a function's static arguments."""
+
+
+class Callee(NamedTuple):
+    """What `call`s the user's function `fn`, through a jit or a pmap."""
+
+    call: Callable[..., Any]
+    fn: Any
+    statics: Statics
+    is_pmap: bool = False
+
+
+Relay: TypeAlias = Callable[[Callee, tuple[Any, ...], dict[str, Any]], Any]
+"""It makes a call, and gives its result."""
+
+_OWN_PACKAGES = __package__, "jaxguard.cli", "jaxguard.cli._loops"
 
 # What each of jit's methods makes of a trace.
 _TRACING_METHODS: Mapping[str, Callable[[Any], Any]] = {
@@ -47,6 +65,52 @@ def hooked(
     methods = {name: _hooked_method(plain, name, hook) for name in _TRACING_METHODS}
     twin.__dict__ = _Attributes(vars(plain), unlisted=methods | attributes)
     return twin
+
+
+def relayed(jitted: Any, relay: Relay) -> Any:
+    """A stand-in for what `hooked` gave, which leaves every call of it to `relay`."""
+    attributes = vars(jitted)
+    if not isinstance(attributes, _Attributes):  # JAX will refuse to call it.
+        return jitted
+    callee = Callee(jitted, jitted.__wrapped__, versions.static_arguments(jitted))
+    shell = versions.jit_shell(jitted, _EveryCall(callee, relay))
+    methods = {name: getattr(jitted, name) for name in versions.CACHE_METHODS}
+    shell.__dict__ = attributes.with_unlisted(methods)
+    return shell
+
+
+def relayed_pmap(mapped: Any, fn: Any, static: Sequence[int], relay: Relay) -> Any:
+    """The same for what `jax.pmap(fn)` gave, which is a Python function."""
+    try:
+        weakref.ref(fn)
+    except TypeError:
+        return mapped
+    callee = Callee(mapped, fn, (static, ()), is_pmap=True)
+
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        try:
+            return relay(callee, args, kwargs)
+        except Exception as error:
+            _drop_own_frames(error)
+            raise
+
+    functools.update_wrapper(wrapped, mapped)
+    vars(wrapped).update(vars(mapped))  # With the `__wrapped__` that `mapped` has.
+    return wrapped
+
+
+class _EveryCall:
+    def __init__(self, callee: Callee, relay: Relay) -> None:
+        self._callee, self._relay = callee, relay
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        try:
+            return self._relay(self._callee, args, kwargs), *versions.NO_FAST_PATH
+        except Exception as error:
+            _drop_own_frames(error)
+            raise
 
 
 class _SlowPath:
@@ -93,7 +157,7 @@ def _hooked_method(plain: Any, name: str, hook: Hook) -> Callable[..., Any]:
 def _drop_own_frames(error: Exception) -> None:
     """JAX takes its frames out of a traceback, so that only the user's are left. So do we."""
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_globals.get("__package__") == __package__:
+    while frames and frames.tb_frame.f_globals.get("__package__") in _OWN_PACKAGES:
         frames = frames.tb_next
     error.__traceback__ = frames
 
@@ -108,6 +172,10 @@ class _Attributes(dict[str, Any]):
     def __init__(self, listed: Mapping[str, Any], unlisted: Mapping[str, Any]) -> None:
         super().__init__({**listed, **unlisted})
         self._unlisted = frozenset(unlisted)
+
+    def with_unlisted(self, more: Mapping[str, Any]) -> "_Attributes":
+        unlisted = {name: self[name] for name in self._unlisted}
+        return _Attributes(dict(self.items()), {**unlisted, **more})
 
     def __iter__(self) -> Iterator[str]:
         return (name for name in super().__iter__() if name not in self._unlisted)

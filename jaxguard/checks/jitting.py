@@ -26,7 +26,7 @@ from jaxguard._core.source import caller_source
 from jaxguard.checks.analyses import rounding
 from jaxguard.checks.calls import JittedCall, is_cacheable
 from jaxguard.checks.checking import Settings, is_observed, observing
-from jaxguard.checks.hooking import hooked
+from jaxguard.checks.hooking import Callee, hooked, relayed
 from jaxguard.checks.registry import RULES, RuleKind
 from jaxguard.checks.targets import Target
 
@@ -42,6 +42,12 @@ class Command(Protocol):
 
     def hear(self, call: JittedCall, report: Report) -> None:
         """Called for each new trace, before its call runs."""
+
+    def meet(self, call: JittedCall) -> None:
+        """Called after that, and whenever else a call leaves jit's fast path."""
+
+    def run(self, callee: Callee, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Make a call of a function that was jitted under a command."""
 
 
 commands: list[Command] = []
@@ -81,7 +87,16 @@ def jit(
         return functools.partial(jit, target=target, ignore=settings.ignored, **roles, **options)
     checker = _Enforcer(settings)
     plain = jax.jit(fn, **options)
-    return hooked(plain, options, checker, own_dispatch=True, report=checker.report)
+    jitted = hooked(plain, options, checker, own_dispatch=True, report=checker.report)
+    return relayed(jitted, through_command) if commands else jitted
+
+
+def through_command(callee: Callee, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The function may outlive the command."""
+    __tracebackhide__ = True
+    if commands:
+        return commands[-1].run(callee, args, kwargs)
+    return callee.call(*args, **kwargs)
 
 
 def cause(finding: Finding) -> tuple[Any, ...]:
@@ -119,11 +134,13 @@ class Checker(abc.ABC):
             return report, None
         with observing(shapes.noting_bounds(), is_drop_in=True) as (bounds, signals):
             traced = jitted.trace(*args, **kwargs)
+        call = JittedCall(jitted, args, kwargs, traced, self.jitted_at)
         if traced.jaxpr not in self._checked:
-            call = JittedCall(jitted, args, kwargs, traced, self.jitted_at)
             self._checked[traced.jaxpr] = report = self._report(call, bounds, signals)
             for command in commands:
                 command.hear(call, report)
+        for command in commands:
+            command.meet(call)
         return self._checked[traced.jaxpr], traced
 
     def _report(

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxguard._core.findings import Finding, Severity, Source
-from jaxguard._core.kinds import CostKind, ProbeKind, ShapeGuardKind
+from jaxguard._core.kinds import CostKind, LoopKind, ProbeKind, ShapeGuardKind
 from jaxguard.checks import targets
 from jaxguard.checks.registry import RULES
 
@@ -53,7 +53,8 @@ def raise_invalid_setting(findings: Iterable[Finding]) -> None:
 
 def named_kinds(kinds: str | Iterable[str], place: str, source: Source | None = None) -> Ignored:
     """Those of `kinds` that exist, and a fault for each that does not."""
-    known = dict.fromkeys([*RULES, *ShapeGuardKind, *targets.KINDS, *CostKind, *ProbeKind])
+    others = [*ShapeGuardKind, *targets.KINDS, *CostKind, *LoopKind, *ProbeKind]
+    known = dict.fromkeys([*RULES, *others])
     is_one = isinstance(kinds, str) or not isinstance(kinds, Iterable)
     given: frozenset[Any] = frozenset([kinds] if is_one else kinds)
     faults = []

@@ -1,30 +1,30 @@
 """`jax.jit` and `jax.pmap` as an interception hands them out."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 
-from jaxguard.checks.hooking import hooked
-from jaxguard.checks.jitting import Checker, CommandChecker
+from jaxguard.checks.hooking import hooked, relayed, relayed_pmap
+from jaxguard.checks.jitting import Checker, CommandChecker, through_command
 
 
 def jit(real: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
     plain = real(*args, **options)
     if not args:  # As in `@jax.jit(static_argnums=0)`.
         return lambda fn: jit(real, fn, **options)
-    return hooked(plain, options, CommandChecker())
+    return relayed(hooked(plain, options, CommandChecker()), through_command)
 
 
 def pmap(real: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
     real(*args, **options)  # JAX refuses bad arguments in its own words.
     fn, *others = args or [options.pop("fun")]
-    jit_options = {
-        "static_argnums": options.get("static_broadcasted_argnums", ()),
-        "donate_argnums": options.get("donate_argnums", ()),
-    }
-    return real(_Mapped(fn, jit_options, CommandChecker()), *others, **options)
+    static = options.get("static_broadcasted_argnums", ())
+    static = tuple(static) if isinstance(static, Iterable) else (static,)
+    jit_options = {"static_argnums": static, "donate_argnums": options.get("donate_argnums", ())}
+    mapped = real(_Mapped(fn, jit_options, CommandChecker()), *others, **options)
+    return relayed_pmap(mapped, fn, static, through_command)
 
 
 class _Mapped:

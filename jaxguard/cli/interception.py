@@ -22,6 +22,8 @@ from jaxguard.cli._imports import after_import
 if TYPE_CHECKING:
     from jaxguard.checks.calls import JittedCall
     from jaxguard.checks.checking import Settings
+    from jaxguard.checks.hooking import Callee
+    from jaxguard.cli._loops.watching import LoopWatcher
 
 
 def kinds(text: str) -> list[str]:
@@ -49,6 +51,7 @@ class Interception:
     on_trace: list[Callable[["JittedCall"], None]] = dataclasses.field(default_factory=list)
     traces: int = 0
     _found: dict[tuple[Any, ...], Finding] = dataclasses.field(default_factory=dict)
+    _loops: "LoopWatcher | None" = None
 
     def settings(self) -> "Settings":
         """They are read anew each time, since the code may register rules as it goes."""
@@ -69,6 +72,34 @@ class Interception:
         for listener in self.on_trace:
             listener(call)
 
+    def meet(self, call: "JittedCall") -> None:
+        if self._loops:
+            self._loops.meet(call)
+
+    def run(self, callee: "Callee", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        __tracebackhide__ = True
+        if self._loops is None:
+            from jaxguard.cli._loops.watching import LoopWatcher
+
+            self._loops = LoopWatcher()
+        return self._loops.run(callee, args, kwargs)
+
+    def end_loops(self, is_reported: Callable[[Finding], bool] = lambda _: True) -> None:
+        """Judge the calls so far, and take later ones for new loops."""
+        from jaxguard.checks.silencing import commented_kinds
+
+        if self._loops is None:
+            return
+        for finding in filter(is_reported, self._loops.take_findings()):
+            comment = commented_kinds(finding)
+            self.add(comment.faults, traces=0)
+            if finding.kind not in comment.kinds:
+                self.add([finding], traces=0)
+
+    def _stop_watching(self) -> None:
+        if self._loops:
+            self._loops.close()
+
     def add(self, findings: Iterable[Finding], traces: int = 1) -> None:
         from jaxguard.checks.jitting import cause
 
@@ -79,6 +110,7 @@ class Interception:
     def report(self) -> Report:
         from jaxguard.checks import RuleKind
 
+        self.end_loops()
         findings = list(self._found.values())
         if not self.traces:
             message = "no jitted function was called, so nothing was checked"
@@ -104,6 +136,7 @@ class Interception:
                 jitting.commands.append(self)
                 undo.callback(jitting.commands.pop)
 
+            undo.callback(self._stop_watching)
             undo.enter_context(after_import("jax", replace_transforms))
             undo.enter_context(after_import("jaxguard.checks.jitting", listen))
             yield

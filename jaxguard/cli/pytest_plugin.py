@@ -2,10 +2,12 @@
 
 import contextlib
 import pickle
+from pathlib import Path
 from typing import Any
 
 import pytest
 
+from jaxguard._core.findings import Finding
 from jaxguard.cli.interception import Interception, kinds
 
 
@@ -47,6 +49,11 @@ def _start(config: pytest.Config, options: Any) -> None:
         config.pluginmanager.register(_Session(interception), _Session.NAME)
 
 
+def _is_test_code(file: Path, item: pytest.Item) -> bool:
+    patterns = ["conftest.py", *item.config.getini("python_files")]
+    return file == item.path or any(map(file.match, patterns))
+
+
 class _Session:
     NAME = "jaxguard-session"
 
@@ -57,6 +64,14 @@ class _Session:
         faults = self._interception.settings().faults  # By now the tests have set JAX up.
         if faults:
             raise pytest.UsageError(*(f"jaxguard: {fault.message}" for fault in faults))
+
+    def pytest_runtest_teardown(self, item: pytest.Item) -> None:
+        """A test's own loop may repeat a key or a batch on purpose. The code under test may not."""
+
+        def is_under_test(finding: Finding) -> bool:
+            return finding.source is None or not _is_test_code(Path(finding.source.file), item)
+
+        self._interception.end_loops(is_under_test)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if session.exitstatus == pytest.ExitCode.USAGE_ERROR:

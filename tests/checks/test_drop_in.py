@@ -74,6 +74,28 @@ def caches_are_cleared(jit, body):
 
 
 @scenario
+def the_kinds_of_call_are_counted(jit, body):
+    fn = jit(body)
+    return [(fn(x), fn._cache_size()) for x in (X, X, X[:2])]
+
+
+@scenario
+def a_training_step_donates_and_is_freed(jit, body):
+    def step(w, key, x):
+        key, now = jax.random.split(key)
+        noise = jax.random.normal(now, x.shape)
+        return w - jax.grad(lambda w: (body(w) * noise * x).sum())(w), key
+
+    fn, given = jit(step, donate_argnums=(0, 1)), [(jnp.ones(4), jax.random.key(0))]
+    for _ in range(6):
+        given.append(fn(*given[-1], jnp.asarray(X)))
+    reference = weakref.ref(step)
+    del fn, step
+    gc.collect()
+    return [x.is_deleted() for x in jax.tree.leaves(given)], given[-1], reference()
+
+
+@scenario
 def objects_are_jitted_again_in_a_loop(jit, body):
     class Model:
         def __call__(self, x):

@@ -247,3 +247,23 @@ def test_the_report_follows_all_that_outlives_the_last_line(tmp_path):
         "outer_broadcast"
     ]
     assert done.returncode == 1 and "atexit" in done.stderr and "['--', 'x']" in done.stderr
+
+
+LOOP = """
+import jax, jax.numpy as jnp, numpy as np
+step = jax.jit(lambda w, x: w - jax.grad(lambda w: w * x.sum())(w))
+def test_loop():
+    w = jnp.float32(1)
+    for x in np.random.rand(9, 3):
+        step(w, x)
+"""
+
+
+def test_pytest_judges_the_loops_of_the_code_under_test_alone(tmp_path):
+    (tmp_path / "training.py").write_text(LOOP)
+    (tmp_path / "test_own.py").write_text(LOOP + "from training import test_loop as test_theirs")
+    options = ["--disable-plugin-autoload", "-p", "jaxguard", "--jaxguard"]
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", *options], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert "training.py:7" in done.stdout and "\n1 warning\n" in done.stdout, done.stdout

@@ -44,13 +44,19 @@ class Convention:
 
     def boxed(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
         """The arguments, with each static one in a `Static`."""
-        if not (self._positions or self._names):
-            return args, dict(kwargs)
-        static = {position + len(args) * (position < 0) for position in self._positions}
-        return (
-            [Static(x) if position in static else x for position, x in enumerate(args)],
-            {name: Static(x) if name in self._names else x for name, x in kwargs.items()},
-        )
+        return boxed(args, kwargs, self._positions, self._names)
+
+
+def boxed(
+    args: Sequence[Any], kwargs: Mapping[str, Any], positions: Sequence[int], names: Sequence[str]
+) -> tuple[Any, dict[str, Any]]:
+    if not (positions or names):
+        return args, dict(kwargs)
+    static = {position + len(args) * (position < 0) for position in positions}
+    return (
+        [Static(x) if position in static else x for position, x in enumerate(args)],
+        {name: Static(x) if name in names else x for name, x in kwargs.items()},
+    )
 
 
 def unboxed(leaf: Any) -> Any:
@@ -76,12 +82,22 @@ class Signature:
     @classmethod
     def of(cls, convention: Convention, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Self:
         arguments = named_arguments(convention.fn, *convention.boxed(args, kwargs))
+        return cls.of_named(arguments, convention.traces, is_compiled=convention.is_compiled)
+
+    @classmethod
+    def of_named(
+        cls,
+        arguments: Sequence[tuple[str, Any]],
+        traces: Callable[[type], bool],
+        *,
+        is_compiled: bool = True,
+    ) -> Self:
         leaves = [leaf for name, value in arguments for leaf in named_leaves(value, name)]
         return cls(
             {name: jax.tree.structure(value) for name, value in arguments},
-            {path: received_meta(x) for path, x in leaves if convention.traces(type(x))},
-            {path: unboxed(x) for path, x in leaves if not convention.traces(type(x))},
-            {path: x for path, x in leaves if type(x) in NUMBERS and not convention.is_compiled},
+            {path: received_meta(x) for path, x in leaves if traces(type(x))},
+            {path: unboxed(x) for path, x in leaves if not traces(type(x))},
+            {path: x for path, x in leaves if type(x) in NUMBERS and not is_compiled},
         )
 
 

@@ -1,0 +1,160 @@
+"""`stale_state`: what a step has learned is not fed back to it, or starts again."""
+
+import collections
+from collections.abc import Hashable, Iterator, Sequence
+
+from jaxguard._core.findings import Finding, Severity
+from jaxguard._core.kinds import LoopKind
+from jaxguard.checks.registry import Suspicion
+from jaxguard.cli._loops.anatomy import Role
+from jaxguard.cli._loops.calls import Site
+from jaxguard.cli._loops.readings import digests
+from jaxguard.cli._loops.runs import Move, Run, Track
+
+_LEAST_CALLS = 8
+_LEAST_RESTARTS = 2
+_COSTS = {
+    Role.PARAMETERS: "what the step learns is lost",
+    Role.OPTIMIZER: "the optimizer loses its moments, and its schedule its place",
+    Role.AVERAGES: "the averages keep their first values",
+}
+_FEED_IT_BACK = "assign the step's result to the variable that the next call gets"
+_MAKE_IT_ONCE = "make it once, before the outermost loop, and carry it through all epochs"
+
+
+def findings(name: str, runs: Sequence[Run]) -> Iterator[Finding]:
+    fed_back = collections.Counter[Hashable]()
+    for run in runs:
+        fed_back.update({key: track.moves[Move.FED_BACK] for key, track in run.tracks.items()})
+    for run in runs:
+        # A step that trains elsewhere is here used to evaluate, or with a part of it frozen.
+        untrained = [track for key, track in run.tracks.items() if fed_back[key] < _LEAST_CALLS]
+        yield from _never_fed_back(name, run, untrained)
+        yield from _fed_back_once_an_epoch(name, run)
+        yield from _restarted_parts(name, run)
+    yield from _repeated_runs(name, runs[1:])
+
+
+def _finding(
+    tracks: Sequence[Track], message: str, site: Site, remedy: str, *, is_sure: bool = True
+) -> Finding:
+    paths = tuple(track.part.path for track in tracks)
+    return Suspicion(
+        kind=LoopKind.STALE_STATE,
+        severity=Severity.WARNING if is_sure else Severity.NOTE,
+        message=message,
+        source=site.source,
+        path=paths[0],
+        paths=paths,
+        notes=(_COSTS[tracks[0].part.role],),
+        help=remedy,
+    )
+
+
+def _by_role(tracks: Sequence[Track]) -> list[Track]:
+    return sorted(tracks, key=lambda track: list(Role).index(track.part.role))
+
+
+def _roles(tracks: Sequence[Track]) -> str:
+    return " and ".join(dict.fromkeys(track.part.role for track in tracks))
+
+
+def _site(track: Track) -> Site:
+    return track.sites.most_common(1)[0][0]
+
+
+def _has_new_data(run: Run) -> bool:
+    run.keys.settle()
+    return run.batches.vary or run.keys.vary
+
+
+def _never_fed_back(name: str, run: Run, tracks: Sequence[Track]) -> Iterator[Finding]:
+    stale = _by_role([track for track in tracks if _is_stale(track)])
+    if not stale:
+        return
+    site, has_new_data = _site(stale[0]), _has_new_data(run)
+    if site.is_timed and not has_new_data:
+        return
+    is_sure = True
+    if not any(track.moves[Move.FED_BACK] for track in run.tracks.values()):
+        if run.results_kept or run.results_used >= _LEAST_CALLS // 2:
+            return  # One model is adapted to many tasks, or many clients each take a step.
+        if stale[0].part.role is Role.PARAMETERS:
+            is_sure = has_new_data and not site.is_timed  # Or else it may be a benchmark.
+    message = f"all {run.calls} calls of {name} start from the same {_roles(stale)}"
+    yield _finding(stale, message, site, _FEED_IT_BACK, is_sure=is_sure)
+
+
+def _is_stale(track: Track) -> bool:
+    if track.moves[Move.FED_BACK] or track.given.occasions < _LEAST_CALLS - 1:
+        return False
+    return track.given.is_constant(3) and track.does_move
+
+
+def _fed_back_once_an_epoch(name: str, run: Run) -> Iterator[Finding]:
+    """The assignment stands after the inner loop, so only the last batch of each epoch counts."""
+    tracks = [track for track in run.tracks.values() if track.part.role is Role.PARAMETERS]
+    for track in tracks:
+        fed_back, same = track.moves[Move.FED_BACK], track.moves[Move.SAME]
+        if fed_back < 2 or same < 3 * fed_back or track.moves[Move.OTHER]:
+            return
+        if track.has_streak or len(track.sites) > 1:
+            return
+    if tracks and run.batches.vary and not run.results_used and not run.results_kept:
+        message = f"only {fed_back} of {run.calls} calls of {name} get the parameters it returned"
+        yield _finding(tracks, message, _site(tracks[0]), _FEED_IT_BACK)
+
+
+def _restarted_parts(name: str, run: Run) -> Iterator[Finding]:
+    # A run in a few stages may give each stage an optimizer of its own.
+    least = _LEAST_RESTARTS + (run.trace_changes >= _LEAST_RESTARTS)
+    for track in run.tracks.values():
+        part = track.part
+        if part.role is Role.AVERAGES or (part.role is Role.OPTIMIZER and not part.forgets):
+            continue
+        if track.restarts >= least and track.given.is_constant(2) and track.does_move:
+            message = (
+                f"{name} gets its first {part.role} again {track.restarts} times, "
+                "while the rest of its state goes on"
+            )
+            yield _finding([track], message, _site(track), _MAKE_IT_ONCE)
+
+
+def _repeated_runs(name: str, runs: Sequence[Run]) -> Iterator[Finding]:
+    """Whole runs from one start. The first run of all is not read, so it takes three."""
+    runs = [run for run in runs if run.site and run.calls > 1]
+    if len(runs) < _LEAST_RESTARTS:
+        return
+    first, site = runs[0], runs[0].site
+    if site is None or site.is_timed:
+        return
+    if any((run.trace, digests(run.start)) != (first.trace, digests(first.start)) for run in runs):
+        return  # A new seed, or other settings.
+    is_repeat = all(_has_the_same_data(first, run) for run in runs)
+    # Folds and tasks also share a start. Zeros are shared by any seeds.
+    if is_repeat or any(reading.is_varied for reading in first.start):
+        message = f"{name} starts from the same parameters again {len(runs)} times"
+        message += ", on the same data" * is_repeat
+        tracks = _by_role(list(first.tracks.values()))
+        yield _finding(tracks, message, site, _MAKE_IT_ONCE, is_sure=is_repeat)
+
+
+def _has_the_same_data(one: Run, other: Run) -> bool:
+    if not one.data or one.calls != other.calls:
+        return False
+    # Large arrays are not read: they must be the same objects, or be told apart by small ones.
+    if digests([*one.batches.kept.values()]) != digests([*other.batches.kept.values()]):
+        return False
+    ours, theirs = (list(map(digests, run.data)) for run in (one, other))
+    if len(set(ours)) == 1:
+        return ours == theirs and not one.batches.vary and not other.batches.vary
+    return ours == theirs or (len(one.data) == one.calls and _sums(one) == _sums(other))
+
+
+def _sums(run: Run) -> list[Hashable]:
+    """The same for two passes over the same examples, in whatever order."""
+    sums: list[Hashable] = []
+    for leaf in zip(*run.data, strict=False):
+        total = sum(reading.total for reading in leaf)
+        sums.append(total or digests(leaf))
+    return sums
