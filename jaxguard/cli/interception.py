@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from jaxguard.checks.checking import Settings
     from jaxguard.checks.hooking import Callee
     from jaxguard.cli._loops.watching import LoopWatcher
+    from jaxguard.cli._probes import Prober
 
 
 def kinds(text: str) -> list[str]:
@@ -42,6 +43,7 @@ class Interception:
         target: The name of a target to check for too.
         ignore: Kinds to leave out.
         on_trace: Each is called with every new trace, before its call runs. None may raise.
+        prober: What probes each training step, if anything does.
         traces: How many were checked.
     """
 
@@ -49,6 +51,7 @@ class Interception:
     target: str | None = None
     ignore: Iterable[str] = ()
     on_trace: list[Callable[["JittedCall"], None]] = dataclasses.field(default_factory=list)
+    prober: "Prober | None" = None
     traces: int = 0
     _found: dict[tuple[Any, ...], Finding] = dataclasses.field(default_factory=dict)
     _loops: "LoopWatcher | None" = None
@@ -73,6 +76,8 @@ class Interception:
             listener(call)
 
     def meet(self, call: "JittedCall") -> None:
+        if self.prober:
+            self.prober.meet(call)
         if self._loops:
             self._loops.meet(call)
 
@@ -82,6 +87,8 @@ class Interception:
             from jaxguard.cli._loops.watching import LoopWatcher
 
             self._loops = LoopWatcher()
+        if self.prober and callee.is_pmap:
+            self.prober.before_pmap(callee, args, kwargs)
         return self._loops.run(callee, args, kwargs)
 
     def end_loops(self, is_reported: Callable[[Finding], bool] = lambda _: True) -> None:

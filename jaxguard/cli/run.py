@@ -11,6 +11,7 @@ from typing import TextIO
 from jaxguard._core.errors import GuardError
 from jaxguard.cli import scripts
 from jaxguard.cli._costs import CostListener
+from jaxguard.cli._probes import Prober
 from jaxguard.cli.interception import Interception, kinds
 from jaxguard.cli.output import UNUSABLE, complain, conclude
 
@@ -22,6 +23,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="print the report as JSON, and send the script's own output to stderr",
     )
     parser.add_argument("--target", help="also report what keeps a step from running there")
+    parser.add_argument(
+        "--probe",
+        action="store_true",
+        help="run the experiments of jg.probe on each training step, at its first call",
+    )
     parser.add_argument(
         "--cost",
         action="store_true",
@@ -55,6 +61,8 @@ def run(arguments: argparse.Namespace) -> int:
     is_module = arguments.is_module
     folder = Path.cwd() if is_module else Path(script).absolute().parent
     interception = Interception(folder, arguments.target, arguments.ignore)
+    if arguments.probe:
+        interception.prober = Prober(interception)
     own_process = os.getpid()
     with _stream_for_report(divert=arguments.json, for_good=arguments.owns_process) as stream:
         listener = CostListener(
@@ -82,6 +90,10 @@ def run(arguments: argparse.Namespace) -> int:
         _flush_stdout()
         report = interception.report()
         more = {"costs": listener.costs} if wants_cost else {}
+        if interception.prober:
+            more["probes"] = interception.prober.probes
+            if not interception.prober.probes:
+                complain("--probe: no jitted function that differentiates was called")
         with contextlib.redirect_stdout(stream):
             return conclude(report, as_json=arguments.json, failure=exit_code, **more)
 

@@ -267,3 +267,31 @@ def test_pytest_judges_the_loops_of_the_code_under_test_alone(tmp_path):
         [sys.executable, "-m", "pytest", *options], cwd=tmp_path, capture_output=True, text=True
     )
     assert "training.py:7" in done.stdout and "\n1 warning\n" in done.stdout, done.stdout
+
+
+CLIMBS = """
+import numpy as np
+np.random.seed(0)
+
+def step(w, x):
+    jax.debug.callback(lambda: print("called back"))
+    loss, grad = jax.value_and_grad(lambda w: jnp.mean((x @ w - 1) ** 2))(w)
+    return w + 0.01 * grad, loss
+
+step, w = {transform}(step, donate_argnums=0), jnp.zeros((*{devices}, 3))
+for rows in (4, 5):
+    w, _ = step(w, np.random.rand(*{devices}, rows, 3))
+train(False)
+print(w)
+"""
+
+
+@pytest.mark.parametrize(("transform", "devices"), [("jax.jit", ()), ("jax.pmap", (1,))])
+def test_probing_finds_a_fault_and_leaves_the_run_alone(run, transform, devices):
+    script = CLIMBS.format(transform=transform, devices=devices)
+    code, out, err = run(script, "--json", "--probe")
+    report = json.loads(out)
+    assert code == 1 and [finding["kind"] for finding in report["findings"]] == ["not_learning"]
+    assert [probed["function"] for probed in report["probes"]] == ["step"]
+    its_own = [line for line in err.splitlines() if not line.startswith("jaxguard: ")]
+    assert sorted(its_own) == sorted(run(script, "--json")[2].splitlines())
