@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import CodeType, FrameType, SimpleNamespace
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import jax
 import numpy as np
@@ -21,7 +21,7 @@ from jax.extend.core import ClosedJaxpr, DebugInfo, Jaxpr, JaxprEqn, Primitive, 
 from jax.interpreters import mlir, partial_eval
 from jaxlib import _jax, lapack, xla_client
 
-from jaxguard._core.files import is_jax_file, is_user_file
+from jaxguard._core.files import is_jax_file, is_plumbing_file, is_user_file
 from jaxguard._core.meta import Size
 from jaxguard._core.paths import named_arguments
 
@@ -469,7 +469,50 @@ BRANCH_ORDER_CAUSES_COPIES = jax.__version_info__ < (0, 12, 2)
 def is_under_pmap() -> bool:
     """Whether a `pmap` is being traced. It is a `shard_map` that types do not tell from others."""
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return any(is_jax_file(file) and file.endswith("pmap.py") for file in files)
+    return any(map(_is_pmap_file, files))
+
+
+def _is_pmap_file(file: str) -> bool:
+    return is_jax_file(file) and file.endswith("pmap.py")
+
+
+UNNAMED_PMAP_AXIS = "_internal_pmap_axis_name"
+
+
+def is_pmap_body(jaxpr: Jaxpr) -> bool:
+    """Whether this body of a `shard_map` is that of a `pmap`."""
+    place = (jaxpr.debug_info.func_src_info or "").rpartition(" at ")[2]
+    return _is_pmap_file(place.rpartition(":")[0])
+
+
+class PmapCall(NamedTuple):
+    """A call of a `pmap`: its leaves with their device axis, and the specs of its `shard_map`."""
+
+    leaves: Sequence[Any]
+    axes: Mapping[Any, int]
+    in_specs: Sequence[Any]
+    out_specs: Any
+
+
+def pmap_calling(leaves: Sequence[Any]) -> PmapCall | None:
+    """The `pmap` that hands just these leaves to the caller with no user's code between."""
+    given = None
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        code = frame.f_code
+        if given is None and not is_plumbing_file(code.co_filename):
+            return None
+        if not _is_pmap_file(code.co_filename):
+            continue
+        names = frame.f_locals
+        if code.co_name == "_fun":
+            given = jax.tree.leaves((names["args"], names["kwargs"]))
+            if list(map(id, given)) != list(map(id, leaves)):
+                return None
+        elif given is not None and code.co_name == "wrapped":
+            cached = names["cached"]
+            specs = cached.in_specs_flat, cached.out_specs
+            return PmapCall(names["dyn_args_flat"], cached.mesh.shape, *specs)
+    return None
 
 
 def is_optax_placeholder(params: Any) -> bool:

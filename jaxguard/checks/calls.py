@@ -63,12 +63,15 @@ class JittedCall:
             _without_value(leaf, var.aval, describe)
             for leaf, var in zip(given, body.jaxpr.invars, strict=True)
         ]
+        pmap = versions.pmap_calling(given)
         return Program(
             Trace(body, inputs, inputs, leaves, results, versions.jit_params(self.traced)),
             function_source(fn) or self.jitted_at,
             donated=versions.donated_inputs(self.traced),
             is_library_wrapper=versions.is_flax_wrapper(fn),
             donates_all=is_filtered,
+            examples=pmap.leaves if pmap else given,
+            pmap=pmap,
         )
 
     def inputs(self) -> list[Any]:

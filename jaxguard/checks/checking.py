@@ -145,7 +145,9 @@ def check(
     except (ShapeGuardError, ADRuleError) as error:  # A broken contract that stopped the trace.
         return Report(error.findings)
     source = function_source(fn) or caller_source()
-    program = Program(traced, source, signals, donates_all=is_filter_jit(fn))
+    program = Program(
+        traced, source, signals, donates_all=is_filter_jit(fn), examples=traced.inputs
+    )
     report = settings.with_project().report(program, contracts.findings(traced))
     silencing.raise_invalid_setting(report.findings)
     return report

@@ -4,9 +4,11 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 from jaxguard._core.findings import Source
 from jaxguard._core.tracing import Keys, Trace
+from jaxguard._core.versions import PmapCall
 from jaxguard._ir.control import Call
 from jaxguard._ir.graph import Graph
 from jaxguard._ir.nodes import Phase, Scope, Value
@@ -30,6 +32,8 @@ class Program:
         is_library_wrapper: Whether Flax packed the arguments and results.
         donates_all: Whether it cannot donate the state without the batch, as `eqx.filter_jit`.
         declared: The parts of the arguments that the user called state (true) or data (false).
+        examples: For each input, the leaf of the call that is checked. The next call has others.
+        pmap: The `pmap` whose whole function the jaxpr is, if there is one.
     """
 
     trace: Trace
@@ -39,6 +43,8 @@ class Program:
     is_library_wrapper: bool = False
     donates_all: bool = False
     declared: dict[Keys, bool] = dataclasses.field(default_factory=dict)
+    examples: Sequence[Any] = ()
+    pmap: PmapCall | None = None
 
     @functools.cached_property
     def graph(self) -> Graph:

@@ -42,6 +42,8 @@ class RuleKind(StrEnum):
     UNSAFE_VALUE = auto()
     UNUSED_INPUT = auto()
     DISCARDED_RESULT = auto()
+    REPLICA_DIVERGENCE = auto()
+    MEAN_OF_MEANS = auto()
     UNCHECKED = auto()
 
 

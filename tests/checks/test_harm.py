@@ -382,6 +382,32 @@ def test_a_wasted_donation_is_found_just_where_xla_reuses_nothing(jitted):
     assert ("wasted_donation" in kinds(jitted, x)) == (reused == 0)
 
 
+def _two_devices(step):
+    return jax.pmap(step, "data")
+
+
+@claim(
+    "replica_divergence",
+    _two_devices(lambda w, x: w - jax.grad(lambda w: lax.pmean(w @ x, "data"))(w)),
+    np.ones((2, 2), "float32"),
+    np.float32([[1, 1], [0, 0]]),
+    says="come out different",
+)
+def equal_weights_part(result):
+    return np.array_equal(result, [[0, 0], [1, 1]])
+
+
+@claim(
+    "mean_of_means",
+    _two_devices(lambda x, mask: lax.pmean(jnp.sum(x * mask) / mask.sum(), "data")),
+    np.float32([[4, 9, 9], [0, 0, 0]]),
+    np.float32([[1, 0, 0], [1, 1, 1]]),
+    says="weigh the same",
+)
+def one_token_outweighs_three(result):
+    return np.array_equal(result, [2, 2])  # The four tokens' mean is 1.
+
+
 def test_sums_that_are_left_alone_do_not_stall():
     def totals(x):
         return jnp.cumsum(x)[-1], lax.reduce(x, jnp.zeros((), x.dtype), lax.add, (0,)), x.sum()

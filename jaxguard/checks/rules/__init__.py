@@ -6,6 +6,7 @@ from jaxguard.checks.rules import (  # noqa: F401
     geometry,
     gradients,
     numerics,
+    parallelism,
     randomness,
     unchecked,
 )
