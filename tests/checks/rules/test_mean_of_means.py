@@ -206,6 +206,11 @@ def _accumulate(w, total, x, mask):
     return total + jax.grad(_mean)(w, x, mask)
 
 
+def _divided_afterwards(w, x, mask):
+    grad = jax.grad(lambda w: jnp.sum(_errors(w, x) * mask))(w)
+    return w - lax.pmean(grad / mask.sum(), "data")
+
+
 def _guarded(weighted):
     tx = jg.guard(optax.sgd(0.1), every=4, weighted=weighted)
 
@@ -223,6 +228,7 @@ def _after_cutting(fn):
 _OPTAX = functools.partial(optax.microbatch, argnums=(1, 2), microbatch_size=4)
 _MEAN = optax.microbatching.AccumulationType.MEAN
 STACKS = W, f32(2, 4, 5, 3), f32(2, 4, 5)
+PMAPPED = f32(2, 3), *STACKS[1:]
 PROGRAMS = {
     "vmap": (True, lambda: (jax.grad(_after_cutting(_mapped)), W, X, MASK)),
     "vmap over stacks": (True, lambda: (jax.grad(_mapped), *STACKS)),
@@ -231,6 +237,7 @@ PROGRAMS = {
     "an evaluation": (True, lambda: (_looped, *STACKS)),
     "a running mean": (True, lambda: (_indexed, W, X, MASK)),
     "optax": (True, lambda: (_OPTAX(jax.grad(_mean), accumulator=_MEAN), W, X, MASK)),
+    "a gradient over its count": (True, lambda: (jax.pmap(_divided_afterwards, "data"), *PMAPPED)),
     "an accumulator": (True, lambda: (_accumulate, W, W, X, MASK)),
     "apply_every": (True, lambda: training(_mean, optax.apply_every(2), W, X, MASK)),
     "a guard": (True, lambda: _guarded(False)),

@@ -81,11 +81,24 @@ def find(program: Program) -> Iterator[Suspicion]:
         return
     by_call = collections.defaultdict(list)
     for division in divisions:
-        if not division.is_backward and (found := means.masked_mean(division)):
+        if division.is_backward:
+            continue
+        if found := _mean_gradient(division) or means.masked_mean(division):
             by_call[_calls(division)].append(found)
     step = _Step(program, divisions)
     for first, *others in by_call.values():
         yield from _Averaging(step, first, others).findings()
+
+
+def _mean_gradient(division: Value) -> MaskedMean | None:
+    """The gradient of a masked sum, which is divided by the count only afterwards."""
+    if division.phase is not Phase.PLAIN or not division.shape:
+        return None
+    sources = search.upstream(division.inputs[0], ops.COPIES | ops.SHARD_SUMS)
+    count = means.count_of(division.inputs[1])
+    if count and any(value.is_backward for value in sources):
+        return MaskedMean(division, division, count)
+    return None
 
 
 def _calls(value: Value) -> tuple[Span, ...]:
@@ -235,9 +248,9 @@ class _Averaging:
         found = self._found
         # Most steps have no parts, and following a gradient takes the whole backward pass.
         has_parts = self._mesh or self._loops or self._repeat or self._extent.is_stacked
-        if not found.mean.is_forward or not (has_parts or self._step.windows):
+        if not (has_parts or self._step.windows):
             return None
-        if not any(map(_ends_the_loss, loss)):
+        if not any(map(_ends_the_loss, loss)) and not _mean_gradient(found.division):
             return None
         gradient = self._gradient_terms(found)
         parts = self._parts(gradient, self._gradient_terms)
@@ -251,6 +264,8 @@ class _Averaging:
 
     def _gradient_terms(self, found: MaskedMean) -> list[Value]:
         """What is computed from the cotangent that the count divides."""
+        if not found.mean.is_forward:
+            return list(search.reach([found.mean], self._step.terms))
         # Where the weights are divided first, the cotangent is multiplied by them.
         weights = search.downstream(found.division, ops.COPIES)
         starts = [x for each in weights for x in each.users if x.op == "mul" and x.is_backward]

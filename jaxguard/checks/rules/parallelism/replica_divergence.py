@@ -257,11 +257,18 @@ class _Divergence:
 
     def _way(self, result: Value, different: set[Value]) -> list[Value]:
         """From a result back to where its difference leaves a gradient or a loss, or begins."""
+        # A gradient that is itself applied is the cause, and not its norm or its test for NaN.
+        direct = self._way_through(result, lambda x: x in different and not _is_total(x))
+        return (
+            direct if direct[0].is_backward else self._way_through(result, different.__contains__)
+        )
+
+    def _way_through(self, result: Value, passes: Callable[[Value], bool]) -> list[Value]:
         later: dict[Value, Value] = {}
 
         def earlier(value: Value) -> Iterator[Value]:
             for operand in self._devices.sources(value):
-                if operand in different and operand is not result:
+                if operand is not result and passes(operand):
                     later.setdefault(operand, value)
                     yield operand
 
@@ -333,7 +340,7 @@ def _is_differentiated(value: Value) -> bool:
 def _is_total(value: Value) -> bool:
     """Whether it sums up an array in one number, as a norm or a test for NaN does."""
     is_reduction = value.kind in (Kind.REDUCTION, Kind.CONTRACTION)
-    return is_reduction and not value.shape
+    return is_reduction and not value.shape and not value.is_backward
 
 
 def _exchanges_activations(collective: Value) -> bool:
