@@ -14,6 +14,7 @@ from jaxguard._ir.graph import Graph
 from jaxguard._ir.nodes import Phase, Scope, Value
 from jaxguard.checks.analyses import intent, ops
 from jaxguard.checks.analyses.lineage import Slot, carry_slot
+from jaxguard.checks.analyses.orders import Orders
 from jaxguard.checks.analyses.ranges import Ranges
 from jaxguard.checks.analyses.roles import is_declared_state
 from jaxguard.checks.analyses.rounding import Signals
@@ -94,6 +95,22 @@ class Program:
         # A derivative has the traceback of the expression that it belongs to.
         products = [value for value in self.graph.values("mul", "div") if value.is_live]
         return {intent.call_site(value) for value in products if value.phase is Phase.BACKWARD}
+
+    @functools.cached_property
+    def trained(self) -> set[Value]:
+        """The inputs that are the state of a training step, or whose gradients are returned."""
+        if not self.differentiates:  # What a residual layer returns only looks like new state.
+            return set()
+        trained = {slot.old for slot in self.state}
+        for index, result in enumerate(self.graph.outputs):
+            if ops.original(result).is_backward:
+                trained.update(self.namesakes(index, bare=True))
+        return trained
+
+    @functools.cached_property
+    def orders(self) -> Orders:
+        """What each axis is made of. It reads every forward pass, so ask only about a suspect."""
+        return Orders(self.graph, self.trained)
 
     @functools.cached_property
     def input_keys(self) -> list[Keys]:

@@ -22,6 +22,7 @@ _PATHS_SHOWN = 3
 class RuleKind(StrEnum):
     OUTER_BROADCAST = auto()
     SCRAMBLED_AXES = auto()
+    WRONG_AXIS = auto()
     SILENT_UPCAST = auto()
     LOW_PRECISION_ACCUMULATION = auto()
     LOST_UPDATE = auto()

@@ -63,8 +63,6 @@ def _weights(
     if product.op != "dot_general":
         return 1
     has_rows = [_has_rows([*free[side], *summed[side]]) for side in (0, 1)]
-    if all(has_rows):  # Attention, or a mixer's weights in their second turn.
-        has_rows = [_has_rows(free[side]) for side in (0, 1)]
     stored = [_stored(operand) for operand in product.inputs]
     (_, contracted), (batched, _) = product.params["dimension_numbers"]
 

@@ -62,24 +62,41 @@ class Use(NamedTuple):
 
 
 class Orders:
-    """The layouts of a graph's values, given those of its inputs that are `trained`."""
+    """The layouts of a graph's values, given those of its inputs that are `trained`.
+
+    Attributes:
+        layers: The matmuls and convolutions that have weights for an operand.
+    """
 
     def __init__(self, graph: Graph, trained: Collection[Value]) -> None:
         self.meetings: list[Meeting] = []
         self.uses: list[Use] = []
+        self.layers: set[Value] = set()
         self._trained = trained
         self._layouts: dict[Value, Layout] = {}
         self._met: set[tuple[Order, Order]] = set()
         self._named: dict[Hashable, Side] = {}  # The axes of loops and meshes.
         self._indexed: dict[tuple[Value, int], Side] = {}
         self._slices = regrouping.Slices()
+        self._follow(graph)
+
+    def _follow(self, graph: Graph) -> None:
+        layouts, has_gradients = self._layouts, False
         for operation in graph.operations:
             if not operation.inputs:
                 continue
+            if has_gradients and operation.name in _SAME_AXES:
+                # Most of a step is its optimizer, which computes on gradients and arguments alone.
+                for operand in operation.inputs:
+                    if operand in layouts and operand.inputs:
+                        break
+                else:
+                    continue
             for value in operation.results:
-                is_followed = value.shape or value.op in ("scan_in", "dot_general")
-                if is_followed and not value.is_backward:
-                    self._layouts[value] = self._layout(value)
+                if value.is_backward:
+                    has_gradients = True
+                elif value.shape or value.op in ("scan_in", "dot_general"):
+                    layouts[value] = self._layout(value)
 
     def __getitem__(self, value: Value) -> Layout:
         if value not in self._layouts:
@@ -304,6 +321,8 @@ class Orders:
                 groups[link.group].append(self._side(value, link.operand, link.source))
         layouts = [self[operand] for operand in value.inputs[:2]]
         weights = layers.note_layer(value, links, layouts, self._trained)
+        if weights:
+            self.layers.add(value)
         for sides in groups.values():
             self._meet(value, sides)
             for side in sides:

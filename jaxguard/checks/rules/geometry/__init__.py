@@ -4,4 +4,5 @@ from jaxguard.checks.rules.geometry import (  # noqa: F401
     index_out_of_bounds,
     outer_broadcast,
     scrambled_axes,
+    wrong_axis,
 )

@@ -48,7 +48,6 @@ from jaxguard.checks.analyses.factors import (
     sizes_of,
 )
 from jaxguard.checks.analyses.mismatches import Mismatch, Mismatches
-from jaxguard.checks.analyses.orders import Orders
 from jaxguard.checks.analyses.places import place, written_at
 from jaxguard.checks.program import Program, is_judged
 from jaxguard.checks.registry import RuleKind, Suspicion, rule
@@ -60,9 +59,8 @@ _Sizes = tuple[int, ...]
 def find(program: Program) -> Iterator[Suspicion]:
     if not _has_rival_groupings(program):
         return
-    stored = _stored(program)
     explained: set[Value] = set()
-    for mismatch in Mismatches(Orders(program.graph, stored), stored):
+    for mismatch in Mismatches(program.orders, program.trained):
         if not is_judged(mismatch.at):
             continue
         cause = _cause(mismatch)
@@ -79,31 +77,43 @@ def _has_rival_groupings(program: Program) -> bool:
     for stacked in program.graph.values("scan_out"):
         if stacked.shape[:1] == stacked.shape[1:2]:
             return True
-    values = program.graph.values("reshape", "tile", "concatenate", "slice", "split")
+    changes = collections.defaultdict(list)
+    for value in program.graph.values("reshape", "tile", "concatenate", "slice", "split"):
+        changes[value.op, value.inputs[0].shape, value.shape].append(value)
+
+    # For each size, the ways in which it is merged or split, and the operations that do so.
     ways: dict[int, set[_Sizes]] = collections.defaultdict(set)
-    merged = set()
-    for op, old, new in {(value.op, value.inputs[0].shape, value.shape) for value in values}:
+    makers: dict[int, list[Value]] = collections.defaultdict(list)
+    merges = set()
+    for (op, old, new), values in changes.items():
         if not (ops.is_static(old) and ops.is_static(new)):
             continue
-        for before, after, nearby in _groupings(op, old, new):
-            if len(before) == 1:
-                ways[before[0]].add(after)
-                continue
-            # Neighbours of one size can change places, and leave no trace in the shapes.
-            if len(after) > 1 or any(nearby.count(size) > 1 for size in before):
+        for before, after, neighbour in _groupings(op, old, new):
+            is_merge = len(before) > 1
+            if is_merge and (len(after) > 1 or neighbour in before):
                 return True
-            ways[after[0]].add(before)
-            merged.add(after[0])
-    return any(len(ways[size]) > 1 for size in merged)
+            (total,), parts = (after, before) if is_merge else (before, after)
+            ways[total].add(parts)
+            makers[total] += values
+            if is_merge:
+                merges.add((total, parts))
+
+    for total, parts in merges:
+        if len(ways[total]) > 1:
+            return True
+        # Parts of one size can change places between two operations, and leave no trace.
+        if len(set(parts)) < len(parts) and sum(not each.is_backward for each in makers[total]) > 1:
+            return True
+    return False
 
 
-def _groupings(op: str, old: _Sizes, new: _Sizes) -> Iterator[tuple[_Sizes, _Sizes, _Sizes]]:
-    """The sizes that are merged or split, what they become, and they with their neighbours."""
+def _groupings(op: str, old: _Sizes, new: _Sizes) -> Iterator[tuple[_Sizes, _Sizes, int]]:
+    """The sizes that are merged or split, what they become, and the size of the axis before."""
     if op == "reshape":
         for sources, targets in runs(old, new):
             if len(sources) + len(targets) > 2:
-                nearby = old[max(sources[0] - 1, 0) : sources[-1] + 2]
-                yield tuple(old[i] for i in sources), tuple(new[i] for i in targets), nearby
+                neighbour = old[sources[0] - 1] if sources[0] else 0
+                yield tuple(old[i] for i in sources), tuple(new[i] for i in targets), neighbour
         return
     for before, after in zip(old, new, strict=True):
         part, total = sorted((before, after))
@@ -111,20 +121,9 @@ def _groupings(op: str, old: _Sizes, new: _Sizes) -> Iterator[tuple[_Sizes, _Siz
             continue
         blocks = (total // part, part)
         if after > before:
-            yield blocks, (total,), blocks
+            yield blocks, (total,), 0
         else:  # A slice takes a block or a strand, which its shapes do not tell apart.
-            yield from (((total,), sizes, ()) for sizes in (blocks, blocks[::-1]))
-
-
-def _stored(program: Program) -> set[Value]:
-    """The inputs that are the state of a training step, or whose gradients are returned."""
-    if not program.differentiates:  # What a residual layer returns only looks like new state.
-        return set()
-    stored = {slot.old for slot in program.state}
-    for index, result in enumerate(program.graph.outputs):
-        if ops.original(result).is_backward:
-            stored.update(program.namesakes(index, bare=True))
-    return stored
+            yield from (((total,), sizes, 0) for sizes in (blocks, blocks[::-1]))
 
 
 def _history(last: Regrouping) -> list[Regrouping]:

@@ -1,0 +1,192 @@
+"""A softmax runs along one axis, and its labels or its weighted sum run along another.
+
+The classes of an example, or the weights of a query, then do not add up to 1, and examples compete
+with each other. A softmax over a single entry is 1 whatever its logits, and gives them no gradient.
+
+Left alone: logits that are normalised along both axes, as in a contrastive loss or Sinkhorn's
+iteration; weights that are normalised again, as in slot attention; soft assignments to learned
+clusters or capsules; transition matrices; and attention or a mixture that has only one entry.
+
+Bad:
+
+```python
+def loss(w, x, tags):
+    logp = jax.nn.log_softmax(x @ w, axis=1)
+    return -jnp.take_along_axis(logp, tags[..., None], axis=2).mean()
+
+report = jg.check(loss, jnp.ones((5, 3)), jnp.ones((6, 9, 5)), jnp.zeros((6, 9), int))
+```
+
+Good:
+
+```python
+def loss(w, x, tags):
+    logp = jax.nn.log_softmax(x @ w, axis=2)
+    return -jnp.take_along_axis(logp, tags[..., None], axis=2).mean()
+
+report = jg.check(loss, jnp.ones((5, 3)), jnp.ones((6, 9, 5)), jnp.zeros((6, 9), int))
+```
+"""
+
+from collections.abc import Iterator, Sequence
+
+from jaxguard._ir.nodes import Value
+from jaxguard.checks.analyses import losses, ops, search
+from jaxguard.checks.analyses.distributions import Reading, Readings, Role
+from jaxguard.checks.analyses.factors import Dimension, Origin, dimensions
+from jaxguard.checks.analyses.losses import Softmax
+from jaxguard.checks.analyses.places import place, written_at
+from jaxguard.checks.program import Program, is_judged
+from jaxguard.checks.registry import RuleKind, Suspicion, rule
+
+_SHIFTS = ops.COPIES | {"add", "sub", "mul", "div", "neg", "select_n", "carry"}
+_READINGS = {
+    Role.LABELS: "the labels choose",
+    Role.TARGETS: "its product with the targets is summed",
+    Role.WEIGHTS: "it weighs a sum",
+}
+
+
+@rule(RuleKind.WRONG_AXIS)
+def find(program: Program) -> Iterator[Suspicion]:
+    softmaxes, outputs = list(losses.softmaxes(program.graph)), set(program.graph.outputs)
+    for softmax in softmaxes:
+        readings = Readings(softmax, outputs)
+        strays = _unless_proper(readings)
+        if not strays or not is_judged(softmax.result):
+            continue
+        if readings.is_single:
+            faults = [each for each in strays if _needs_entries(softmax, each, program)]
+        elif _is_normalised_both_ways(softmax, softmaxes):
+            continue
+        else:
+            faults = [each for each in strays if _is_fault(softmax, each, program)]
+        if faults:
+            yield _finding(softmax, faults[0], readings.is_single)
+
+
+def _unless_proper(readings: Readings) -> list[Reading]:
+    """All the readings, unless one shows that the axis is meant."""
+    strays = []
+    for reading in readings:
+        if reading.role is Role.PROPER:
+            return []
+        strays.append(reading)
+    return strays
+
+
+def _needs_entries(softmax: Softmax, reading: Reading, program: Program) -> bool:
+    """Whether one entry is a mistake, and no short sequence or small batch."""
+    if reading.role is Role.WEIGHTS:
+        return True
+    product = _product(softmax.logits)
+    if reading.role is Role.RESULT:
+        return product is not None and product in program.orders.layers
+    return product is None or product in program.orders.layers
+
+
+def _is_normalised_both_ways(softmax: Softmax, softmaxes: Sequence[Softmax]) -> bool:
+    ours = set(search.chain(softmax.logits))
+    earlier = set(search.upstream(softmax.logits, _SHIFTS))
+    for other in softmaxes:
+        search.spend(1)
+        if other.total is softmax.total:
+            continue
+        if other.result in earlier:
+            return True
+        theirs = set(search.chain(other.logits))
+        is_turned = any(value.op == "transpose" for value in ours ^ theirs)
+        if ours & theirs and (is_turned or other.axes != softmax.axes):
+            return True
+    return False
+
+
+def _is_fault(softmax: Softmax, reading: Reading, program: Program) -> bool:
+    if reading.role is Role.RESULT:
+        return False
+    orders, terms = program.orders, softmax.total.inputs[0]
+    layout = [dimensions(order.factors) for order in orders[terms]]
+    own = [each for axis in softmax.axes for each in layout[axis]]
+    read = [each for axis in reading.axes for each in layout[axis]]
+    if not own or not read:
+        return False
+    product = _product(softmax.logits)
+    compares = product is not None and product not in orders.layers
+
+    if reading.role is Role.WEIGHTS:
+        if reading.at in orders.layers:  # The softmax is a layer's input, and weighs nothing.
+            return False
+        if _is_self_attention(layout, read, reading, program):
+            return True
+        if not all(_is_data(each, program) for each in own):
+            return False
+        if reading.along_own:
+            return all(each.is_rows for each in own)
+        return compares and _are_queries(own[0], layout, program)
+
+    # The positives of a contrastive loss lie on the diagonal, whichever axis picks them.
+    if compares and terms.shape[softmax.axes[0]] == terms.shape[min(reading.axes)]:
+        return False
+    if reading.role is Role.LABELS:
+        return True
+    is_classes = reading.axes == {len(terms.shape) - 1} or all(each.is_features for each in read)
+    return is_classes and not any(each.is_features for each in own)
+
+
+def _product(logits: Value) -> Value | None:
+    """The matmul whose result the logits are, once scaled, masked or given a bias."""
+    for value in search.upstream(logits, _SHIFTS | {"tanh"}):
+        if value.op in ops.MATMULS:
+            return value
+    return None
+
+
+def _is_self_attention(
+    layout: list[list[Dimension]], read: list[Dimension], reading: Reading, program: Program
+) -> bool:
+    """Whether tokens weigh the features of the same tokens. A Markov chain weighs no features."""
+    keys = read[-1].identity
+    if not keys.is_rows or sum(keys in [each.identity for each in axis] for axis in layout) < 2:
+        return False
+    values = program.orders[reading.other] if reading.other else ()
+    return any(each.is_features for order in values for each in dimensions(order.factors))
+
+
+def _is_data(dimension: Dimension, program: Program) -> bool:
+    """Whether it lists examples or tokens, and not slots or clusters that are learned or drawn."""
+    return dimension.origin is Origin.DATA and dimension.source not in program.trained
+
+
+def _are_queries(dimension: Dimension, layout: list[list[Dimension]], program: Program) -> bool:
+    """Where nothing is trained, only an axis of examples tells queries from learned slots."""
+    if program.trained:
+        return True
+    others = {each.identity for axis in layout for each in axis} - {dimension.identity}
+    source = program.orders[dimension.source]
+    return any(each.identity in others for order in source for each in dimensions(order.factors))
+
+
+def _finding(softmax: Softmax, reading: Reading, is_single: bool) -> Suspicion:
+    terms, where = softmax.total.inputs[0], reading.at.source or written_at(reading.at)
+    subject = f"this softmax runs along {_spelt(softmax.axes)} of {terms}"
+    others = sorted(reading.axes - set(softmax.axes))
+    notes = [f"at {where} {_READINGS[reading.role]} along {_spelt(others)}"] if others else []
+    remedy = f"normalise along {_spelt(others)}"
+    if is_single:
+        message = f"{subject}, which has one entry"
+        notes.insert(0, "it is 1 whatever the logits are, so they get no gradient")
+        remedy = remedy if others else "use a sigmoid for one logit, or give each class its own"
+    else:
+        message = f"{subject}, and is read along {_spelt(others)}"
+        notes.append("the entries along that axis do not add up to 1")
+    return Suspicion(
+        kind=RuleKind.WRONG_AXIS,
+        message=message,
+        notes=tuple(notes),
+        help=remedy,
+        **place(softmax.total),
+    )
+
+
+def _spelt(axes: Sequence[int]) -> str:
+    return f"axis {axes[0]}" if len(axes) == 1 else f"axes {tuple(axes)}"
