@@ -53,6 +53,23 @@ def exact_predictions_have_an_error(result):
     return result > 0.5
 
 
+def _weighted_mean(w, x):
+    return jnp.sum(jax.nn.softmax(x @ w, axis=0)[..., None] * x, axis=1)
+
+
+@claim("wrong_axis", _weighted_mean, np.ones(2), np.ones((4, 8, 2)), says="do not add up to 1")
+def a_mean_of_ones_is_two(result):
+    return (result == 2).all()
+
+
+_scorer_gradient = jax.grad(lambda w, x: jnp.sum(jnp.sum(jax.nn.softmax(x @ w) * x, axis=0) ** 2))
+
+
+@claim("wrong_axis", _scorer_gradient, np.ones((2, 1)), np.eye(3, 2), says="no gradient")
+def one_entry_learns_nothing(result):
+    return not result.any()
+
+
 def test_an_unrolled_loop_has_the_equations_that_it_is_said_to():
     def decay(x, steps):
         for _ in range(steps):

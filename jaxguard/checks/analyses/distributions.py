@@ -5,7 +5,7 @@ from enum import Enum, auto
 from typing import NamedTuple, TypeAlias
 
 from jaxguard._ir.counters import literal
-from jaxguard._ir.links import Indexed, Kept, Reduced, Regrouped, Shifted, is_array_axis
+from jaxguard._ir.links import Axis, Indexed, Kept, Reduced, Regrouped, Shifted, is_array_axis
 from jaxguard._ir.nodes import Value
 from jaxguard.checks.analyses import indices, losses, ops, search
 from jaxguard.checks.analyses.losses import Softmax
@@ -186,7 +186,8 @@ class Readings:
         return Reading(Role.LABELS, at, along) if along and across & self._own else None
 
     def _picked(self, step: _Step, pick: Value) -> Iterator[Reading | _Step]:
-        chosen, counted = [], []
+        chosen: list[tuple[Axis, Value]] = []
+        counted: list[tuple[Axis, Value]] = []
         for link in pick.links():
             if isinstance(link, Indexed):
                 index = indices.written(indices.column(pick.inputs[link.by], link.column))
@@ -211,7 +212,9 @@ class Readings:
     def _summed(self, step: _Step, total: Value) -> Iterator[Reading | _Step]:
         value, links = step.value, total.links()
         side = total.inputs.index(value)
-        summed = [each.source for each in links if isinstance(each, Reduced) and each.operand == side]
+        summed = [
+            each.source for each in links if isinstance(each, Reduced) and each.operand == side
+        ]
         along = self._origins(step, summed)
         is_own = bool(along & self._own)
         if total.op == "dot_general" and not step.is_summed:

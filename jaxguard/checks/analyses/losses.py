@@ -74,9 +74,14 @@ def _softmax(power: Value, total: Value) -> Softmax | None:
         for user in copy.users:
             if user.op == "log":
                 return Softmax(logits, total, _log_probabilities(user, logits, shifted), True)
-            if user.op == "div" and ops.original(user.inputs[0]) is power:
+            if user.op == "div" and _is_same_power(ops.original(user.inputs[0]), power):
                 return Softmax(logits, total, user, False)
     return None
+
+
+def _is_same_power(numerator: Value, power: Value) -> bool:
+    """`exp(x) / exp(x).sum()` computes it twice."""
+    return numerator.op == "exp" and numerator.inputs[0] is power.inputs[0]
 
 
 def _log_probabilities(log: Value, logits: Value, shifted: Value) -> Value:

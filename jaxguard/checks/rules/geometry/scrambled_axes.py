@@ -34,10 +34,9 @@ report = jg.check(loss, jnp.ones((5, 4)), jnp.ones((8, 3, 5)), jnp.zeros(8, int)
 import collections
 from collections.abc import Iterator
 
-from jaxguard._ir import graph
 from jaxguard._ir.axes import runs
 from jaxguard._ir.nodes import Value
-from jaxguard.checks.analyses import ops
+from jaxguard.checks.analyses import ops, search
 from jaxguard.checks.analyses.factors import (
     Factor,
     Factors,
@@ -127,7 +126,13 @@ def _groupings(op: str, old: _Sizes, new: _Sizes) -> Iterator[tuple[_Sizes, _Siz
 
 
 def _history(last: Regrouping) -> list[Regrouping]:
-    return list(graph.reach([last], lambda each: each.earlier))
+    """It, and the regroupings that led to it."""
+    history, seen = [last], {last}
+    for later in history:
+        search.spend(1)
+        history += [each for each in later.earlier if each not in seen]
+        seen.update(later.earlier)
+    return history
 
 
 def _cause(mismatch: Mismatch) -> Regrouping:
