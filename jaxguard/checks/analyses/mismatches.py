@@ -7,6 +7,7 @@ order, or is random, shows nothing.
 
 import functools
 import itertools
+from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
@@ -30,11 +31,16 @@ _LISTS = (Origin.DATA, Origin.TABLE, Origin.JOINED)
 
 
 class Mismatch(NamedTuple):
-    """The order that is to blame, where that shows, and the order which it meets there, if any."""
+    """The order that is to blame, where that shows, and the order which it meets there, if any.
+
+    Attributes:
+        is_sure: If not, the sizes are equal, and only the arguments' own layouts disagree.
+    """
 
     wrong: Order
     at: Value
     expected: Order | None
+    is_sure: bool = True
 
 
 class Mismatches:
@@ -49,6 +55,8 @@ class Mismatches:
             first, second = sorted((first, second), key=_suspiciousness, reverse=True)
             is_first_wrong = self._is_wrong(Meeting(at, first, second))
             if not is_first_wrong and not self._is_wrong(Meeting(at, second, first)):
+                if self._are_flattened_crosswise(first.order.factors, second.order.factors):
+                    yield Mismatch(first.order, at, second.order, is_sure=False)
                 continue
             if not is_first_wrong and len(first.order.factors) < 2:
                 first, second = second, first
@@ -70,17 +78,30 @@ class Mismatches:
             return self._are_heads_for_rows(ours, theirs) or self._is_swapped_back(meeting)
         return self._displaces(meeting)
 
-    def _is_taken_for_data(self, meeting: Meeting) -> bool:
-        """Whether an axis that was pieced together meets a whole axis of an argument."""
-        order, given = meeting.first.order, meeting.second.order.factors
-        made_by = order.made_by
-        if made_by is None or len(given) != 1 or meeting.at.op == "scan_in":
+    def _are_flattened_crosswise(self, ours: Factors, theirs: Factors) -> bool:
+        """Whether two arguments' square rows were merged, one of them transposed."""
+        if len(ours) != 2 or len(set(sizes_of(ours + theirs))) > 1:
             return False
-        if not (given[0].is_whole and self._is_data(given[0]) and self._holds_rows(made_by)):
+        if not all(map(self._is_data, ours + theirs)) or not any(map(_is_rows, ours + theirs)):
+            return False
+        if any(one.is_akin(other) for one in ours for other in theirs):
+            return False
+        axes = [dimension.axis for dimension in dimensions(ours + theirs)]
+        return axes[:2] == axes[:1:-1] and axes[0] != axes[1]
+
+    def _is_taken_for_data(self, meeting: Meeting) -> bool:
+        """Whether an axis that was pieced together meets whole axes of an argument."""
+        made_by, given = meeting.first.order.made_by, meeting.second.order.factors
+        if made_by is None or not made_by.moves_a_border or meeting.at.op == "scan_in":
+            return False
+        if not all(map(self._is_data, given)) or not self._holds_rows(made_by):
             return False
         if _shuffles_pixels_in_place(made_by):
             return True
-        if not made_by.moves_a_border or given[0].size not in sizes_of(made_by.factors):
+        # A transpose would have given it those very axes.
+        if not Counter(sizes_of(given)) <= Counter(sizes_of(made_by.factors)):
+            return False
+        if sizes_of(given) == sizes_of(meeting.first.order.factors) and len(given) > 1:
             return False
         if made_by.axes is None or _has_rows_between_features(made_by):
             return True
@@ -88,7 +109,7 @@ class Mismatches:
         return not _is_features(made_by.factors[-1]) and not _feeds_a_layer(meeting.at)
 
     def _is_data(self, factor: Factor) -> bool:
-        if factor.dimension is None or factor.origin is not Origin.DATA:
+        if factor.dimension is None or factor.origin is not Origin.DATA or not factor.is_whole:
             return False
         source = factor.dimension.source
         return source.op == "input" and source not in self._stored

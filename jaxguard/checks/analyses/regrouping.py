@@ -282,6 +282,13 @@ def blended(at: Value, first: Order, second: Order) -> Order:
         return first
     # Where one has copies, the result varies as the other does.
     pairs = side_by_side(first.factors, second.factors)
+    if pairs is None and all(factor.origin in _WEAK for factor in second.factors):
+        # Noise or a table makes the copies differ, and leaves the rows where they are.
+        factors = tuple(
+            factor if factor.dimension else whole(Dimension(factor.size, Origin.RANDOM, at, 0))
+            for factor in first.factors
+        )
+        return Order(factors, first.made_by)
     if pairs is None:
         size = math.prod(sizes_of(first.factors))
         return Order((whole(Dimension(size, Origin.DERIVED, at, 0)),))

@@ -205,6 +205,35 @@ def test_segments_of_a_scatter(bug):
     return totals, f32(4, 3)
 
 
+@pair(KIND)
+def test_channels_first_logits_flattened_to_pixels(bug):
+    def loss(w, images, classes):
+        logits = jnp.einsum("bdhw,dc->bchw", images, w)
+        logits = (logits if bug else jnp.moveaxis(logits, 1, -1)).reshape(-1, 3)  # here
+        return cross_entropy(logits, classes.reshape(-1)).mean()
+
+    return loss, f32(5, 3), f32(2, 5, 4, 4), i32(2, 4, 4)
+
+
+@pair(KIND)
+def test_copies_keep_their_order_beside_noise(bug):
+    def penalty(w, x, key):
+        noise = jax.random.normal(key, (6, 4, 3)).reshape(24, 3)
+        many = jnp.tile(x, (4, 1)) if bug else jnp.repeat(x, 4, 0)
+        return ((many + noise) @ w).reshape(6, 4).max(1) - x @ w
+
+    return penalty, f32(3), f32(6, 3), KEY
+
+
+@pair(KIND, severity="note")
+def test_separate_square_arguments_are_a_note(bug):
+    def error(w, x, y):
+        y = (y if bug else y.T).reshape(16)  # here
+        return x.swapaxes(0, 1).reshape(16, 3) @ w - y
+
+    return error, f32(3), f32(4, 4, 3), f32(4, 4)
+
+
 @clean
 def test_all_pairs_and_their_transpose():
     def layer(w, nodes, edges):

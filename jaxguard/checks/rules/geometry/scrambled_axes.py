@@ -7,8 +7,9 @@ of each merged axis to where they meet a residual, a label or a layer.
 
 Left alone: heads, patches, windows and pixel shuffles that are undone in order, minibatches that
 are cut alike from every array, all pairs made by `repeat` and `tile`, and any order of axes that
-are learned or random. Where two sizes are equal, only arrays that are known to share an axis show
-a fault, and the two axes of a square argument may list the same things.
+are learned or random. Where two sizes are equal, a warning needs an axis that both arrays are known
+to share. Two separate square arguments that are flattened crosswise get a note, since one of them
+may be given transposed.
 
 Bad:
 
@@ -34,6 +35,7 @@ report = jg.check(loss, jnp.ones((5, 4)), jnp.ones((8, 3, 5)), jnp.zeros(8, int)
 import collections
 from collections.abc import Iterator
 
+from jaxguard._core.findings import Severity
 from jaxguard._ir.axes import runs
 from jaxguard._ir.nodes import Value
 from jaxguard.checks.analyses import ops, search
@@ -144,7 +146,7 @@ def _cause(mismatch: Mismatch) -> Regrouping:
 
 
 def _finding(mismatch: Mismatch, cause: Regrouping, program: Program) -> Suspicion:
-    wrong, at, expected = mismatch
+    wrong, at, expected, is_sure = mismatch
     value, where = cause.value, at.source or written_at(at)
     notes = []
     if value.op == "scan_out":
@@ -165,8 +167,11 @@ def _finding(mismatch: Mismatch, cause: Regrouping, program: Program) -> Suspici
     else:
         notes.append(f"at {where} they meet {_spelt(expected.factors, program)}")
         notes += _how_made(expected, value)
+    if not is_sure:
+        notes.append("the sizes are equal, so this is right if one argument is given transposed")
     return Suspicion(
         kind=RuleKind.SCRAMBLED_AXES,
+        severity=Severity.WARNING if is_sure else Severity.NOTE,
         message=message,
         notes=tuple(notes),
         help=_remedy(cause),
