@@ -277,6 +277,31 @@ def each_shuffled_epoch_makes_the_model_anew():
             params = step(params, jnp.asarray(x))
 
 
+def train_an_epoch(step, params):
+    for _ in range(4):
+        params = step(params, batch())
+    return params, float(len(XS))
+
+
+@gives("stale_state")
+def an_epochs_result_is_not_kept():
+    step = jit(sgd)
+    for seed in range(2):
+        params = init(seed)
+        for _ in range(3):
+            _trained, _ = train_an_epoch(step, params)
+
+
+@gives()
+def each_task_starts_from_one_model():
+    step, params = jit(sgd), init()
+    for _ in range(4):
+        adapted, _ = train_an_epoch(step, params)
+        np.asarray(adapted["w"])
+    for _ in range(3):
+        np.asarray(train_an_epoch(step, params)[0]["w"])
+
+
 @gives()
 def folds_share_their_start():
     step = jit(sgd)
@@ -284,6 +309,7 @@ def folds_share_their_start():
         params = init()
         for x in epoch(np.delete(XS, slice(24 * fold, 24 * fold + 24), 0)):
             params = step(params, x)
+        np.asarray(params["w"])
 
 
 @gives()
@@ -517,9 +543,10 @@ def test_a_loop_gets_its_warnings_at_the_calling_line(loop, kinds, tmp_path):
     report = report_of(loop, tmp_path)
     assert "not followed" not in repr(report)
     assert sorted(finding.kind for finding in report.warnings) == kinds
+    helpers = "in_two_functions", "on_two_devices", "train_an_epoch"
     for finding in report.warnings:
         assert finding.source.file == __file__
-        assert finding.source.function in (loop.__name__, "in_two_functions", "on_two_devices")
+        assert finding.source.function in (loop.__name__, *helpers)
 
 
 @pytest.mark.parametrize("is_made_anew", [False, True])

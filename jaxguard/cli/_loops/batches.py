@@ -2,10 +2,10 @@
 
 import dataclasses
 import itertools
-import sys
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum, auto
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -17,6 +17,7 @@ from jaxguard._core.kinds import LoopKind
 from jaxguard.checks.registry import Suspicion
 from jaxguard.cli._loops.calls import Call, Site, user_frames
 from jaxguard.cli._loops.readings import Portrait, Reading, Series, digests, identity, on_one_device
+from jaxguard.cli._loops.variables import variables_of
 
 _LEAST_CALLS = 8
 _MOST_BYTES = 2**28
@@ -177,12 +178,7 @@ def _on_host(leaf: Any) -> Any:
 
 def _arrays_in_scope() -> Iterator[Any]:
     for frame in user_frames():
-        variables = frame.f_locals
-        values = [*variables.values(), *frame.f_globals.values()]
-        # Before Python 3.13 this is a snapshot, which the frame would keep with all that it holds.
-        is_function = frame.f_code.co_flags & 1
-        if sys.version_info < (3, 13) and is_function:
-            variables.clear()
+        values = [*variables_of(frame).values(), *frame.f_globals.values()]
         yield from _arrays_among(values, depth=2)
 
 
@@ -201,6 +197,6 @@ def _contents(value: Any) -> Iterable[Any]:
         return list(itertools.islice(value.values(), _MOST_ITEMS))
     if issubclass(kind, tuple | list):
         return list(itertools.islice(value, _MOST_ITEMS))
-    if issubclass(kind, type | type(sys)) or not kind.__dictoffset__:
+    if issubclass(kind, type | ModuleType) or not kind.__dictoffset__:
         return ()
     return _contents(object.__getattribute__(value, "__dict__"))

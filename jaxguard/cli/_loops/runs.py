@@ -12,12 +12,14 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxguard.cli._loops.anatomy import Part, Role
 from jaxguard.cli._loops.batches import Batches
 from jaxguard.cli._loops.calls import Call, Route, Site, Step, follow
 from jaxguard.cli._loops.keys import STRIDE, Keys
-from jaxguard.cli._loops.readings import Portrait, Series, digests
+from jaxguard.cli._loops.readings import Portrait, Series, digests, is_complete
+from jaxguard.cli._loops.variables import Fate, fate_of
 
 _MOST_RUNS = 8
 _FIRST_CALLS = 4
@@ -79,6 +81,9 @@ class Run:
         start: In any run but the first, the state at its first call.
         data: In those, the small arguments of its first calls, and of a few later ones.
         trainings: How many calls got other parameters than the one before.
+        settings: In those, the rates and other floats that its second call got.
+        fate: If it starts as the run before it did, what its loop does with its parameters.
+        fate_of_earlier: And what has become of those that the run before ended with.
         trace_changes: How often the step was another trace than at the call before.
         results_used: How many results that were not fed back went to another jitted function.
         results_kept: Whether the script collects such results.
@@ -95,6 +100,9 @@ class Run:
     site: Site | None = None
     start: Portrait = ()
     data: list[Portrait] = dataclasses.field(default_factory=list)
+    settings: Portrait = ()
+    fate: Fate = Fate.USED
+    fate_of_earlier: Fate = Fate.USED
     trace: int = 0
     trace_changes: int = 0
     results_used: int = 0
@@ -215,6 +223,8 @@ class Runs:
         run.batches.see(call, may_wait=is_first_run and run.calls <= _FIRST_CALLS)
         if anatomy.updates and not (is_first_run or run.is_beside):
             _note_repetition(call, run)
+            if run.calls <= 2:
+                _note_fate(call, run, self.runs[self.runs.index(run) - 1])
         if set(moves) == {Move.FED_BACK}:
             run.allow_skimming(call.step)
         return entry
@@ -295,8 +305,28 @@ def _note_repetition(call: Call, run: Run) -> None:
     if run.calls == 1:
         run.site = call.site
         run.start = call.reader.read(call.inputs(anatomy.state), _MOST_STATE_BYTES)
+    if run.calls == 2:  # A warm-up begins with a rate of zero.
+        numbers = [x for x in call.inputs(anatomy.settings) if _is_a_float(x)]
+        run.settings = call.reader.read(numbers, _MOST_DATA_BYTES)
     places = [*anatomy.settings, *anatomy.batch]
     is_due = run.calls <= _DATA_CALLS or run.calls.bit_count() == 1
     if is_due and len(places) <= _MOST_DATA_LEAVES:
         small = [x for x in call.inputs(places) if getattr(x, "nbytes", 0) <= _MOST_DATA_BYTES]
         run.data.append(call.reader.read(small, _MOST_DATA_LEAVES * _MOST_DATA_BYTES))
+
+
+def _is_a_float(x: Any) -> bool:
+    return jax.dtypes.issubdtype(jax.typeof(x).dtype, np.floating)
+
+
+def _note_fate(call: Call, run: Run, earlier: Run) -> None:
+    is_known = is_complete(run.start) and is_complete(earlier.start)
+    if is_known and digests(run.start) != digests(earlier.start):
+        return
+    part = next(part for part in call.step.anatomy.parts if part.role is Role.PARAMETERS)
+    if run.calls > 1:
+        run.fate = fate_of(call.input(part.places[0][0]))
+        return
+    result = earlier.track(part).last_output
+    if result and (array := result()) is not None:
+        run.fate_of_earlier = fate_of(array)

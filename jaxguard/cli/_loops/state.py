@@ -1,6 +1,7 @@
 """`stale_state`: what a step has learned is not fed back to it, or starts again."""
 
 import collections
+import itertools
 from collections.abc import Hashable, Iterator, Sequence
 
 from jaxguard._core.findings import Finding, Severity
@@ -10,6 +11,7 @@ from jaxguard.cli._loops.anatomy import Role
 from jaxguard.cli._loops.calls import Site
 from jaxguard.cli._loops.readings import digests
 from jaxguard.cli._loops.runs import Move, Run, Track
+from jaxguard.cli._loops.variables import Fate
 
 _LEAST_CALLS = 8
 _LEAST_RESTARTS = 2
@@ -19,6 +21,7 @@ _COSTS = {
     Role.AVERAGES: "the averages keep their first values",
 }
 _FEED_IT_BACK = "assign the step's result to the variable that the next call gets"
+_KEEP_IT = "hand the state that an epoch ends with to the next epoch"
 _MAKE_IT_ONCE = "make it once, before the outermost loop, and carry it through all epochs"
 
 
@@ -121,22 +124,36 @@ def _restarted_parts(name: str, run: Run) -> Iterator[Finding]:
 
 
 def _repeated_runs(name: str, runs: Sequence[Run]) -> Iterator[Finding]:
-    """Whole runs from one start. The first run of all is not read, so it takes three."""
+    """Whole runs from one start. The first run of all is not read, and is taken for the second."""
     runs = [run for run in runs if run.site and run.calls > 1]
-    if len(runs) < _LEAST_RESTARTS:
-        return
-    first, site = runs[0], runs[0].site
-    if site is None or site.is_timed:
-        return
-    if any((run.trace, digests(run.start)) != (first.trace, digests(first.start)) for run in runs):
-        return  # A new seed, or other settings.
-    is_repeat = all(_has_the_same_data(first, run) for run in runs)
-    # Folds and tasks also share a start. Zeros are shared by any seeds.
-    if is_repeat or any(reading.is_varied for reading in first.start):
-        message = f"{name} starts from the same parameters again {len(runs)} times"
+    by_start = itertools.groupby(runs, lambda run: (run.trace, digests(run.start)))
+    for number, (_, group) in enumerate(by_start):
+        first, *others = group
+        restarts = len(others) + (number == 0)
+        if restarts < _LEAST_RESTARTS or first.site is None or first.site.is_timed:
+            continue
+        is_repeat = all(_has_the_same_data(first, run) for run in others)
+        # Zeros are the start of any seed.
+        if not is_repeat and not any(reading.is_varied for reading in first.start):
+            continue
+        message = f"{name} starts from the same parameters again {restarts} times"
         message += ", on the same data" * is_repeat
+        # Folds and tasks also share a start, but their results are put to use.
+        is_sure = is_repeat or all(_is_wasted(first, run) for run in others)
         tracks = _by_role(list(first.tracks.values()))
-        yield _finding(tracks, message, site, _MAKE_IT_ONCE, is_sure=is_repeat)
+        yield _finding(tracks, message, first.site, _KEEP_IT, is_sure=is_sure)
+        return
+
+
+def _is_wasted(first: Run, run: Run) -> bool:
+    """A search over settings needs only the losses, so it may drop what it has trained."""
+    if digests(first.settings) != digests(run.settings) or not run.batches.vary:
+        return False
+    if digests([*first.batches.kept.values()]) != digests([*run.batches.kept.values()]):
+        return False
+    if run.fate is Fate.RETURNED:
+        return run.fate_of_earlier is Fate.DROPPED
+    return run.fate is Fate.DROPPED
 
 
 def _has_the_same_data(one: Run, other: Run) -> bool:
