@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxguard._ir.nodes import Value
 from jaxguard.checks.analyses import ops, search
+from jaxguard.checks.analyses.losses import softmaxes
 from jaxguard.checks.program import Program, is_judged
 
 Axes = tuple[Any, ...]
@@ -70,11 +71,12 @@ class Batch:
 
     def attention_along(self, leaf: Value) -> Value | None:
         """The weights of an attention whose keys are as many as the last axis of `leaf` is long."""
-        length = leaf.shape[-1]
-        for weights in self._program.values("exp"):
-            is_square = len(weights.shape) > 2 and weights.shape[-2:] == (length, length)
-            if is_square and not weights.is_backward:
-                return weights
+        for softmax in softmaxes(self._program.graph):
+            shape = softmax.logits.shape
+            if len(shape) < 3 or softmax.is_log or not softmax.result.is_live:
+                continue
+            if softmax.axes == (len(shape) - 1,) and shape[-1] == leaf.shape[-1]:
+                return softmax.result
         return None
 
     def pooling_along(self, leaf: Value) -> Value | None:

@@ -205,7 +205,9 @@ def _dead_gradients(
         backward = (x for x in operations[span.start : span.stop] if x.phase is Phase.BACKWARD)
         if any(operation.is_live for operation in backward):
             yield from _replaced_gradients(dead, training)
-        elif leaf := _differentiated_state(dead, program, training):
+        elif leaf := _differentiated_state(
+            _forward_pass(operations, span), dead, program, training
+        ):
             yield Dropped(Loss.GRADIENT, dead[-1], leaf)
 
 
@@ -220,25 +222,41 @@ def _backward_pass(operations: Sequence[Operation], place: int) -> range:
     return range(start, stop)
 
 
-def _differentiated_state(
-    gradients: Sequence[Value], program: Program, training: Training
-) -> Value | None:
-    """The leaf of the state at which a dead pass was taken, if the step uses other gradients.
+def _forward_pass(operations: Sequence[Operation], backward: range) -> list[Value]:
+    """The values of the forward pass that comes before these places."""
+    values: list[Value] = []
+    for place in reversed(range(backward.start)):
+        operation = operations[place]
+        if operation.phase is Phase.BACKWARD:
+            break
+        if operation.phase is Phase.FORWARD:
+            values += operation.results
+    search.spend(len(values))
+    return values
 
-    Whoever wants only a loss may reuse `value_and_grad`: in an evaluation, or after the update.
+
+def _differentiated_state(
+    forward: Sequence[Value], gradients: Sequence[Value], program: Program, training: Training
+) -> Value | None:
+    """The leaf of the state at or near which a dead pass was taken, in a step that trains.
+
+    Whoever wants only a loss may reuse `value_and_grad`: in an evaluation, after the update, or in
+    a line search.
     """
     if not training.is_training:
         return None
-    state = {slot.old for slot in (*program.state, *program.carries)}
     shapes = {gradient.shape for gradient in gradients}
-    site = intent.gradient_call(gradients[-1])
-    for leaf in sorted(state, key=lambda value: value.order):
-        if leaf.shape not in shapes or not ops.is_float(leaf.dtype) or leaf.is_forward:
-            continue
-        readers = (user for user in search.uses(leaf) if user.is_forward)
-        if any(intent.gradient_call(reader) == site for reader in readers):
-            return leaf
-    return None
+    read = (operand for value in forward for operand in value.inputs if not operand.is_forward)
+    points = [x for x in dict.fromkeys(read) if x.shape in shapes and ops.is_float(x.dtype)]
+    state = {slot.old for slot in (*program.state, *program.carries)}
+    if leaf := next((point for point in map(ops.original, points) if point in state), None):
+        return leaf
+
+    later = search.reach([*points, *forward], lambda value: value.users)
+    if not {slot.new for slot in training.updated.values()}.isdisjoint(later):
+        return None
+    parts = (part for point in points for part in search.upstream(point, ops.ENTRYWISE))
+    return next(filter(training.is_trained, parts), None)
 
 
 def _replaced_gradients(dead: Sequence[Value], training: Training) -> Iterator[Dropped]:

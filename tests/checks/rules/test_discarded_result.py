@@ -164,6 +164,16 @@ def test_second_gradient_overwrites_the_first(bug):
 
 
 @pair(KIND, result="gradient")
+def test_gradient_at_a_nearby_point(bug):
+    def step(params, x):
+        first = jax.grad(loss)(params, x)
+        second = jax.grad(loss)(optax.apply_updates(params, first), x)  # here
+        return descend(params, first if bug else second)
+
+    return step, PARAMS, X
+
+
+@pair(KIND, result="gradient")
 def test_one_gradient_for_two_networks(bug):
     def step(first, second, x):
         ours, theirs = jax.grad(lambda a, b: loss(a, x) * loss(b, x), (0, 1))(first, second)  # here
@@ -200,6 +210,12 @@ def loss_afterwards(params, state, x):
     both = jax.value_and_grad(loss)
     params = descend(params, both(params, x)[1])
     return params, state, both(params, x)[0]
+
+
+def line_search(params, state, x):
+    value, grads = jax.value_and_grad(loss)(params, x)
+    rate = jnp.where(jax.value_and_grad(loss)(descend(params, grads), x)[0] < value, 1, 0.1)
+    return descend(params, jax.tree.map(lambda g: rate * g, grads)), state
 
 
 def evaluation(params, state, x):
@@ -249,7 +265,7 @@ def unneeded_result(params, state, x):
     "step",
     [
         *(frozen_by_hand, only_the_head, loss_afterwards, evaluation, trial_step, inner_step),
-        *(skipped, dropped_metric, scratch_copy, unneeded_result),
+        *(line_search, skipped, dropped_metric, scratch_copy, unneeded_result),
     ],
 )
 def test_work_that_is_dropped_on_purpose(step):

@@ -52,6 +52,16 @@ def test_weights_of_scanned_batches(bug):
     return epoch, f32(3), {"x": f32(2, 4, 3), "y": f32(2, 4), "share": f32(2, 4), "id": i32(2, 1)}
 
 
+@pair(KIND, role="weights")
+def test_weighted_loss_that_is_overwritten(bug):
+    def loss(w, x, y, shares):
+        errors = (x @ w - y) ** 2
+        weighted = jnp.sum(errors * shares) / shares.sum()
+        return errors.mean() if bug else weighted  # here
+
+    return jax.grad(loss), f32(3), f32(4, 3), f32(4), f32(4)
+
+
 @pair(KIND, role="mask")
 def test_mask_of_a_pooled_prediction(bug):
     def predict(w, x, real):

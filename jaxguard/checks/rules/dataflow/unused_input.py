@@ -7,7 +7,7 @@ weights that it closed over. Shapes and the flow of data tell what an argument i
   attends or pools along their last axis.
 - An integer for each position, or a float for each example or position, counts if the loss has its
   labels already. Beside other floats for each example, only an argument of its own does.
-- Any array counts if it is made into a mask, which is then dropped.
+- Any array counts if it is made into a mask, or weighs the loss, and that is then dropped.
 - Weights count if the function computes with others of the same shapes, which it closes over or
   draws anew.
 
@@ -45,8 +45,9 @@ from jaxguard._ir.nodes import Value
 from jaxguard.checks.analyses import ops, search
 from jaxguard.checks.analyses.batches import Batch, axes_of, is_key, is_unused
 from jaxguard.checks.analyses.dropped import dropped_results, feeding
+from jaxguard.checks.analyses.losses import is_one_hot
 from jaxguard.checks.analyses.places import Place, place, place_in, stack
-from jaxguard.checks.program import Program
+from jaxguard.checks.program import Program, is_judged
 from jaxguard.checks.registry import RuleKind, Suspicion, rule
 
 _HARMS = {
@@ -84,12 +85,7 @@ def _ignored_fields(
     dead = [leaf for leaf in unused if not leaf.is_live and not program.is_declared_state(leaf)]
     fields = [leaf for leaf in dead if batch.companions(leaf) or _is_square_of_flags(leaf)]
     for leaf in fields:
-        later = list(search.reach([leaf], lambda value: value.users))
-        if any(value.op == "reduce_sum" and ops.size(value.shape) == 1 for value in later):
-            continue  # It belongs to a metric or a loss that this caller does not need.
-        role, at = "mask", next(filter(_is_dropped_mask, reversed(later)), None)
-        if at is None and not _is_in_a_record(leaf, fields, batch):
-            role, at = _role(leaf, fields, batch, program)
+        role, at = _evidence(leaf, fields, batch, program)
         if at is None:
             continue
         finding = UnusedInput(
@@ -102,6 +98,36 @@ def _ignored_fields(
             **place(at),
         )
         yield leaf, finding
+
+
+def _evidence(
+    leaf: Value, fields: Sequence[Value], batch: Batch, program: Program
+) -> tuple[str, Value | None]:
+    """What it would be for, and the operation that lacks it, if the structure tells."""
+    later = dict.fromkeys(search.reach([leaf], lambda value: value.users))
+    if any(value.op == "reduce_sum" and ops.size(value.shape) == 1 for value in later):
+        # It belongs to a metric or a loss that nobody needs, unless a plain mean replaced that.
+        return "weights" if ops.is_float(leaf.dtype) else "mask", _plain_mean(later)
+    if dropped := next(filter(_is_dropped_mask, reversed(later)), None):
+        return "mask", dropped
+    if _is_in_a_record(leaf, fields, batch):
+        return "", None
+    return _role(leaf, fields, batch, program)
+
+
+def _plain_mean(later: dict[Value, None]) -> Value | None:
+    """A loss that sums the very terms which this dead code weighs."""
+    for weighing in later:
+        if weighing.op not in ("mul", "select_n"):
+            continue
+        weights = [ops.original(operand) for operand in weighing.inputs if operand in later]
+        if any(map(is_one_hot, weights)):
+            continue  # Those are labels.
+        for terms in (ops.original(x) for x in weighing.inputs if x not in later):
+            for total in search.uses(terms) if terms.shape else ():
+                if total.op == "reduce_sum" and not total.shape and is_judged(total):
+                    return total
+    return None
 
 
 def _is_square_of_flags(leaf: Value) -> bool:
@@ -141,7 +167,7 @@ def _is_id(leaf: Value, batch: Batch) -> bool:
 def _role(
     leaf: Value, fields: Sequence[Value], batch: Batch, program: Program
 ) -> tuple[str, Value | None]:
-    """What it would be for, and the operation that lacks it, if the structure tells."""
+    """The same from its type, and from what the function does along its axes."""
     if leaf.dtype == np.bool_:
         return "mask", _place_for_flags(leaf, fields, batch, program)
     labels, rank = batch.labels(leaf), len(batch.inner_axes(leaf))
