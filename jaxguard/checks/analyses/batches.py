@@ -22,11 +22,13 @@ class Labels(NamedTuple):
     Attributes:
         total: The sum over the batch.
         is_also_input: Whether the model reads the same floats, as an autoencoder does.
+        is_embedded: Whether the model looks up the same integers, as a language model does.
     """
 
     leaf: Value
     total: Value
     is_also_input: bool
+    is_embedded: bool
 
 
 class Batch:
@@ -41,9 +43,10 @@ class Batch:
 
     def companions(self, leaf: Value) -> list[Value]:
         """Those with the same leading axis, in the tree of `leaf` or arguments of their own."""
-        rows = self._by_rows.get(leaf.shape[0], [])
-        tree = self._tree(leaf)
-        return [other for other in rows if tree is None or self._tree(other) in (tree, None)]
+        rows, tree = leaf.shape[0], self._tree(leaf)
+        by_tree = self._by_rows.get(rows, {})
+        trees = list(by_tree) if tree is None else [tree, None]
+        return [other for each in trees for other in by_tree.get(each, ())]
 
     def labels(self, leaf: Value) -> list[Labels]:
         """Those of the batch that `leaf` belongs to."""
@@ -89,10 +92,10 @@ class Batch:
         return None
 
     @functools.cached_property
-    def _by_rows(self) -> dict[Any, list[Value]]:
-        by_rows: dict[Any, list[Value]] = {}
+    def _by_rows(self) -> dict[Any, dict[int | None, list[Value]]]:
+        by_rows: dict[Any, dict[int | None, list[Value]]] = {}
         for leaf in self._arrays:
-            by_rows.setdefault(leaf.shape[0], []).append(leaf)
+            by_rows.setdefault(leaf.shape[0], {}).setdefault(self._tree(leaf), []).append(leaf)
         return by_rows
 
     def _tree(self, leaf: Value) -> int | None:
@@ -124,7 +127,7 @@ def is_unused(leaf: Value) -> bool:
     """Whether nothing that is live computes with it. It may still be handed back."""
     if not leaf.is_live:
         return True
-    wires = ops.PASSAGES | {"carry"}
+    wires = ops.COPIES | {"carry"}
     if any(user.is_live and user.op not in wires for user in leaf.users):
         return False  # Nearly all are, and need no search.
     users = (user for copy in search.downstream(leaf, wires) for user in copy.users)
@@ -138,7 +141,8 @@ def _as_labels(leaf: Value) -> Labels | None:
         return None
     layers = (user for value in later for user in value.users if not user.is_backward)
     is_also_input = ops.is_float(leaf.dtype) and any(map(_is_layer, layers))
-    return Labels(leaf, total, is_also_input)
+    is_embedded = any(_is_embedding(user, value) for value in later for user in value.users)
+    return Labels(leaf, total, is_also_input, is_embedded)
 
 
 def _without_a_layer(value: Value) -> Iterator[Value]:

@@ -93,8 +93,17 @@ def _dead_writes(ends: Sequence[Value], known: set[Value], program: Program) -> 
     for write in ends:
         if write.op not in WRITES or write in known or not is_written_by_hand(write):
             continue
-        if intent.is_statement(write) or _is_read_afterwards(write) or _stays_in_its_loop(write):
+        is_lost = intent.is_statement(write) or _stays_in_its_loop(write)
+        if is_lost or (_is_read_afterwards(write) and not _may_be_new_state(write, program)):
             yield Dropped(Loss.WRITE, write, leaf_of(write.inputs[0]))
+
+
+def _may_be_new_state(write: Value, program: Program) -> bool:
+    """Whether a helper may return it as a queue's new state, which an evaluation does not need."""
+    if leaf_of(write.inputs[0]) is None:
+        return False
+    ours, step = write.source, program.source
+    return not (ours and step and (ours.file, ours.function) == (step.file, step.function))
 
 
 def _stays_in_its_loop(write: Value) -> bool:
@@ -166,8 +175,13 @@ def _parameter_moved_by(value: Value, program: Program, training: Training) -> V
         return next((old for old in moved if are_namesakes(value, old, program)), None)
     if not program.differentiates or not training.gradients(value):
         return None
-    moved = [old for old in training.moved_by(value) if old.shape == value.shape]
+    moved = [old for old in training.moved_by(value) if _fits(value, old)]
     return next(filter(search.is_read, moved), None)
+
+
+def _fits(gradient: Value, parameter: Value) -> bool:
+    """Under `pmap` an argument has one more axis than all that is computed from it."""
+    return gradient.shape in (parameter.shape, parameter.shape[1:])
 
 
 def _overwritten_gradients(program: Program, training: Training) -> Iterator[Dropped]:
@@ -261,12 +275,12 @@ def _differentiated_state(
 
 def _replaced_gradients(dead: Sequence[Value], training: Training) -> Iterator[Dropped]:
     """A frozen layer's gradient is dead too. But then no two parameters share another one."""
-    by_shape = {gradient.shape: gradient for gradient in dead if gradient.shape}
     moved = collections.defaultdict(list)
     for old, slot in training.updated.items():
-        is_parameter = old.shape in by_shape and old.op == "input" and search.is_read(old)
-        if is_parameter and (gradients := training.gradients(slot.new)):
-            moved[gradients].append(old)
+        own = next((each for each in dead if each.shape and _fits(each, old)), None)
+        if own and search.is_read(old) and (gradients := training.gradients(slot.new)):
+            # A loop's carry and the argument that it starts from are one parameter.
+            moved[gradients, old.scope].append(own)
     for first, *others in moved.values():
         if others:
-            yield Dropped(Loss.GRADIENT, by_shape[first.shape], None)
+            yield Dropped(Loss.GRADIENT, first, None)

@@ -5,10 +5,12 @@ log-probability and of what has been shifted by its maximum. So this looks for t
 evidence: an unbroken way back to a layer's output, or to an argument.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 
 from jaxguard._ir.nodes import Value
 from jaxguard.checks.analyses import intent, ops, search
+from jaxguard.checks.analyses.training import Training
 from jaxguard.checks.program import Program
 
 _MOVES = ops.COPIES | ops.PICKS | {"neg"}
@@ -21,7 +23,18 @@ _EXTREMES = frozenset({"reduce_max", "reduce_min", "cummax", "cummin", "scatter-
 
 def is_free(value: Value, program: Program) -> bool:
     """Whether it grows with a layer's output or with an argument. Its range may still limit it."""
-    return any(_is_source(term, program) for term in _terms(value))
+    ranges = program.ranges
+    is_bounded = ranges[value].magnitude < math.inf
+
+    def operands(term: Value) -> Sequence[Value]:
+        # A limit that is itself an argument, or a factor on it, is the caller's to choose well.
+        if term.op in _LIMITS and not is_bounded:
+            is_one_sided = term.op != "clamp" and any(map(ops.is_literal, term.inputs))
+            if not is_one_sided or ranges[term].magnitude < math.inf:
+                return ()
+        return _growing_operands(term)
+
+    return any(_is_source(term, program) for term in search.reach([value], operands))
 
 
 def may_be_shifted(value: Value) -> bool:
@@ -88,18 +101,21 @@ def _is_source(term: Value, program: Program) -> bool:
         return _is_passed_activation(term, program)
     if term.op not in ops.MATMULS:
         return False
-    # The product of two unit vectors is a cosine. One that is computed from arguments alone may be
-    # as well, since the caller may have normalised them.
-    if all(map(_is_unit, term.inputs)):
+    if all(program.ranges[operand].magnitude < math.inf for operand in term.inputs):
         return False
-    return not (_is_scored_pair(term, program) and any(map(_is_unit, term.inputs)))
+    # The product of two unit vectors is a cosine. The caller may have normalised one side.
+    others = [operand for operand in term.inputs if not _is_unit(operand)]
+    if len(others) == 1:
+        return not _is_given(others[0], program)
+    return bool(others)
 
 
-def _is_scored_pair(product: Value, program: Program) -> bool:
-    """Whether one side is given as it is, and no step trains it: a queue, or class embeddings."""
-    trained = {slot.old for slot in program.state if slot.is_update and search.is_read(slot.old)}
-    sides = [ops.original(side) for side in product.inputs]
-    return any(side.op in ("input", "constant", "carry") and side not in trained for side in sides)
+def _is_given(operand: Value, program: Program) -> bool:
+    """Whether it is stored as it is, and no step trains it: a queue, or class embeddings."""
+    origin = ops.original(operand)
+    if origin.op not in ("input", "constant", "carry"):
+        return False
+    return not Training(program).is_trained(origin)
 
 
 def _is_passed_activation(argument: Value, program: Program) -> bool:
@@ -127,7 +143,9 @@ def _has_unit_length(value: Value) -> bool:
     if not _is_normalised(value):
         return False
     # A layer norm divides by the root of a mean, which leaves the length at the root of the width.
-    scales = (part for operand in value.inputs for part in search.chain(operand))
+    scales = [part for operand in value.inputs for part in search.chain(operand)]
+    if not any(map(_is_computed_root, scales)):
+        return False  # It is a masked mean, or a softmax.
     return not any(part.op == "div" and part.inputs[0].op in _MEANS for part in scales)
 
 
@@ -158,7 +176,9 @@ def _is_spread(value: Value) -> bool:
 
 
 def _is_extreme(term: Value) -> bool:
-    if term.op in _EXTREMES or term.op in ("max", "min", "carry"):
+    if term.op == "carry":  # A running maximum.
+        term = ops.original(term.inputs[1])
+    if term.op in _EXTREMES or term.op in ("max", "min"):
         return True
     return term.op == "select_n" and not _scaled_operands(term)
 

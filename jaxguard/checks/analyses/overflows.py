@@ -34,7 +34,7 @@ class Overflow(NamedTuple):
 
 
 class _Probability(NamedTuple):
-    """The result of a function that saturates, and the size of logit at which it does."""
+    """The result of a function that saturates, and the logit at which it does, with its sign."""
 
     value: Value
     function: str
@@ -56,7 +56,7 @@ def overflows(program: Program) -> Iterator[Overflow]:
             continue  # A stable form of the whole mends both.
         if _can_saturate(probability, program) and does_harm(log, program, _LIMITS):
             seen.add(probability.value)  # `log(p)` and `log(1 - p)` are one mistake.
-            yield Overflow(log, probability.function, probability.limit)
+            yield Overflow(log, probability.function, abs(probability.limit))
 
 
 def does_harm(value: Value, program: Program, limits: frozenset[str] = frozenset()) -> bool:
@@ -103,7 +103,7 @@ def _saturating(log: Value) -> _Probability | None:
         return _complement(operand.inputs[1])
     if operand.op == "one_minus_square":
         return _tanh(_picked(operand.inputs[0]), operand)
-    return _probability(operand, -math.log(_finfo(operand, log).tiny))
+    return _probability(operand, math.log(_finfo(operand, log).tiny))
 
 
 def _complement(value: Value) -> _Probability | None:
@@ -129,7 +129,7 @@ def _probability(value: Value, limit: float) -> _Probability | None:
     if literal(numerator) == 1 and total.op == "add":  # `1 / (1 + exp(-x))`
         for one, power in (total.inputs, total.inputs[::-1]):
             if literal(one) == 1 and power.op == "exp":
-                return _Probability(value, "sigmoid", power.inputs[0], limit)
+                return _Probability(value, "sigmoid", power.inputs[0], -limit)
     if numerator.op != "exp" or total.op != "reduce_sum":
         return None
     if _picked(total.inputs[0]) is not numerator:
@@ -178,10 +178,17 @@ def _finfo(*values: Value) -> jnp.finfo:
 
 
 def _can_saturate(probability: _Probability, program: Program) -> bool:
-    bounds = program.ranges[probability.logit]
-    # A softmax sees only how far its logits lie apart.
-    reach = bounds.high - bounds.low if probability.function == "softmax" else bounds.magnitude
-    return reach > probability.limit and logits.is_free(probability.logit, program)
+    _, function, logit, limit = probability
+    low, high, _ = bounds = program.ranges[logit]
+    if function == "softmax":  # It sees only how far its logits lie apart.
+        reach = high - low
+    elif function == "tanh":
+        reach = bounds.magnitude
+    else:
+        reach = high if limit > 0 else -low
+    if reach <= abs(limit):
+        return False
+    return logits.is_free(logit, program) or logits.is_log_density(logit, program)
 
 
 def _unshifted_exponentials(program: Program) -> Iterator[Overflow]:

@@ -18,6 +18,7 @@ from jaxguard.checks.program import Program
 WRITES = ops.SCATTERS | {"dynamic_update_slice"}
 _HANDING_ON = ops.COPIES | ops.CHOICES | ops.JOINS | ops.PICKS | ops.SHARD_SUMS
 _HANDING_ON |= {"min", "max", "clamp"}
+_LEAST_DECAY = 0.8
 _NORMALISING = ops.ENTRYWISE | ops.SHARD_SUMS | ops.PICKS | {"reduce_sum"}
 
 
@@ -120,9 +121,13 @@ class Successors:
 
     def _is_moment(self, leaf: Value, new: Value) -> bool:
         """Whether it averages gradients, or sums their squares, on their way to a parameter."""
-        if not _decays(leaf, new) and not any(map(_has_square, new.inputs)):
+        is_state = self.is_handed_back(leaf)
+        if not any(map(_has_square, new.inputs)) and not _has_memory(leaf, new, is_state):
             return False
         if search.is_read(leaf) or not self._training.gradients(new):
+            return False
+        # Local steps may hand a state from one to the next, and have no use for the last.
+        if not is_state and any(_decays(new, later) for later in _successors(new)):
             return False
         return self._moves_parameters(new)
 
@@ -233,15 +238,32 @@ def _continues(total: Value, value: Value) -> bool:
 
 def _decays(old: Value, new: Value) -> bool:
     """Whether it is `decay * old + ...`, or `old + rate * (... - old)`."""
+    return _rate(old, new) is not None
+
+
+def _rate(old: Value, new: Value) -> Value | None:
+    """The product that holds that `decay` or `rate`."""
+    old = ops.original(old)
     for term in map(ops.original, new.inputs):
         if term.op != "mul" or not any(map(ops.is_scalar, term.inputs)):
             continue
         for factor in map(ops.original, term.inputs):
-            if factor is old:
-                return True
-            if factor.op == "sub" and old in map(ops.original, factor.inputs):
-                return True
-    return False
+            if factor is old or (factor.op == "sub" and old in map(ops.original, factor.inputs)):
+                return term
+    return None
+
+
+def _has_memory(old: Value, new: Value, is_state: bool) -> bool:
+    """Whether much of `old` is kept. Noise or a second gradient is scaled and added too."""
+    product = _rate(old, new)
+    if product is None:
+        return False
+    if any(ops.original(factor).op == "sub" for factor in product.inputs if factor.shape):
+        return is_state
+    decay = next(filter(None, map(literal, product.inputs)), None)
+    if decay is None:
+        return is_state
+    return (0.5 if is_state else _LEAST_DECAY) <= decay < 1
 
 
 def _has_square(term: Value) -> bool:

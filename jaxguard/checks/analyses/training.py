@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator
 
+from jaxguard._ir.counters import literal
 from jaxguard._ir.nodes import Phase, Value
 from jaxguard.checks.analyses import ops, search
 from jaxguard.checks.analyses.lineage import Slot
@@ -49,6 +50,8 @@ class Training:
             # A target network follows another one's new weights, and is not trained by that.
             if value in self._new_parameters and value not in own:
                 return []
+            if value.op == "mul" and any(literal(factor) == 0 for factor in value.inputs):
+                return []  # That is one way to freeze a layer.
             floats = [operand for operand in value.inputs if ops.is_float(operand.dtype)]
             if ops.is_scalar(result):
                 return floats

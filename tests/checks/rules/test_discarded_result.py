@@ -218,6 +218,27 @@ def line_search(params, state, x):
     return descend(params, jax.tree.map(lambda g: rate * g, grads)), state
 
 
+def local_steps(params, state, x):
+    fresh = ADAM.init(params)
+    for _ in range(2):
+        updates, fresh = ADAM.update(jax.grad(loss)(params, x), fresh)
+        params = optax.apply_updates(params, updates)
+    return params, state
+
+
+def given_noise(params, state, x):
+    grads = jax.tree.map(lambda g, noise: g + 0.01 * noise, jax.grad(loss)(params, x), state[0].mu)
+    return descend(params, grads)
+
+
+def queue_in_an_evaluation(params, state, x):
+    def contrast(queue):
+        following = queue.at[:1].set(x[:1] @ queue)
+        return (x @ queue).sum(), following
+
+    return contrast(params["body"])[0]
+
+
 def evaluation(params, state, x):
     return params, state, jax.value_and_grad(loss)(params, x)[0]
 
@@ -265,6 +286,7 @@ def unneeded_result(params, state, x):
     "step",
     [
         *(frozen_by_hand, only_the_head, loss_afterwards, evaluation, trial_step, inner_step),
+        *(local_steps, given_noise, queue_in_an_evaluation),
         *(line_search, skipped, dropped_metric, scratch_copy, unneeded_result),
     ],
 )

@@ -135,6 +135,8 @@ UNSAFE = {
     "masked terms": lambda z, x: jnp.log(jnp.where(jnp.tri(4, dtype=bool), jnp.exp(z), 0).sum(1)),
     "segments": lambda z, x: segment_softmax(nn.leaky_relu(z)),
     "mixture": lambda z, x: jnp.log(jnp.exp(mixture(z, x)).sum(-1)),
+    "distances": lambda z, x: jnp.log(softmax(-((z - x) ** 2))),
+    "masked mean": lambda z, x: jnp.log(sigmoid((z / (x > 0).sum()) @ x)),
     "mean of nothing": lambda z, x: z[:, 1:1].mean(),
 }
 SAFE = {
@@ -163,6 +165,10 @@ SAFE = {
     "optax's cosines": lambda z, x: jnp.log(sigmoid(5 * optax.cosine_similarity(z, x))),
     "queue": lambda z, x: jnp.log(jnp.exp(unit(z) @ x.T / 0.1).sum(-1)),
     "kernel": lambda z, x: jnp.log(jnp.exp(-((z[:, None] - z) ** 2)).sum(1)),
+    "one-sided": lambda z, x: jnp.log(sigmoid(nn.relu(z))),
+    "given limit": lambda z, x: jnp.log(softmax(jnp.clip(z, -x[0, 0], x[0, 0]))),
+    "bounded factors": lambda z, x: jnp.log(jnp.exp(jnp.tanh(z) @ jnp.tanh(z).T).sum(1)),
+    "infinity that vanishes": lambda z, x: jnp.exp(-(z**2) / jnp.arange(4)),
     "finite sigmoid": lambda z, x: 1 / (1 + jnp.exp(-z)),
     "dropout of all": lambda z, x: jnp.where(x > 1, z / 0.0, 0),
     "first entry replaced": lambda z, x: (z / jnp.arange(4)).at[:, 0].set(0),

@@ -120,6 +120,27 @@ def test_teacher_that_is_closed_over():
     return evaluate, PARAMS, PARAMS, i32(4, 7)
 
 
+@clean
+def test_copy_of_the_tokens_as_labels():
+    def loss(params, batch):
+        tokens = batch["tokens"]
+        losses = cross_entropy(
+            encode(params, tokens, nn.make_causal_mask(tokens))[:, :-1], tokens[:, 1:]
+        )
+        return losses.mean(where=tokens[:, 1:] > 0)
+
+    return loss, PARAMS, {"tokens": i32(4, 7), "copy": i32(4, 7)}
+
+
+@clean
+def test_field_of_the_state_that_is_computed_anew():
+    def step(state, scores):
+        errors = (state["best"] - scores) ** 2
+        return {"best": state["best"], "improved": scores < state["best"]}, errors.mean()
+
+    return step, {"best": f32(4), "improved": flags(4)}, f32(4)
+
+
 def classify(w, batch):
     return cross_entropy(batch["x"] @ w, batch["y"]).mean()
 

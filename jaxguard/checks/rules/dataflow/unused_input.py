@@ -34,19 +34,18 @@ report = jg.check(loss, jnp.ones(3), jnp.ones((8, 3)), jnp.ones(8), jnp.ones(8, 
 ```
 """
 
-import collections
 import dataclasses
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from jaxguard._core.tracing import Keys
 from jaxguard._ir.nodes import Value
 from jaxguard.checks.analyses import ops, search
-from jaxguard.checks.analyses.batches import Batch, axes_of, is_key, is_unused
+from jaxguard.checks.analyses.batches import Batch, Labels, axes_of, is_key, is_unused
 from jaxguard.checks.analyses.dropped import dropped_results, feeding
 from jaxguard.checks.analyses.losses import is_one_hot
 from jaxguard.checks.analyses.places import Place, place, place_in, stack
+from jaxguard.checks.analyses.stand_ins import ignored_weights
 from jaxguard.checks.program import Program, is_judged
 from jaxguard.checks.registry import RuleKind, Suspicion, rule
 
@@ -70,6 +69,8 @@ def find(program: Program) -> Iterator[Suspicion]:
     unused = [leaf for leaf in arrays if is_unused(leaf) and not is_key(leaf)]
     if not unused:
         return
+    replaced = _replaced(program)
+    unused = [leaf for leaf in unused if leaf not in replaced]
     found = dict([*_ignored_parameters(unused, program), *_ignored_fields(unused, program)])
     if not found:
         return
@@ -78,12 +79,20 @@ def find(program: Program) -> Iterator[Suspicion]:
     yield from (finding for leaf, finding in found.items() if leaf not in explained)
 
 
+def _replaced(program: Program) -> set[Value]:
+    """A field of the state that each step computes anew is stored for the caller's sake."""
+    outputs = program.graph.outputs
+    returned = {slot.old for slot in program.state}
+    returned.update(old for index in range(len(outputs)) for old in program.namesakes(index))
+    return returned - set(map(ops.original, outputs))
+
+
 def _ignored_fields(
     unused: Sequence[Value], program: Program
 ) -> Iterator[tuple[Value, UnusedInput]]:
     batch = Batch(program)
     dead = [leaf for leaf in unused if not leaf.is_live and not program.is_declared_state(leaf)]
-    fields = [leaf for leaf in dead if batch.companions(leaf) or _is_square_of_flags(leaf)]
+    fields = [leaf for leaf in dead if batch.companions(leaf) or _is_laid_out_for_attention(leaf)]
     for leaf in fields:
         role, at = _evidence(leaf, fields, batch, program)
         if at is None:
@@ -130,9 +139,14 @@ def _plain_mean(later: dict[Value, None]) -> Value | None:
     return None
 
 
-def _is_square_of_flags(leaf: Value) -> bool:
-    """An attention mask may be the same for the whole batch."""
-    return leaf.dtype == np.bool_ and len(leaf.shape) > 1 and leaf.shape[-1] == leaf.shape[-2]
+def _is_laid_out_for_attention(leaf: Value) -> bool:
+    """Whether it has an entry for each key, or for each pair of positions."""
+    if len(leaf.shape) < 2:
+        return False
+    *outer, queries, keys = leaf.shape
+    if leaf.dtype == np.bool_:
+        return bool(queries == keys or (outer and queries == 1))
+    return len(outer) == 2 and outer[1] == 1 and queries == 1
 
 
 def _is_dropped_mask(value: Value) -> bool:
@@ -168,14 +182,24 @@ def _role(
     leaf: Value, fields: Sequence[Value], batch: Batch, program: Program
 ) -> tuple[str, Value | None]:
     """The same from its type, and from what the function does along its axes."""
+    if _is_laid_out_for_attention(leaf) and (attention := _attention_mask(leaf, batch)):
+        return "mask", attention
     if leaf.dtype == np.bool_:
         return "mask", _place_for_flags(leaf, fields, batch, program)
     labels, rank = batch.labels(leaf), len(batch.inner_axes(leaf))
-    if not labels or not batch.has_entry_for_each(leaf):
+    if not batch.has_entry_for_each(leaf):
+        return "", None
+    if not labels:
+        # A prediction that has no result for each position has no labels for each either.
+        is_pooled = all(x.shape[:2] != leaf.shape for x in program.graph.outputs)
+        if rank == 2 and is_pooled and _is_bare(leaf, program):
+            return "segments", batch.pooling_along(leaf)
         return "", None
     # Numbers may as well be labels, unless the loss has those already.
     given = [each for each in labels if not each.is_also_input]
     if ops.is_integer(leaf.dtype) and given and rank == 2:
+        if not _is_bare(leaf, program) and _needs_only_tokens(given):
+            return "", None
         return "segments", _attention_mask(leaf, batch) or given[0].total
     if not ops.is_float(leaf.dtype) or rank not in (1, 2) or (rank == 1 and not given):
         return "", None
@@ -188,14 +212,22 @@ def _role(
     return "weights", (given or labels)[0].total
 
 
+def _needs_only_tokens(labels: Sequence[Labels]) -> bool:
+    """Whether one array is the input, the labels and, by its padding id, the mask.
+
+    A loader for such a model often adds a copy of it as the labels.
+    """
+    if len(labels) != 1 or not labels[0].is_embedded:
+        return False
+    tests = (use for part in search.downstream(labels[0].leaf, ops.PICKS) for use in part.users)
+    # Indexing tests for `< 0` by itself.
+    return any(test.op in ("gt", "ne", "eq") and ops.is_literal(test.inputs[1]) for test in tests)
+
+
 def _place_for_flags(
     leaf: Value, fields: Sequence[Value], batch: Batch, program: Program
 ) -> Value | None:
     labels, axes = batch.labels(leaf), batch.inner_axes(leaf)
-    if _is_square_of_flags(leaf) and (attention := _attention_mask(leaf, batch)):
-        return attention
-    if len(axes) > 2 and leaf.shape[-2] == 1:  # It is laid out for the keys of an attention.
-        return _attention_mask(leaf, batch)
     if not batch.has_entry_for_each(leaf):
         return None
     if len(axes) <= 1:
@@ -249,81 +281,20 @@ def _attention_mask(leaf: Value, batch: Batch) -> Value | None:
 def _ignored_parameters(
     unused: Sequence[Value], program: Program
 ) -> Iterator[tuple[Value, UnusedInput]]:
-    """An argument none of whose matrices is read, while others of their shapes stand in."""
-    matrices = [leaf for leaf in unused if _is_matrix(leaf)]
-    if not matrices:
+    ignored = ignored_weights(unused, program)
+    if ignored is None:
         return
-    keys = {leaf: program.keys(leaf) or () for leaf in program.graph.inputs if _is_matrix(leaf)}
-    read = keys.keys() - matrices
-    partly_read = {keys[leaf][0] for leaf in read}
-    matrices = [leaf for leaf in matrices if keys[leaf][0] not in partly_read]
-    # With a gradient for them, `no_gradient` tells of the closure.
-    if program.differentiates:
-        returned = {result.shape for result in program.graph.outputs}
-        matrices = [leaf for leaf in matrices if leaf.shape not in returned]
-    if not matrices:
-        return
-
-    # A teacher that is closed over stands beside the student, and not in its place.
-    shapes = {_sizes(leaf) for leaf in matrices} - {_sizes(x) for x in read if len(keys[x]) > 1}
-    stand_ins = _stand_ins(shapes, program)
-    trees: dict[Keys, list[Value]] = collections.defaultdict(list)
-    for leaf in matrices:
-        for end in range(1, len(keys[leaf]) + 1):
-            trees[keys[leaf][:end]].append(leaf)
-    for tree in sorted(trees, key=len):
-        leaves = trees[tree]
-        if {_sizes(leaf) for leaf in leaves} != stand_ins.keys():
-            continue
-        if len(leaves) == 1 and _may_be_labels(leaves[0], program):
-            continue
-        path = program.trace.arguments.path(tree)
-        finding = UnusedInput(
-            kind=RuleKind.UNUSED_INPUT,
-            message=f"the weights in {path} affect nothing",
-            path=path,
-            notes=("others of the same shapes are closed over or drawn anew, and used instead",),
-            help="compute with the weights that are passed in",
-            role="parameters",
-            **_call_of_model(next(iter(stand_ins.values())), program),
-        )
-        yield leaves[0], finding
-        return
-
-
-def _is_matrix(value: Value) -> bool:
-    return len(value.shape) > 1 and ops.is_float(value.dtype)
-
-
-def _sizes(matrix: Value) -> tuple[str, ...]:
-    """Its shape in any order, since NumPy may have transposed it before the trace saw it."""
-    return tuple(sorted(map(str, matrix.shape)))
-
-
-def _stand_ins(shapes: set[tuple[str, ...]], program: Program) -> dict[tuple[str, ...], Value]:
-    """For each of these shapes, a use of such a matrix that is closed over or drawn."""
-    found: dict[tuple[str, ...], Value] = {}
-    for use in program.values(*sorted(ops.MATMULS), "gather", "dynamic_slice", "slice", "add"):
-        for matrix in map(ops.original, use.inputs):
-            if not _is_matrix(matrix) or _sizes(matrix) not in shapes or _sizes(matrix) in found:
-                continue
-            if matrix.op == "constant" or (use.op in ops.MATMULS and _is_drawn(matrix)):
-                found[_sizes(matrix)] = use
-    return found
-
-
-def _is_drawn(matrix: Value) -> bool:
-    is_random = False
-    for value in search.reach([matrix], lambda each: each.inputs):
-        if value.op in ops.MATMULS or (value.op == "input" and value.shape and not is_key(value)):
-            return False
-        is_random = is_random or value.op == "random_bits"
-    return is_random
-
-
-def _may_be_labels(matrix: Value, program: Program) -> bool:
-    """A lone matrix may have the shape of the weights by chance, and a row for each example."""
-    return any(result.shape == matrix.shape for result in program.graph.outputs if result.inputs)
+    path = program.trace.arguments.path(ignored.tree)
+    finding = UnusedInput(
+        kind=RuleKind.UNUSED_INPUT,
+        message=f"the weights in {path} affect nothing",
+        path=path,
+        notes=("others of the same shapes are closed over or drawn anew, and used instead",),
+        help="compute with the weights that are passed in",
+        role="parameters",
+        **_call_of_model(ignored.layer, program),
+    )
+    yield ignored.leaf, finding
 
 
 def _call_of_model(use: Value, program: Program) -> Place:

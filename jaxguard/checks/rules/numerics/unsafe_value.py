@@ -52,10 +52,10 @@ _STABLE_FORMS = {
     "logsumexp": "use `jax.nn.logsumexp` or `jnp.logaddexp`",
     "softplus": "use `jax.nn.softplus`",
 }
-_LIMITS = frozenset({"min", "max", "clamp"})
+_LIMITS = frozenset({"min", "max", "clamp", "exp", "tanh", "atan", "logistic", "erf"})
 _AVERAGING = ops.COPIES | ops.PICKS | ops.SHARD_SUMS | {"div", "mul", "reduce_sum"}
 _SQUARING = ops.COPIES | {"square", "integer_pow", "pow", "mul", "div"}
-_FROM_POSITIONS = ops.ENTRYWISE | {"slice"}
+_FROM_POSITIONS = (ops.ENTRYWISE | {"slice"}) - {"select_n"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -94,6 +94,8 @@ def _overflow_finding(overflow: Overflow) -> UnsafeValue:
     elif limit > 0:
         message = f"`exp` is not shifted, and overflows {value.dtype} above {limit:.0f}"
         note = "the true result is moderate, but this one is then infinite or NaN"
+        if form != "softplus":
+            note += ", as it is when all the terms underflow"
     else:
         message = f"`exp` is not shifted, and its whole sum is 0 in {value.dtype} below {limit:.0f}"
         note = "the true result is moderate, but this one is then infinite or NaN"
@@ -101,7 +103,7 @@ def _overflow_finding(overflow: Overflow) -> UnsafeValue:
 
 
 def _divisions_by_zero(program: Program) -> Iterator[UnsafeValue]:
-    for quotient in program.values("div"):
+    for quotient in program.graph.values("div"):
         divisor = quotient.inputs[1]
         if not _is_surely_zero(divisor, program) or quotient.is_backward:
             continue
@@ -118,12 +120,14 @@ def _divisions_by_zero(program: Program) -> Iterator[UnsafeValue]:
 def _is_surely_zero(divisor: Value, program: Program) -> bool:
     """Whether it is zero, or has a zero at one position, whatever the data."""
     if divisor.op == "constant" and not divisor.shape:  # Nearly all are, and need no solver.
-        return bool(divisor.data == 0)
-    # Asking for the range of each norm's divisor would be slow, and these are given up at once.
-    for part in search.upstream(divisor, _FROM_POSITIONS):
-        is_counter = part.op == "carry" and increment(part) is not None
-        if not (is_counter or part.op in _FROM_POSITIONS or part.op in ("constant", "iota")):
-            return False
+        return not divisor.data
+    # Asking for the range of each divisor would be slow, and nearly all lead back to data at once.
+    origin = divisor
+    while origin.op in _FROM_POSITIONS:
+        first, last = origin.inputs[0], origin.inputs[-1]
+        origin = last if first.op == "constant" else first
+    if origin.op not in ("constant", "iota") and not (origin.op == "carry" and increment(origin)):
+        return False
     bounds = program.ranges[divisor]
     return bounds.is_proven and bounds.low == 0
 
@@ -145,7 +149,10 @@ def _is_provided_for(quotient: Value, program: Program) -> bool:
         if later.op == "select_n" or any(map(_replaces_entries, later.users)):
             return True
         # A limit makes a number of infinity. It passes a NaN on.
-        if later.op in _LIMITS and not _starts_at_zero(quotient.inputs[0], program):
+        is_reciprocal = any(x.op == "div" and x.inputs[1] is later for x in later.users)
+        if (later.op in _LIMITS or is_reciprocal) and not _starts_at_zero(
+            quotient.inputs[0], program
+        ):
             return True
     return False
 
@@ -162,11 +169,14 @@ def _starts_at_zero(numerator: Value, program: Program) -> bool:
     for step in steps:
         if step.op in ("add", "sub") and any(map(literal, step.inputs)):
             return False
-    return steps[-1].op in ("input", "carry", "iota", "constant")
+    origin = steps[-1]
+    if origin.op in ("input", "carry"):
+        return ops.is_integer(origin.dtype) or not origin.shape
+    return origin.op in ("iota", "constant")
 
 
 def _cancelling_variances(program: Program) -> Iterator[UnsafeValue]:
-    for difference in program.values("sub"):
+    for difference in program.graph.values("sub"):
         of_squares, of_mean = difference.inputs
         if of_squares.op not in _AVERAGING or of_mean.op not in _SQUARING:
             continue
