@@ -2,10 +2,9 @@
 
 from jaxguard.gradients._differentiation.microbatching import microbatched
 from jaxguard.gradients._differentiation.objective import value_and_grad
-from jaxguard.gradients._guard.spikes import SpikeSkipping
+from jaxguard.gradients._guard.settings import DynamicLossScale, SpikeSkipping
 from jaxguard.gradients._guard.transformation import GuardedTransformation, guard
 from jaxguard.gradients._links import cast, check_gradients, clip_by_global_norm, scale, unscale
-from jaxguard.gradients._loss_scale import DynamicLossScale
 from jaxguard.gradients._models import apply_gradients, keep_finite
 from jaxguard.gradients.accumulator import Accumulator, AccumulatorStatus
 from jaxguard.gradients.state import GuardState, Status, status

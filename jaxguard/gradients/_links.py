@@ -10,26 +10,27 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxguard._core.errors import GuardWarning, refusal
 from jaxguard._core.kinds import GradientKind
+from jaxguard.gradients._devices import (
+    SPECS_REMEDY,
+    Axes,
+    declared_axes,
+    disguised,
+    untracked_axes,
+    varying_axes,
+)
 from jaxguard.gradients._leaves import (
     Keys,
     PyTree,
     checked_dtype,
+    checked_scalar,
     invalid_dtype,
     real_dtype,
+    require_scalar,
     times,
     to_work_dtype,
 )
 from jaxguard.gradients._norm import leaf_squares
-from jaxguard.gradients._scalars import checked_scalar, require_scalar
-from jaxguard.gradients._sharding import (
-    SPECS_REMEDY,
-    Axes,
-    declared_axes,
-    untracked_axes,
-    varying_axes,
-)
 from jaxguard.gradients._validation import Gradients, validated
-from jaxguard.gradients._xla import disguised
 
 
 def check_gradients() -> optax.GradientTransformationExtraArgs:

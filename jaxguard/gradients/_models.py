@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
+from jaxguard.gradients._devices import true_along, varying_axes
 from jaxguard.gradients._leaves import FLAX_FP8_COLLECTION, PyTree, Untrained, is_inexact
-from jaxguard.gradients._sharding import true_along, varying_axes
 from jaxguard.gradients.state import GuardState, Outcome, find_guards, unboxed
 
 Variables: TypeAlias = dict[tuple[Any, ...], Any]

@@ -6,7 +6,7 @@ overflows, and shrunk, which is right from there on and finite exactly when the 
 
 import collections
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,16 +14,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxguard.gradients._devices import (
+    Axes,
+    after,
+    by_platform,
+    computed_once,
+    device_count,
+    disguised,
+    in_shard_rows,
+    known_size,
+    reduced_together,
+    row_axes,
+)
 from jaxguard.gradients._leaves import real_dtype, times
-from jaxguard.gradients._sharding import Axes, device_count
-from jaxguard.gradients._xla import after, by_platform, computed_once, disguised
 
 # The lengths of the runs that a CPU sums in a loop of our own.
 _VECTORIZED_RUN, _FRUGAL_RUN, _RARE_RUN, _LONGEST_RUN = 16, 32, 64, 4096
 _LARGEST_STACKED_LEAF, _LARGEST_STACKED_TREE = 2**13, 2**21
-# A GPU sums a row of up to this length in one block of threads, and so in one kernel.
-_SHORTEST_ROW, _LONGEST_ROW = 256, 16384
-_BLOCK = 256
 
 
 class Rescaling(NamedTuple):
@@ -115,7 +122,7 @@ def stored_cpu_squares(leaves: Sequence[jax.Array]) -> Squares:
 def _plain_squares(x: jax.Array) -> list[jax.Array]:
     """Two terms that add up to the sum of squares."""
     squares = (x * x.conj()).real
-    if _size(x) > _LONGEST_RUN:
+    if known_size(x) > _LONGEST_RUN:
         return [squares.sum(), jnp.zeros((), squares.dtype)]
     # The library takes no short sums, and XLA's own stores its operand unless it is one of pairs.
     # JAX cannot differentiate a sum of pairs in which one member is a constant.
@@ -127,65 +134,7 @@ def accelerator_squares(leaves: Sequence[jax.Array], shard_axes: Sequence[Axes])
     scales = _hidden_scales(real_dtype(leaves))
     rows = [_squared_rows(x, scales) for x in leaves]
     rows = [lax.psum(pair, axes) for pair, axes in zip(rows, shard_axes, strict=True)]
-    return Squares(*(_finished(each, jnp.sum) for each in zip(*rows, strict=True)))
-
-
-def accelerator_any(flags: Sequence[jax.Array]) -> jax.Array:
-    """For each of these boolean arrays, which lie on one device, whether any entry is set."""
-    return _finished(
-        [
-            x.any(_row_axes(x))
-            if _size(x) > _LONGEST_ROW or not _size(x)
-            else lax.optimization_barrier(x)
-            for x in flags
-        ],
-        jnp.any,
-    )
-
-
-def cpu_any(flags: Sequence[jax.Array]) -> jax.Array:
-    """The same, without storing them."""
-    first, second = zip(*map(_any_in_pairs, flags), strict=True)
-    return jnp.stack(first) | jnp.stack(second)
-
-
-@jax.jit(inline=True)  # Traced once for each shape.
-def _any_in_pairs(flags: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """XLA fuses a reduction with its operand only if it is one of pairs, and all of it is used."""
-
-    def either(pair: Any, axes: Sequence[int]) -> Any:
-        return lax.reduce(pair, (False, False), lambda a, b: (a[0] | b[0], a[1] | b[1]), axes)
-
-    pair = flags, jnp.zeros_like(flags)
-    if flags.ndim:
-        pair = either(pair, _row_axes(flags))  # The rows are shared out among the cores.
-    if pair[0].ndim:
-        pair = either(pair, tuple(range(pair[0].ndim)))
-    return pair
-
-
-def any_within_shards(flags: jax.Array) -> jax.Array:
-    """`flags`, reduced as far as that needs no collective."""
-    return _in_shard_rows(flags).any(-1) if flags.ndim and _size(flags) else flags
-
-
-def _in_shard_rows(x: jax.Array) -> jax.Array:
-    """`x` with its last axis cut into rows that each lie on one device, however it is sharded."""
-    return x.reshape(*x.shape[:-1], math.gcd(x.shape[-1], device_count(x)), -1)
-
-
-def _finished(parts: Sequence[jax.Array], reduce: Callable[..., jax.Array]) -> jax.Array:
-    """Each array reduced to one entry of a vector, in three kernels for all, not one for each."""
-    if not any(x.ndim for x in parts):
-        return jnp.stack(parts)
-    parts = [x.ravel() for x in parts]
-    blocks = [-(-x.size // _BLOCK) for x in parts]
-    padded = [jnp.pad(x, (0, n * _BLOCK - x.size)) for x, n in zip(parts, blocks, strict=True)]
-    joined = lax.optimization_barrier(jnp.concatenate(padded))
-    by_block = reduce(joined.reshape(-1, _BLOCK), axis=1)
-    owners = np.repeat(np.arange(len(parts), dtype=np.int32), blocks)
-    is_own = jnp.arange(len(parts))[:, None] == owners[None]
-    return reduce(jnp.where(is_own, by_block[None], jnp.zeros((), by_block.dtype)), axis=1)
+    return Squares(*(reduced_together(each, jnp.sum) for each in zip(*rows, strict=True)))
 
 
 def _cpu_squares(
@@ -197,7 +146,7 @@ def _cpu_squares(
     the leaves take turns with that space, and a leaf that fills a turn gets longer runs.
     What `is_rare` may be slow, and takes still less space.
     """
-    entries = sum(_size(x) for x in leaves)
+    entries = sum(known_size(x) for x in leaves)
     groups = _stacks(leaves, entries if entries <= _LARGEST_STACKED_TREE else entries / 128)
     scales = _hidden_scales(real_dtype(leaves))
     is_local = all(_is_local(x) for x in leaves)
@@ -205,7 +154,7 @@ def _cpu_squares(
     sums: list[Any] = []
     taken = start = 0
     for group in groups:
-        size = _size(leaves[group[0]])
+        size = known_size(leaves[group[0]])
         if turn and taken and taken + size > turn:
             scales = [after(x, [s for pair in sums[start:] for s in pair]) for x in scales]
             taken, start = 0, len(sums)
@@ -224,11 +173,6 @@ def _scales_of(dtype: Any) -> tuple[float, float]:
 def _hidden_scales(dtype: Any) -> list[jax.Array]:
     """Hidden from XLA, which would turn (x * c)^2 into x^2 * c^2."""
     return list(lax.optimization_barrier([jnp.asarray(x, dtype) for x in _scales_of(dtype)]))
-
-
-def _size(x: jax.Array) -> int:
-    """0 if it is symbolic."""
-    return x.size if isinstance(x.size, int) else 0
 
 
 def _is_local(x: jax.Array) -> bool:
@@ -257,10 +201,10 @@ def _squared(x: jax.Array, scales: list[jax.Array]) -> list[jax.Array]:
 def _squared_rows(x: jax.Array, scales: list[jax.Array]) -> list[jax.Array]:
     # A kernel with one reduction, even of pairs, can write the leaf in place. With two it cannot.
     if device_count(x) == 1:
-        return _pair_sums(_squared(x, scales), _row_axes(x))
+        return _pair_sums(_squared(x, scales), row_axes(x))
     squares = _squared(x, scales)
-    if x.ndim and _size(x):  # XLA would gather a leaf to reduce pairs across its shards.
-        squares = _pair_sums(list(map(_in_shard_rows, squares)), (x.ndim,))
+    if x.ndim and known_size(x):  # XLA would gather a leaf to reduce pairs across its shards.
+        squares = _pair_sums(list(map(in_shard_rows, squares)), (x.ndim,))
     # Rows of several leaves are not joined, since that would tie their shardings together.
     return [each.sum() for each in squares]
 
@@ -270,15 +214,6 @@ def _pair_sums(pair: list[jax.Array], axes: tuple[int, ...]) -> list[jax.Array]:
         return pair
     zero = pair[0].dtype.type(0)
     return list(lax.reduce(pair, [zero, zero], lambda a, b: [a[0] + b[0], a[1] + b[1]], axes))
-
-
-def _row_axes(x: jax.Array) -> tuple[int, ...]:
-    """The last axes, as many as make a row that a GPU reduces well. If none do, all."""
-    axes = tuple(range(x.ndim))
-    if _size(x) <= _LONGEST_ROW:
-        return axes
-    start = max(axis for axis in axes if math.prod(x.shape[axis:]) >= _SHORTEST_ROW)
-    return axes[start:] if math.prod(x.shape[start:]) <= _LONGEST_ROW else axes
 
 
 def _stacks(leaves: Sequence[jax.Array], room: float) -> list[list[int]]:
@@ -305,7 +240,7 @@ def _group_sums(group: list[jax.Array], scales: list[jax.Array], run: int | None
 
 
 def _square_sums(x: jax.Array, scales: list[jax.Array], run: int | None) -> tuple[jax.Array, ...]:
-    x, axes = _in_short_runs(x, run) if run and _size(x) else (x, ())
+    x, axes = _in_short_runs(x, run) if run and known_size(x) else (x, ())
     squares = _squared(x, scales)
     return tuple(jnp.sum(each) if each.ndim else each for each in _pair_sums(squares, axes))
 

@@ -13,9 +13,12 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxguard._core.errors import GradientTransformError, WeightedAccumulationError, refusal
 from jaxguard._core.kinds import AccumulationKind
+from jaxguard.gradients._accumulation import Addition, require_weight, screened_weight, weight_unit
+from jaxguard.gradients._devices import disguised, in_places_of, placed_like
 from jaxguard.gradients._leaves import (
     PyTree,
     checked_dtype,
+    checked_scalar,
     float_leaves,
     is_overwritten,
     is_quantized_container,
@@ -24,11 +27,7 @@ from jaxguard.gradients._leaves import (
     times,
     work_dtype,
 )
-from jaxguard.gradients._scalars import checked_scalar
-from jaxguard.gradients._sharding import in_places_of, placed_like
 from jaxguard.gradients._validation import Gradients, in_structure_of, require_fit, validated
-from jaxguard.gradients._weights import Addition, require_weight, screened_weight, weight_unit
-from jaxguard.gradients._xla import disguised
 
 _MOST_MICROBATCHES = 2**31 - 1
 

@@ -1,6 +1,7 @@
-"""Cutting a batch into microbatches of consecutive rows, each with random keys of its own."""
+"""Cutting a batch into microbatches, and what the loss function's jaxpr says about that."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -10,17 +11,30 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxguard._core.errors import refusal
+from jaxguard._core.body import Body
+from jaxguard._core.errors import raise_findings, refusal
+from jaxguard._core.findings import Finding
 from jaxguard._core.kinds import GradientKind
 from jaxguard._core.paths import named_leaves
 from jaxguard._ir import primitives
-from jaxguard._ir.graph import reach
+from jaxguard._ir.graph import Graph, reach
 from jaxguard._ir.nodes import Value
+from jaxguard.gradients._devices import (
+    sharded_like,
+    sharding_of,
+)
+from jaxguard.gradients._differentiation.counts import Counter, counter
+from jaxguard.gradients._differentiation.objective import (
+    Objective,
+)
+from jaxguard.gradients._differentiation.separability import Dependence, Form, Separability
 from jaxguard.gradients._leaves import PyTree, dtype_of
-from jaxguard.gradients._sharding import sharded_like, sharding_of
+from jaxguard.gradients._models import Variables
 
 _KINDS_THAT_MOVE = primitives.Kind.IDENTITY, primitives.Kind.LAYOUT, primitives.Kind.INDEXING
 _MOVES = primitives.of_kind(*_KINDS_THAT_MOVE) | {"scan_in", "carry", "exit", "shard"}
+
+ROW_MEAN = "mean over rows"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,3 +159,149 @@ def _may_be_key(x: Any) -> bool:
         and hasattr(x, "dtype")
         and (_is_typed_key(x) or x.dtype == "uint32")
     )
+
+
+class Reading:
+    """What the loss function's jaxpr says about cutting its batch.
+
+    Attributes:
+        generators: For each of the batch's possible keys, the generator that it is a key of.
+    """
+
+    def __init__(self, objective: Objective, batch: Batch, size: int) -> None:
+        self._objective, self._batch, self.size = objective, batch, size
+        self._graph, self._aux = self._traced(size)
+        keys = self._graph.inputs[: len(batch.key_places)]
+        names = [batch.names[index] for index in batch.key_places]
+        self.generators = list(map(key_implementation, keys, names))
+
+    def _traced(self, rows: int) -> tuple[Graph, PyTree]:
+        """The graph from the keys, rows, changing variables and parameters to the loss and aux."""
+        objective, batch = self._objective, self._batch
+
+        def forward(keys: Any, rows: Any, held: Variables, free: Any) -> tuple[Any, PyTree]:
+            return objective.evaluate(free, held, *batch.arguments(rows, keys))[:2]
+
+        shapes = [
+            jax.eval_shape(functools.partial(_resized, size=self.size, rows=rows), x)
+            for x in batch.rows
+        ]
+        trace = jax.make_jaxpr(forward, return_shape=True)
+        closed, (_, aux) = trace(batch.keys, shapes, objective.model.held, objective.free_leaves)
+        return Graph(Body.of(closed)), aux
+
+    @functools.cached_property
+    def _compared(self) -> tuple[Graph, Separability] | None:
+        """`None` if the function cannot be traced alike on another number of rows."""
+        try:
+            # JAX leaves out some operations on an axis of one.
+            small = self._graph if self.size > 1 else self._traced(2)[0]
+            large, _ = self._traced(2 * max(self.size, 2))
+        except Exception:  # It ran on a microbatch, so it only has that size built in.
+            return None
+        analysis = Separability.of(small, large)
+        return None if analysis is None else (small, analysis)
+
+    def _result(self, place: int) -> tuple[Dependence, int]:
+        """How the loss, or a leaf of the aux after it, depends on the batch; and its axis."""
+        if self._compared is None:
+            return Dependence(Form.OTHER), 0
+        graph, analysis = self._compared
+        value = graph.outputs[place]
+        return analysis[value], [*analysis.batch_axes(value), 0][0]
+
+    def own_count(self) -> Counter | None:
+        """What gives a microbatch's weight, if the loss is divided by a count of its rows."""
+        if self.size == len(self._batch) or self._compared is None:
+            return None
+        (graph, analysis), (loss, _) = self._compared, self._result(0)
+        if loss.form is not Form.RATIO:
+            return None
+        count, first = analysis.counts[loss.count], len(self._batch.key_places)
+        rows = graph.inputs[first : first + len(self._batch.row_places)]
+        return counter(count, analysis[count].degree, rows)
+
+    def is_loss_a_sum(self) -> bool:
+        """If not, it is a mean over the rows. Anything else is refused."""
+        if self.size == len(self._batch):
+            return False
+        loss, _ = self._result(0)
+        if loss.combination in ("mean", "sum", "first"):
+            return loss.combination == "sum"
+        problem = "the loss is not plainly a mean or a sum over the batch's rows"
+        if loss.form is Form.RATIO:
+            problem = "the loss is divided by a count that differs between microbatches"
+        raise refusal(
+            GradientKind.INSEPARABLE_BATCH,
+            f"{problem}, so the mean of their losses would not be the batch's",
+            "say what it is a mean over, as in weight=lambda batch: batch['mask'].sum(). To "
+            "average the microbatches all the same, pass weight=lambda *batch: 1",
+        )
+
+    def aux_choices(self, wanted: PyTree, is_weighted: bool) -> list[tuple[str, int]]:
+        """For each leaf of the aux, how it is combined, and along which axis if it is joined."""
+        choices = jax.tree.leaves(
+            jax.tree.broadcast("auto" if wanted is None else wanted, self._aux)
+        )
+        names = [path for path, _ in named_leaves(self._aux, "aux")]
+        results, findings = [], []
+        for place, (name, choice) in enumerate(zip(names, choices, strict=True), 1):
+            if choice in ("auto", "concatenate") and self.size == len(self._batch):
+                results.append(("first", 0))
+            elif choice not in ("auto", "concatenate"):
+                results.append((choice, 0))
+            elif choice == "concatenate":
+                results.append((choice, self._result(place)[1]))
+            elif found := self._combination(place, is_weighted):
+                results.append((found, self._result(place)[1]))
+            else:
+                findings.append(
+                    Finding(
+                        kind=GradientKind.INSEPARABLE_BATCH,
+                        message=f"the microbatches' values of {name} do not give the whole batch's",
+                        path=name,
+                        source=self._graph.outputs[place].source,
+                        help='return the sums that it is made of, or choose, as with aux="mean"',
+                    )
+                )
+        raise_findings(findings)
+        return results
+
+    def _combination(self, place: int, is_weighted: bool) -> str | None:
+        value, loss = self._result(place)[0], self._result(0)[0]
+        # The weight is the loss's count, so it serves whatever is divided by the same.
+        if is_weighted and value.form is Form.RATIO and value.count == loss.count:
+            return "mean"
+        if is_weighted and self._graph.outputs[place] is self._graph.outputs[0]:
+            return "mean"
+        return ROW_MEAN if value.combination == "mean" else value.combination
+
+    def require_own_draws(self) -> None:
+        """Refuse noise for each row that would be the same in every microbatch."""
+        if self.size == len(self._batch) or not self._repeated_draws(self._graph):
+            return
+        graph, analysis = self._compared or (self._graph, None)
+        for draw in self._repeated_draws(graph):
+            if analysis and analysis.batch_axes(draw):
+                finding = Finding(
+                    kind=GradientKind.INSEPARABLE_BATCH,
+                    message="every microbatch would draw these same random numbers for its rows",
+                    source=draw.source,
+                    help="make the key outside the loss function, and pass it as a keyword",
+                )
+                raise_findings([finding])
+
+    def _repeated_draws(self, graph: Graph) -> list[Any]:
+        draws = [draw for draw in graph.values("random_bits") if draw.is_live]
+        keys = zip(graph.inputs, self.generators, strict=False)
+        changing = [key for key, generator in keys if generator is not None]
+        changing += graph.inputs[
+            len(self.generators) : len(graph.inputs) - len(self._objective.free)
+        ]
+        reached = set(reach(changing, lambda value: value.users)) if draws else set()
+        return [draw for draw in draws if draw not in reached]
+
+
+def _resized(x: jax.Array, size: int, rows: int) -> jax.Array:
+    """An array like a microbatch of `x` of this `size`, but with this many rows."""
+    return jnp.zeros_like(stacked(x, 0, 1, size)[0], shape=(rows, *x.shape[1:]))

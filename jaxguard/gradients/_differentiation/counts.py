@@ -10,7 +10,7 @@ from jaxguard._ir.evaluator import bind
 from jaxguard._ir.graph import reach
 from jaxguard._ir.nodes import Value
 from jaxguard._ir.primitives import Kind
-from jaxguard.gradients._sharding import made_varying, varying_axes
+from jaxguard.gradients._devices import made_varying, varying_axes
 
 Counter = Callable[[Sequence[jax.Array]], jax.Array]
 

@@ -1,31 +1,24 @@
 """Differentiating a loss function at the guard's loss scale."""
 
 import dataclasses
+import functools
+import warnings
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from jaxguard._core import versions
 from jaxguard._core.body import Body
-from jaxguard._core.errors import GuardError, refusal
+from jaxguard._core.errors import GuardError, GuardWarning, refusal
 from jaxguard._core.kinds import GradientKind
 from jaxguard._ir import primitives
 from jaxguard._ir.graph import Graph, reach
 from jaxguard._ir.nodes import Value
-from jaxguard.gradients._leaves import (
-    PyTree,
-    dtype_of,
-    is_inexact,
-    is_overwritten,
-    quantized_leaves,
-    times,
-    to_work_dtype,
-    work_dtype,
-)
-from jaxguard.gradients._loss_scale import ScaleInUse
-from jaxguard.gradients._models import Model, Variables, all_finite, model_of
-from jaxguard.gradients._sharding import (
+from jaxguard.gradients._accumulation import Addition
+from jaxguard.gradients._devices import (
     Axes,
     axis_tuple,
     made_varying,
@@ -33,8 +26,21 @@ from jaxguard.gradients._sharding import (
     true_along,
     varying_axes,
 )
-from jaxguard.gradients._weights import Addition
-from jaxguard.gradients.state import find_guards
+from jaxguard.gradients._leaves import (
+    PyTree,
+    dtype_of,
+    is_inexact,
+    is_overwritten,
+    is_traced,
+    quantized_leaves,
+    times,
+    to_work_dtype,
+    work_dtype,
+)
+from jaxguard.gradients._models import Model, Variables, all_finite, model_of
+from jaxguard.gradients.state import LossScaleState, find_guards, unboxed
+
+_REMEDY = "use tx.step, or pass the step's own state to value_and_grad, inside the step"
 
 
 def value_and_grad(
@@ -240,3 +246,46 @@ def _sum_dtype(keys: Any, leaf: Any) -> Any:
     return (
         dtype_of(leaf) if jax.dtypes.itemsize_bits(dtype_of(leaf)) <= 8 else work_dtype(leaf, None)
     )
+
+
+class ScaleInUse:
+    """The loss scale that `value_and_grad` or `microbatched` took from a state.
+
+    Attributes:
+        value: Of several guards' scales the smallest, so that each one's backing off takes effect.
+    """
+
+    # The latest gradients that were made at a concrete dynamic scale, and the scales then.
+    _latest: tuple[weakref.WeakValueDictionary[int, Any], list[jax.Array]] | None = None
+
+    def __init__(self, state: PyTree) -> None:
+        guards = [] if state is None else find_guards(state)
+        scalings = [guard.scaling for guard in guards if guard.scaling]
+        scales = [unboxed(scaling.loss_scale) for scaling in scalings]
+        self.value = functools.reduce(jnp.minimum, scales) if scales else None
+        self._dynamic = [unboxed(s.loss_scale) for s in scalings if s.good_windows is not None]
+
+    def note(self, grads: PyTree) -> None:
+        """Remember that `grads` were made at this scale, if it is one that can go stale."""
+        if not self._dynamic or is_traced(self._dynamic):
+            return
+        if versions.is_staging():
+            message = f"the dynamic loss scale is closed over, so it never changes here: {_REMEDY}"
+            warnings.warn(message, GuardWarning, stacklevel=3)
+        made = weakref.WeakValueDictionary({id(x): x for x in jax.tree.leaves(grads)})
+        ScaleInUse._latest = made, self._dynamic
+
+    @classmethod
+    def require_current(cls, gradients: Iterable[Any], scaling: LossScaleState | None) -> None:
+        """Refuse gradients that are known to have been made at another scale than the state's."""
+        if cls._latest is None or scaling is None or scaling.good_windows is None:
+            return
+        (made, scales), current = cls._latest, scaling.loss_scale
+        if not any(id(x) in made for x in gradients) or any(x is current for x in scales):
+            return
+        if is_traced(current) or not any(not x.is_deleted() and x == current for x in scales):
+            raise refusal(
+                GradientKind.STALE_LOSS_SCALE,
+                "these gradients were made at the loss scale of an earlier state",
+                _REMEDY,
+            )

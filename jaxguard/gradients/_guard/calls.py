@@ -17,7 +17,9 @@ from jaxguard._core.findings import Finding
 from jaxguard._core.kinds import AccumulationKind, GradientKind
 from jaxguard._core.paths import leaf_path
 from jaxguard._core.source import caller_source
-from jaxguard.gradients import _sharding
+from jaxguard.gradients import _devices
+from jaxguard.gradients._accumulation import require_weight
+from jaxguard.gradients._differentiation.objective import ScaleInUse
 from jaxguard.gradients._guard import alarms
 from jaxguard.gradients._guard.optimizer import Frame, Optimizer
 from jaxguard.gradients._guard.plan import (
@@ -47,10 +49,8 @@ from jaxguard.gradients._leaves import (
     is_traced,
     to_work_dtype,
 )
-from jaxguard.gradients._loss_scale import ScaleInUse
 from jaxguard.gradients._models import keep_finite
 from jaxguard.gradients._validation import Gradients, require_fit, validated
-from jaxguard.gradients._weights import require_weight
 from jaxguard.gradients.state import GuardState, guards_in
 
 _OWN_KEYWORDS = ("weight", "flush", "value")
@@ -118,7 +118,7 @@ class Guard:
         for keys, x in jax.tree.leaves_with_path(float_leaves(params)):
             sharding = getattr(x, "sharding", None) if not is_traced(x) else jax.typeof(x).sharding
             if isinstance(sharding, NamedSharding):
-                self._require_replicated(keys, _sharding.axes_in(sharding.spec))
+                self._require_replicated(keys, _devices.axes_in(sharding.spec))
         if self.settings.warn:  # NNX puts this state into the variables that it will keep.
             alarms.watch_states()
         state = initial_state(self.settings, self._inner, self.plan(params), float_leaves(params))
@@ -129,7 +129,7 @@ class Guard:
             return state._replace(master_params=params if has_masters else None)
         if not versions.is_staging():
             alarms.start_run()
-        ready: GuardState = _sharding.placed_like(_sharding.unaliased(state, params), params)
+        ready: GuardState = _devices.placed_like(_devices.unaliased(state, params), params)
         return ready
 
     def update(
@@ -317,7 +317,7 @@ class Guard:
             )
 
     def _require_axes(self) -> None:
-        if not _sharding.are_bound(self.settings.axis_names):
+        if not _devices.are_bound(self.settings.axis_names):
             raise refusal(
                 GradientKind.AMBIGUOUS_SHARDING,
                 f"this guard has the axis_name {self.settings.axis_names}, but runs outside it",
@@ -335,24 +335,24 @@ class Guard:
 
     def _shard_axes(
         self, state: GuardState, plan: Plan, params: Sequence[jax.Array]
-    ) -> tuple[_sharding.Axes, ...]:
+    ) -> tuple[_devices.Axes, ...]:
         """The axes over which each leaf's norm has to be summed."""
         mesh = jax.sharding.get_abstract_mesh()
         if self._param_specs is not None:
-            axes = _sharding.declared_axes(self._param_specs, plan.paths)
+            axes = _devices.declared_axes(self._param_specs, plan.paths)
         elif not mesh.manual_axes:
             return ((),) * len(params)
-        elif unclear := set(_sharding.untracked_axes()) - set(self.settings.axis_names):
+        elif unclear := set(_devices.untracked_axes()) - set(self.settings.axis_names):
             raise refusal(
                 GradientKind.AMBIGUOUS_SHARDING,
                 f"with check_vma=False the parameters may be split along {unclear.pop()!r}, "
                 "and each shard would then clip and skip on its own",
-                _sharding.SPECS_REMEDY,
+                _devices.SPECS_REMEDY,
             )
         else:
             # Along an axis on which the counts differ too, the devices hold independent runs.
-            runs = _sharding.varying_axes(state.history.applied_steps)
-            varying = [_sharding.varying_axes(x) - runs for x in params]
+            runs = _devices.varying_axes(state.history.applied_steps)
+            varying = [_devices.varying_axes(x) - runs for x in params]
             axes = [tuple(name for name in mesh.axis_names if name in each) for each in varying]
         for keys, each in zip(plan.paths, axes, strict=True):
             self._require_replicated(keys, each)
@@ -405,7 +405,7 @@ def _require_weight_as_set(settings: Settings, weight: Any) -> None:
 
 def _require_own_gradients(settings: Settings, gradients: Mapping[Keys, Any]) -> None:
     """Under `shard_map`, `jax.grad` sums over devices unasked, and a sum is not a mean."""
-    axes = set(_sharding.tracked_axes(settings.axis_names))
+    axes = set(_devices.tracked_axes(settings.axis_names))
     findings = [
         Finding(
             kind=GradientKind.PARAMETER_MISMATCH,
@@ -415,6 +415,6 @@ def _require_own_gradients(settings: Settings, gradients: Mapping[Keys, Any]) ->
             help="use tx.step, or jaxguard.value_and_grad(..., axis_name=...)",
         )
         for keys, x in (gradients if axes else {}).items()
-        if not axes <= _sharding.varying_axes(x)
+        if not axes <= _devices.varying_axes(x)
     ]
     raise_findings(findings)

@@ -1,4 +1,7 @@
-"""Running the inner optimizer on a window's mean, and taking only the finite part of its update."""
+"""Running the inner optimizer on a window's mean, and taking only the finite part of its update.
+
+A half-precision parameter has a master: a full-precision copy, in which small updates add up.
+"""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -9,16 +12,27 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxguard._core import markers
-from jaxguard.gradients._guard.gating import gated
-from jaxguard.gradients._guard.masters import moved, precise_value, step_towards
+from jaxguard.gradients._devices import (
+    LONGEST_ROW,
+    Axes,
+    after,
+    by_platform,
+    compiled_when_eager,
+    device_count,
+    in_shard_rows,
+    known_size,
+    reduced_together,
+    row_axes,
+)
 from jaxguard.gradients._guard.plan import Plan, shaped_for_inner
 from jaxguard.gradients._guard.settings import STATIC, Settings
-from jaxguard.gradients._guard.verdict import Verdict
+from jaxguard.gradients._guard.skipping import Verdict, gated
 from jaxguard.gradients._leaves import PyTree, owner_of, times
-from jaxguard.gradients._norm import Rescaling, accelerator_any, any_within_shards, cpu_any
-from jaxguard.gradients._sharding import Axes, device_count
+from jaxguard.gradients._norm import Rescaling
 from jaxguard.gradients._validation import in_types_of
-from jaxguard.gradients._xla import after, by_platform, compiled_when_eager
+
+# One below the largest, since the rounding of an update may overshoot by half of that spacing.
+_LARGEST_SAFE_FLOAT16 = 65472.0
 
 
 @jax.tree_util.register_dataclass
@@ -312,3 +326,80 @@ def updates_of(frame: Frame, result: Optimized, is_sound: jax.Array) -> list[Any
             step = jnp.where(jnp.isfinite(x), step_towards(x, master), 0)
         updates[index] = jnp.where(is_sound, step, 0).astype(x.dtype)
     return updates
+
+
+def accelerator_any(flags: Sequence[jax.Array]) -> jax.Array:
+    """For each of these boolean arrays, which lie on one device, whether any entry is set."""
+    return reduced_together(
+        [
+            x.any(row_axes(x))
+            if known_size(x) > LONGEST_ROW or not known_size(x)
+            else lax.optimization_barrier(x)
+            for x in flags
+        ],
+        jnp.any,
+    )
+
+
+def cpu_any(flags: Sequence[jax.Array]) -> jax.Array:
+    """The same, without storing them."""
+    first, second = zip(*map(_any_in_pairs, flags), strict=True)
+    return jnp.stack(first) | jnp.stack(second)
+
+
+@jax.jit(inline=True)  # Traced once for each shape.
+def _any_in_pairs(flags: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """XLA fuses a reduction with its operand only if it is one of pairs, and all of it is used."""
+
+    def either(pair: Any, axes: Sequence[int]) -> Any:
+        return lax.reduce(pair, (False, False), lambda a, b: (a[0] | b[0], a[1] | b[1]), axes)
+
+    pair = flags, jnp.zeros_like(flags)
+    if flags.ndim:
+        pair = either(pair, row_axes(flags))  # The rows are shared out among the cores.
+    if pair[0].ndim:
+        pair = either(pair, tuple(range(pair[0].ndim)))
+    return pair
+
+
+def any_within_shards(flags: jax.Array) -> jax.Array:
+    """`flags`, reduced as far as that needs no collective."""
+    return in_shard_rows(flags).any(-1) if flags.ndim and known_size(flags) else flags
+
+
+def precise_value(parameter: jax.Array, master: jax.Array) -> jax.Array:
+    """The master where it still rounds to the parameter. Elsewhere the user has changed that."""
+    stored = parameter.astype(master.dtype)
+    return jnp.where(_rounded(master, parameter.dtype) == stored, master, stored)
+
+
+def moved(master: jax.Array, update: jax.Array, dtype: Any) -> jax.Array:
+    """`master + update`, stopping short of where a parameter of `dtype` would be infinite.
+
+    An update that is not finite still shows in the result.
+    """
+    if dtype != jnp.float16:
+        return master + update
+    limit = jnp.maximum(jnp.abs(master), _LARGEST_SAFE_FLOAT16)
+    return jnp.where(jnp.isfinite(update), jnp.clip(master + update, -limit, limit), jnp.nan)
+
+
+def step_towards(parameter: jax.Array, master: jax.Array) -> jax.Array:
+    """The update that takes the parameter to the value nearest to its master."""
+    step = _rounded(master, parameter.dtype) - parameter.astype(master.dtype)
+    if parameter.dtype != jnp.float16:
+        return step
+    return jnp.clip(step, -_LARGEST_SAFE_FLOAT16, _LARGEST_SAFE_FLOAT16)
+
+
+def _rounded(x: jax.Array, dtype: Any) -> jax.Array:
+    """`x.astype(dtype).astype(x.dtype)`, which XLA is free to leave out."""
+    if jnp.iscomplexobj(x):
+        return lax.complex(_rounded(x.real, dtype), _rounded(x.imag, dtype))
+    narrow, wide = jnp.finfo(dtype), jnp.finfo(x.dtype)
+    normal = lax.reduce_precision(x, int(wide.nexp), int(narrow.nmant))
+    if narrow.nexp == wide.nexp:
+        return normal
+    # float16's subnormals, below 6e-5, are evenly spaced, and real weights lie among them.
+    spacing = float(narrow.smallest_subnormal)
+    return jnp.where(jnp.abs(x) < float(narrow.tiny), jnp.round(x / spacing) * spacing, normal)

@@ -13,13 +13,12 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxguard._core.errors import refusal
 from jaxguard._core.kinds import AccumulationKind
 from jaxguard._core.paths import leaf_path
+from jaxguard.gradients._devices import in_places_of, per_device, sharding_of
 from jaxguard.gradients._guard.alarms import no_alarm
 from jaxguard.gradients._guard.plan import Plan, refuse_unsupported
 from jaxguard.gradients._guard.settings import Settings
 from jaxguard.gradients._guard.window import origins
-from jaxguard.gradients._leaves import Keys, PyTree, dtype_of, owner_of, real_dtype
-from jaxguard.gradients._scalars import checked_scalar
-from jaxguard.gradients._sharding import in_places_of, per_device, sharding_of
+from jaxguard.gradients._leaves import Keys, PyTree, checked_scalar, dtype_of, owner_of, real_dtype
 from jaxguard.gradients._validation import (
     Leaves,
     by_plain_path,

@@ -10,6 +10,15 @@ import optax
 from jax import lax
 
 from jaxguard._core import markers
+from jaxguard.gradients._accumulation import Addition, divisor_of, screened_weight
+from jaxguard.gradients._devices import (
+    are_bound,
+    branch,
+    by_platform,
+    compiled_when_eager,
+    made_varying,
+    varying_axes,
+)
 from jaxguard.gradients._guard.optimizer import (
     Frame,
     Optimized,
@@ -19,12 +28,9 @@ from jaxguard.gradients._guard.optimizer import (
     withheld_leaves,
 )
 from jaxguard.gradients._guard.settings import Settings
-from jaxguard.gradients._guard.verdict import Ledger, Totals, Verdict, judged, recorded, with_alarm
+from jaxguard.gradients._guard.skipping import Ledger, Totals, Verdict, judged, recorded, with_alarm
 from jaxguard.gradients._leaves import real_dtype
 from jaxguard.gradients._norm import Squares, accelerator_squares, leaf_squares, stored_cpu_squares
-from jaxguard.gradients._sharding import are_bound, made_varying, varying_axes
-from jaxguard.gradients._weights import Addition, divisor_of, screened_weight
-from jaxguard.gradients._xla import branch, by_platform, compiled_when_eager
 from jaxguard.gradients.state import GuardState, HistoryState, LeafFault, Outcome, WindowState
 
 

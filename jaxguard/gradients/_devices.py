@@ -1,11 +1,16 @@
-"""Where arrays lie on a mesh, and over which of its axes sums have to run."""
+"""Fitting a program to its devices: where arrays lie on a mesh, and the forms that XLA fuses.
 
+Nothing here changes a value, but for the sums over a mesh's axes.
+"""
+
+import functools
 import math
-from collections.abc import Hashable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -21,6 +26,12 @@ Axes: TypeAlias = tuple[Hashable, ...]
 SPECS_REMEDY = (
     "pass param_specs= with the parameters' in_specs, which is jax.P() if no parameter is split"
 )
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+# A GPU sums a row of up to this length in one block of threads, and so in one kernel.
+_SHORTEST_ROW, LONGEST_ROW = 256, 16384
+_BLOCK = 256
 
 
 def placed_like(state: PyTree, params: PyTree) -> PyTree:
@@ -172,3 +183,102 @@ def axis_tuple(axis_name: Any) -> Axes:
     if axis_name is None:
         return ()
     return tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+
+
+def by_platform(*, cpu: Callable[[], Result], accelerator: Callable[[], Result]) -> Result:
+    """The form for the platform that the program is lowered for, which need not be this machine's.
+
+    A CPU kernel has one result, and temporaries are dear there. A GPU kernel can have several
+    results, a reduction among them.
+    """
+    result: Result = lax.platform_dependent(cpu=cpu, default=accelerator)
+    return result
+
+
+def branch(condition: Any, work: Callable[[], Result], idle: Callable[[], Result]) -> Result:
+    """`lax.cond`, or Python's `if` in an eager call, where a `cond` would compile every time.
+
+    `idle` hands on what `work` would change in place.
+    """
+    if not isinstance(condition, jax.core.Tracer) and not versions.is_staging():
+        return work() if condition else idle()
+    in_usual_order: Callable[[], Result] = functools.partial(lax.cond, condition, work, idle)
+    if not versions.BRANCH_ORDER_CAUSES_COPIES:
+        return in_usual_order()
+    reversed_order = functools.partial(lax.cond, jnp.logical_not(condition), idle, work)
+    return by_platform(cpu=in_usual_order, accelerator=reversed_order)
+
+
+def compiled_when_eager(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """`fn` as one program in an eager call. It must not call users' code, which jit would freeze.
+
+    Under a trace it runs as it is, so that Python numbers stay constants.
+    """
+    compiled = jax.jit(fn)
+
+    @functools.wraps(fn)
+    def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        result: Result = (fn if versions.is_staging() else compiled)(*args, **kwargs)
+        return result
+
+    return run
+
+
+def computed_once(x: jax.Array) -> jax.Array:
+    """`x`, stored. Otherwise XLA repeats all that led to it inside the kernel of every leaf.
+
+    A GPU's compiler respects the barrier. On JAX 0.10's CPU it is gone before fusion, but a
+    division is never repeated there.
+    """
+    is_flag = x.dtype == bool
+    number = x.astype(jnp.float32) if is_flag else x
+    number /= lax.optimization_barrier(jnp.ones((), number.dtype))
+    stored: jax.Array = lax.optimization_barrier(number != 0 if is_flag else number)
+    return stored
+
+
+def disguised(x: jax.Array) -> jax.Array:
+    """`x` as a value that XLA knows nothing of, so that it merges no factor or expression with it.
+
+    Merged, the factors 1e-20 and 1e-20 would be 0.
+    """
+    return jnp.where(lax.optimization_barrier(jnp.array(True)), x, jnp.zeros((), x.dtype))
+
+
+def after(scalar: jax.Array, earlier: list[jax.Array]) -> jax.Array:
+    """`scalar`, not known to XLA until the vectors in `earlier` are."""
+    total = lax.stop_gradient(jnp.concatenate(earlier).sum()).astype(scalar.dtype)
+    return computed_once(jnp.where(lax.optimization_barrier(jnp.array(False)), total, scalar))
+
+
+def known_size(x: jax.Array) -> int:
+    """0 if it is symbolic."""
+    return x.size if isinstance(x.size, int) else 0
+
+
+def row_axes(x: jax.Array) -> tuple[int, ...]:
+    """The last axes, as many as make a row that a GPU reduces well. If none do, all."""
+    axes = tuple(range(x.ndim))
+    if known_size(x) <= LONGEST_ROW:
+        return axes
+    start = max(axis for axis in axes if math.prod(x.shape[axis:]) >= _SHORTEST_ROW)
+    return axes[start:] if math.prod(x.shape[start:]) <= LONGEST_ROW else axes
+
+
+def in_shard_rows(x: jax.Array) -> jax.Array:
+    """`x` with its last axis cut into rows that each lie on one device, however it is sharded."""
+    return x.reshape(*x.shape[:-1], math.gcd(x.shape[-1], device_count(x)), -1)
+
+
+def reduced_together(parts: Sequence[jax.Array], reduce: Callable[..., jax.Array]) -> jax.Array:
+    """Each array reduced to one entry of a vector, in three kernels for all, not one for each."""
+    if not any(x.ndim for x in parts):
+        return jnp.stack(parts)
+    parts = [x.ravel() for x in parts]
+    blocks = [-(-x.size // _BLOCK) for x in parts]
+    padded = [jnp.pad(x, (0, n * _BLOCK - x.size)) for x, n in zip(parts, blocks, strict=True)]
+    joined = lax.optimization_barrier(jnp.concatenate(padded))
+    by_block = reduce(joined.reshape(-1, _BLOCK), axis=1)
+    owners = np.repeat(np.arange(len(parts), dtype=np.int32), blocks)
+    is_own = jnp.arange(len(parts))[:, None] == owners[None]
+    return reduce(jnp.where(is_own, by_block[None], jnp.zeros((), by_block.dtype)), axis=1)
