@@ -426,7 +426,7 @@ def is_recomputing() -> bool:
     return RECOMPUTED in str(source_info_util.current_name_stack())
 
 
-_RULE_CALLERS = frozenset({"_flatten_jvp", "_flatten_fwd", "_flatten_bwd"})
+RULE_CALLERS = frozenset({"_flatten_jvp", "_flatten_fwd", "_flatten_bwd"})
 _INCONCLUSIVE = re.compile(r"comparison '([^']+)' ([<>]=?) '([^']+)' is inconclusive")
 _NEEDS_A_NUMBER = re.compile(
     r"_DimExpr|requires a constant|non-constant|non-integer pow|(?i:polymorphi)"
@@ -441,7 +441,7 @@ def running_derivative_rule() -> str | None:
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if not is_jax_file(frame.f_code.co_filename):
             rule = frame.f_code.co_name
-        elif frame.f_code.co_name in _RULE_CALLERS:
+        elif frame.f_code.co_name in RULE_CALLERS:
             return rule
     return None
 

@@ -4,9 +4,9 @@ Each value is a tuple with an array for each run, so a hook can compare the runs
 and keep one number of it. No intermediate array has to leave the device, or outlive its use.
 """
 
-import collections
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -28,6 +28,7 @@ Runs: TypeAlias = tuple[Any, ...]
 Reader: TypeAlias = Callable[[Runs], Any]
 Editor: TypeAlias = Callable[[list[Runs]], Sequence[Runs]]
 
+_FIRST = operator.itemgetter(0)
 _REFERENCES = primitives.of_kind(primitives.Kind.REFERENCE)
 
 
@@ -41,21 +42,21 @@ class Lockstep(Tapping[Runs]):
     def __init__(self, *wide: bool) -> None:
         super().__init__()
         self._wide = wide
-        self._readers: dict[Site, list[tuple[Value, Tap, Reader]]] = collections.defaultdict(list)
-        self._before: dict[Site, Editor] = {}
-        self._after: dict[Site, Editor] = {}
+        self._readers: dict[Site, list[tuple[Hashable, Tap, Reader]]] = defaultdict(list)
+        self._before: dict[Site, list[Editor]] = defaultdict(list)
+        self._after: dict[Site, list[Editor]] = defaultdict(list)
 
-    def tap(self, value: Value, read: Reader = operator.itemgetter(0)) -> None:
-        """Have `kept[value]` be what `read` makes of it: by default, the first run's array."""
+    def tap(self, value: Value, read: Reader = _FIRST, name: Hashable = None) -> None:
+        """Keep what `read` makes of `value`: by default the first run's array, under `value`."""
         tap = Tap.of(value)
-        self._readers[tap.site].append((value, tap, read))
+        self._readers[tap.site].append((name or value, tap, read))
 
     def edit_operands(self, value: Value, edit: Editor) -> None:
         """Change what the operation that gives `value` reads."""
-        self._before[site_of(value)] = edit
+        self._before[site_of(value)].append(edit)
 
     def edit_results(self, value: Value, edit: Editor) -> None:
-        self._after[site_of(value)] = edit
+        self._after[site_of(value)].append(edit)
 
     def start(self, body: Body, *inputs: Sequence[Any]) -> list[Runs]:
         """The results, for a list of inputs for each run. A reference is given by what it holds."""
@@ -88,13 +89,13 @@ class Lockstep(Tapping[Runs]):
 
     def equation(self, eqn: JaxprEqn, operands: list[Runs]) -> Sequence[Runs]:
         site = self.site(eqn)
-        if site in self._before:
-            operands = list(self._before[site](operands))
+        for edit in self._before.get(site, ()):
+            operands = list(edit(operands))
         results = super().equation(eqn, operands)
-        if site in self._after:
-            results = self._after[site](list(results))
-        for value, tap, read in self._readers.get(site, ()):
-            self.keep(value, read((operands if tap.is_operand else results)[tap.place]))
+        for edit in self._after.get(site, ()):
+            results = edit(list(results))
+        for name, tap, read in self._readers.get(site, ()):
+            self.keep(name, read((operands if tap.is_operand else results)[tap.place]))
         return results
 
     def primitive(self, eqn: JaxprEqn, operands: list[Runs]) -> Sequence[Runs]:

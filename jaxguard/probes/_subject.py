@@ -11,7 +11,7 @@ import numpy as np
 from jaxguard._core.tracing import Trace
 from jaxguard._ir.graph import reach
 from jaxguard._ir.nodes import Operation, Value
-from jaxguard.checks.analyses import ops
+from jaxguard.checks.analyses import losses, ops
 from jaxguard.checks.program import Program
 from jaxguard.checks.rules.unchecked import only_asserts
 from jaxguard.probes._findings import NotApplicableError
@@ -54,6 +54,18 @@ class Subject:
         """The losses that it differentiates."""
         return objectives(self.graph)
 
+    def loss(self) -> Value:
+        """What it differentiates, or else the first number that it makes of a prediction."""
+        if self.objectives:
+            return self.objectives[-1]
+        numbers = [x for x in self.graph.outputs if not x.shape and ops.is_float(x.dtype)]
+        numbers = [x for x in numbers if x in self.activations]
+        scored = descendants(score.value for score in losses.scores(self.graph))
+        for number in numbers:
+            if number in scored or len(self.graph.outputs) == 1:
+                return number
+        raise NotApplicableError("it computes no loss")
+
     @functools.cached_property
     def activations(self) -> set[Value]:
         """All that has been through a layer. The rest is parameters, data and masks."""
@@ -73,17 +85,28 @@ class Subject:
         return descendants(value for values in backward for value in values if value.is_backward)
 
     @functools.cached_property
+    def gradients(self) -> list[Value]:
+        """What the backward passes hand to an optimizer, or return."""
+        found = [value for value in self.graph.outputs if value.is_backward]
+        for value in self.after_backward:
+            if not value.is_backward:
+                found += [operand for operand in value.inputs if operand.is_backward]
+        floats = {value for value in found if ops.is_float(value.dtype) and value.eqn}
+        return sorted(floats, key=lambda value: value.order)
+
+    @functools.cached_property
     def awake(self) -> Inputs:
         """The inputs with noise in each weight that starts as zeros, and so hides what it reads."""
         random, inputs = np.random.default_rng(0), list(self.inputs)
-        for place in self._weights():
+        for place in map(self.places.__getitem__, self.weights):
             if not inputs[place].any():
                 noise = _WAKING_NOISE * random.standard_normal(inputs[place].shape, np.float32)
                 inputs[place] = like(inputs[place], noise)
         return inputs
 
-    def _weights(self) -> list[int]:
-        """The places of the inputs that multiply an activation, or enter a matmul."""
+    @functools.cached_property
+    def weights(self) -> list[Value]:
+        """The inputs that multiply an activation, or enter a matmul."""
         found = []
         for value, place in self.places.items():
             if not ops.is_float(value.dtype):
@@ -94,12 +117,14 @@ class Subject:
                 is_gain = len(value.shape) == 1 or len(self.program.input_keys[place]) > 1
                 is_gain = is_gain and sum(size > 1 for size in value.shape) <= 1
                 if any(self._is_layer(user, is_gain) for user in uses):
-                    found.append(place)
+                    found.append(value)
                     break
         return found
 
     def _is_layer(self, user: Value, is_gain: bool) -> bool:
-        if user.op in ops.MATMULS or user in self.lookups:
+        if user.op in ops.MATMULS:
+            return not ops.is_row_product(user)
+        if user in self.lookups:
             return True
         if not is_gain or user.op != "mul" or user not in self.activations:
             return False
