@@ -1,10 +1,9 @@
-"""All that jaxguard knows of JAX's internals, and of the differences between its versions."""
+"""What jaxguard knows of JAX's internals, and of the differences between its versions."""
 
 import contextlib
 import functools
 import inspect
 import itertools
-import re
 import sys
 import threading
 import traceback
@@ -14,15 +13,13 @@ from types import CodeType, FrameType, SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import jax
-import numpy as np
-from jax import api_util, export
+from jax import api_util
 from jax.extend import linear_util, source_info_util
 from jax.extend.core import ClosedJaxpr, DebugInfo, Jaxpr, JaxprEqn, Primitive, Var, find_top_trace
 from jax.interpreters import mlir, partial_eval
 from jaxlib import _jax, lapack, xla_client
 
 from jaxguard._core.files import is_jax_file, is_plumbing_file, is_user_file
-from jaxguard._core.meta import Size
 from jaxguard._core.paths import named_arguments
 
 Frame: TypeAlias = tuple[CodeType, int]
@@ -427,12 +424,6 @@ def is_recomputing() -> bool:
 
 
 RULE_CALLERS = frozenset({"_flatten_jvp", "_flatten_fwd", "_flatten_bwd"})
-_INCONCLUSIVE = re.compile(r"comparison '([^']+)' ([<>]=?) '([^']+)' is inconclusive")
-_NEEDS_A_NUMBER = re.compile(
-    r"_DimExpr|requires a constant|non-constant|non-integer pow|(?i:polymorphi)"
-)
-_SIZE_CLASS: Any = type(export.symbolic_shape("n")[0])
-_size_class_lock = threading.RLock()
 
 
 def running_derivative_rule() -> str | None:
@@ -558,17 +549,6 @@ def _is_made_by(eqn: JaxprEqn, function: str) -> bool:
     return any(code.co_name == function and is_jax_file(code.co_filename) for code, _ in frames)
 
 
-def inconclusive_comparison(error: BaseException) -> tuple[str, str, str] | None:
-    """The sides and the relation of the inequality that JAX could not decide, if that is why."""
-    found = _INCONCLUSIVE.search(f"{error} {error.__cause__}")
-    return (found[1], found[2], found[3]) if found else None
-
-
-def needs_a_number(error: BaseException) -> bool:
-    """Whether a symbolic size was used where only an integer will do."""
-    return bool(_NEEDS_A_NUMBER.search(str(error).partition("\n")[0]))
-
-
 def failure_frames(error: BaseException) -> list[tuple[FrameType, int]]:
     """The frames and lines of `error`, innermost last.
 
@@ -587,72 +567,11 @@ def transformed_equations(error: BaseException) -> list[JaxprEqn]:
     return [eqn for eqn in reversed(equations) if isinstance(eqn, JaxprEqn)]
 
 
-def einsum_label_sizes(error: BaseException) -> list[list[Size]]:
-    """The sizes under each label, if an `einsum` refused some. It plans with 8 for any symbol."""
-    planners = (f for f in _library_frames(error) if f.f_code.co_name == "_einsum_contract_path")
-    if "Size of label" not in str(error) or not (planner := next(planners, None)):
-        return []
-    subscripts, *operands = planner.f_locals["operands"]
-    terms = str(subscripts).replace(" ", "").partition("->")[0].split(",")
-    sizes: dict[object, list[Size]] = {}
-    for term, operand in zip(terms, operands, strict=False):
-        before, _, after = term.partition("...")
-        unnamed = range(len(before + after) - np.ndim(operand), 0)
-        for label, size in zip([*before, *unnamed, *after], np.shape(operand), strict=False):
-            sizes.setdefault(label, []).append(size)
-    return list(sizes.values())
-
-
 def _library_frames(error: BaseException) -> Iterator[FrameType]:
     """Those between `error` and the user's code, innermost first. JAX hides many of them."""
     *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
     frames = (frame for frame, _ in traceback.walk_stack(innermost))
     return itertools.takewhile(lambda frame: not is_user_file(frame.f_code.co_filename), frames)
-
-
-@contextlib.contextmanager
-def overhearing_sizes(
-    on_unequal: Callable[[Size, Any, FrameType], None], on_hash: Callable[[Size, FrameType], None]
-) -> Iterator[None]:
-    """Report each `==` on a symbolic size that gives False, and each `hash`, with its caller.
-
-    JAX answers False to an equality that it cannot prove, and offers no way to learn that it did.
-    So the methods of its private class are wrapped meanwhile. Their results stay as they are.
-    """
-
-    def equal(size: Size, other: Any) -> bool:
-        result: bool = plain["__eq__"](size, other)
-        caller = sys._getframe(1)
-        # A `__new__` is JAX interning a type: those are collisions in its hash table.
-        if not result and caller.f_code.co_name != "__new__":
-            is_negated = caller.f_code is _SIZE_CLASS.__ne__.__code__
-            on_unequal(size, other, sys._getframe(2) if is_negated else caller)
-        return result
-
-    def is_true(size: Size) -> bool:
-        on_unequal(size, 0, sys._getframe(1))
-        return True
-
-    def hashed(size: Size) -> Any:
-        on_hash(size, sys._getframe(1))
-        return plain["__hash__"](size)
-
-    wrapped = {"__eq__": equal, "__bool__": is_true, "__hash__": hashed}
-    with _size_class_lock:
-        plain: dict[str, Any] = {name: vars(_SIZE_CLASS).get(name) for name in wrapped}
-        try:
-            _set_methods(wrapped)
-            yield
-        finally:
-            _set_methods(plain)
-
-
-def _set_methods(methods: Mapping[str, object]) -> None:
-    for name, method in methods.items():
-        if method is None:
-            delattr(_SIZE_CLASS, name)
-        else:
-            setattr(_SIZE_CLASS, name, method)
 
 
 @functools.cache

@@ -1,157 +1,334 @@
-"""Symbolic sizes of which JAX knows that they meet some conditions.
+"""Symbolic sizes that are known to meet some conditions.
 
 JAX uses an inequality wherever it helps, but an equality only to rewrite one exact term. So
 equalities are built into the sizes: `m == n` gives both one symbol, and `d % 4 == 0` gives `4*q`.
+JAX is also slow and unsure on nested quotients, so its scope asks `Admitted` about those.
 """
 
 import functools
 import math
-import re
 from collections.abc import Iterator, Sequence
 
 from jax import export
+from jax.extend.core import InconclusiveDimensionOperation
 
 from jaxguard._core.meta import Size
-from jaxguard._core.sizes import expression
-from jaxguard._core.spec import size_names, symbolic
-from jaxguard.shapes._conditions import Condition
+from jaxguard._core.size_internals import Bounds, advised_scope
+from jaxguard.shapes._conditions import RELATIONS, Condition
+from jaxguard.shapes._periods import Admitted, is_periodic, is_remainder
+from jaxguard.shapes._polynomials import (
+    ZERO,
+    Applied,
+    Factor,
+    Polynomial,
+    Product,
+    applied,
+    total,
+    without,
+)
 
-_LONGEST_PERIOD = 2**16
+
+class Contradiction(ValueError):
+    """No sizes meet the conditions."""
 
 
 class Assumptions:
-    """Conditions on the user's names, as a scope and a size in it for each name.
+    """Conditions on the user's names, as a size for each name in terms of free symbols.
 
     Args:
         names: Where two are equal, the earlier one stays.
         conditions: What is assumed.
-        solvable: Keep `n` whole where `n % m == 0`, since `jax.export` cannot solve `m*q` for `q`.
+        for_export: Have the scope state every condition, for `jax.export` to check at each call.
+            It keeps `n` whole where `n % m == 0`, since that cannot solve `m*q` for `q`.
+
+    Attributes:
+        values: Each name in terms of the symbols, which are names and quotients of names.
+        remaining: What the symbols must still meet.
 
     Raises:
-        ValueError: If JAX sees that the conditions contradict each other, or cannot take one.
+        Contradiction: If it shows that the conditions exclude each other.
     """
 
     def __init__(
-        self, names: Sequence[str], conditions: Sequence[Condition], *, solvable: bool = False
+        self, names: Sequence[str], conditions: Sequence[Condition], *, for_export: bool = False
     ) -> None:
         self.names, self.conditions = tuple(names), tuple(conditions)
-        self._plain = {name: symbolic(name) for name in names}
-        self._quotients: dict[str, str] = {}
-        self._multiples: list[str] = []
-        for condition in conditions:
-            self._substitute_equality(condition, solvable)
-        self._substitute_multiples()
-        positive = [Condition(name, ">=", "1") for name in names]
-        constraints = [text for c in (*conditions, *positive) for text in self._constraints(c)]
-        self.scope = _scope(list(dict.fromkeys(constraints)))
-        self.sizes = {name: symbolic(str(size), self.scope) for name, size in self._plain.items()}
-        self.symbols = size_names(self.sizes.values())
+        self.values = {name: Polynomial.of(name) for name in names}
+        self.remaining = [*conditions]
+        self._for_export = for_export
+        self._quotients: dict[str, tuple[Polynomial, Polynomial]] = {}
+        self._proved: dict[Condition, bool] = {}
+        self._factors: dict[Applied, Polynomial] = {}
+        self._products: list[tuple[Product, int, Polynomial]] = []
+        self._group_by_symbol()
+        while self._substitute_equality() or self._substitute_multiple():
+            self._group_by_symbol()
+        self._products = [rule for c in self._joint_conditions() if (rule := self._product_rule(c))]
 
-    def proves(self, condition: Condition) -> bool:
-        return condition.is_proved(self.sizes)
-
-    def in_user_names(self, size: Size | str) -> Size:
-        """A size of this scope, without the quotients, as a spec would hold it."""
-        parsed = expression(str(size))
-        if not self._quotients.keys() & parsed.names:
-            return symbolic(parsed.text)
-        texts = {name: self._quotients.get(name, name) for name in parsed.names}
-        sizes = {name: symbolic(text, self._naming_scope) for name, text in texts.items()}
-        return symbolic(str(parsed.evaluate(sizes)))
+    def given(self, *conditions: Condition) -> "Assumptions":
+        return Assumptions(self.names, (*self.conditions, *conditions))
 
     @functools.cached_property
-    def _naming_scope(self) -> export.SymbolicScope:
-        """Here `4*floordiv(d, 4)` is `d` again."""
-        return _scope(self._multiples)
+    def scope(self) -> export.SymbolicScope:
+        constraints = list(dict.fromkeys(self._constraints()))
+        try:
+            return advised_scope(constraints, self._rewrite, self._bounds)
+        except (ValueError, NotImplementedError) as error:  # Or two equalities for one term.
+            raise Contradiction(str(error)) from None
 
-    def _substitute_equality(self, condition: Condition, solvable: bool) -> None:
-        if condition.relation != "==":
-            return
-        left, right = condition.sides(self._plain)
-        if solution := solve(left - right, self.names):
-            self._substitute(*solution)
-        elif (parts := _division(left, right)) and not solvable:
-            name, divisor = str(parts[0]), parts[1]
-            if name in self.names and size_names([divisor]) and name not in size_names([divisor]):
-                self._substitute_multiple(name, divisor, 0)
+    @functools.cached_property
+    def sizes(self) -> dict[str, Size]:
+        """What to trace with."""
+        return {name: value.to_size(self.scope) for name, value in self.values.items()}
 
-    def _substitute_multiples(self) -> None:
-        """Merge the conditions like `d % 4 == 0` on each name into one step and offset."""
-        periodic: dict[str, list[Condition]] = {}
-        for condition in self.conditions:
-            if condition.relation == "==" and re.fullmatch(r".* % \d+", condition.left):
-                left, right = condition.sides(self._plain)
-                if len(names := size_names([left, right])) == 1 and names[0] in self.names:
-                    periodic.setdefault(names[0], []).append(Condition.of(left, "==", right))
-        for name, conditions in periodic.items():
-            divisors = re.findall(r", (\d+)\)", " ".join(map(str, conditions)))
-            period = min(math.lcm(*map(int, divisors)), _LONGEST_PERIOD)
-            sizes = range(1, 4 * period + 1)
-            fitting = [n for n in sizes if all(c.holds({name: n}) for c in conditions)]
-            if len(fitting) > 1 and fitting == list(
-                sizes[fitting[0] - 1 :: fitting[1] - fitting[0]]
-            ):
-                step = fitting[1] - fitting[0]
-                self._substitute_multiple(name, step, fitting[0] - step)
+    def proves(self, condition: Condition) -> bool:
+        """Whether a condition on the user's names follows."""
+        return self.proves_of_symbols(condition.map(lambda side: side.replace(self.values)))
 
-    def _substitute_multiple(self, name: str, step: Size, offset: int) -> None:
-        quotient, whole = f"_{name}_parts", symbolic(name) - offset
-        self._quotients[quotient] = str(whole // step)
-        self._multiples.append(f"{step * (whole // step)} == {whole}")
-        self._substitute(name, step * symbolic(quotient) + offset)
+    def proves_of_symbols(self, condition: Condition) -> bool:
+        if condition not in self._proved:
+            difference = self.simplified(condition.difference)
+            self._proved[condition] = self._proves_sign(difference, condition.relation)
+        return self._proved[condition]
 
-    def _substitute(self, name: str, replacement: Size) -> None:
-        self._plain = {n: _replaced(size, name, replacement) for n, size in self._plain.items()}
+    def simplified(self, size: Polynomial) -> Polynomial:
+        """A size in the symbols, with each factor in its simplest form."""
+        result = self._simplest_factors(size)
+        for factors, multiple, replacement in self._products:
+            for product, count in result.terms:
+                rest = without(product, factors)
+                if rest is not None and count % multiple == 0:
+                    result += total([(rest, count // multiple)]) * replacement
+                    result -= total([(product, count)])
+        return result
 
-    def _constraints(self, condition: Condition) -> Iterator[str]:
-        if condition.is_proved(self._plain):
-            return
-        left, right = condition.sides(self._plain)
-        match condition.relation:
-            case "!=":
-                yield f"max({left - right}, {right - left}) >= 1"
-            case ">":
-                yield f"{left} >= {right + 1}"
-            case "<":
-                yield f"{left} <= {right - 1}"
-            case "==" if parts := _division(left, right):
-                # A reshape with a -1 divides by the negated size.
+    def in_user_names(self, size: Polynomial | Size) -> Polynomial:
+        """A size in the symbols, without the quotients."""
+        size = Polynomial.of(size)
+        if self._quotients.keys().isdisjoint(size.names):
+            return size
+        return sum((self._term_in_user_names(*term) for term in size.terms), ZERO)
+
+    def _term_in_user_names(self, product: Product, count: int) -> Polynomial:
+        for index, factor in enumerate(product):
+            if isinstance(factor, str) and factor in self._quotients:
+                whole, step = self._quotients[factor]
+                rest = total([(product[:index] + product[index + 1 :], count)])
+                # Where `h` is `8*q`, `4*q` reads better as `h//2` than as `4*(h//8)`.
+                common = math.gcd(count, step.content)
+                rest, step = rest // common, step // common
+                if len(step.terms) == 1 and (cancelled := rest.divided_by(*step.terms[0])):
+                    rest, step = cancelled, Polynomial.of(1)
+                return self.in_user_names(rest) * self.in_user_names(whole // step)
+        return math.prod(map(self._factor_in_user_names, product), start=Polynomial.of(count))
+
+    def _factor_in_user_names(self, factor: Factor) -> Polynomial:
+        if isinstance(factor, str):
+            return Polynomial.of(factor)
+        return applied(factor.function, *map(self.in_user_names, (factor.left, factor.right)))
+
+    def _group_by_symbol(self) -> None:
+        """Sort the conditions on a single symbol into `admitted`, and drop those on none."""
+        if any(not c.names and not c.holds({}) for c in self.remaining):
+            raise Contradiction("the conditions exclude each other")
+        self.remaining = list(dict.fromkeys(c for c in self.remaining if c.names))
+        symbols = dict.fromkeys(name for value in self.values.values() for name in value.names)
+        periodic = list(filter(is_periodic, self.remaining))
+        self.admitted = {
+            symbol: Admitted(symbol, tuple(c for c in periodic if c.names == (symbol,)))
+            for symbol in symbols
+        }
+
+    def _joint_conditions(self) -> list[Condition]:
+        """Those that `admitted` does not hold, simplified by those that it does."""
+        return [c.map(self._simplest_factors) for c in self.remaining if not is_periodic(c)]
+
+    def _simplest_factors(self, size: Polynomial) -> Polynomial:
+        factors = {factor for product, _ in size.terms for factor in product}
+        if all(self._simplest_factor(factor).lone_factor == factor for factor in factors):
+            return size
+        terms = (
+            math.prod(map(self._simplest_factor, product), start=Polynomial.of(count))
+            for product, count in size.terms
+        )
+        return sum(terms, ZERO)
+
+    def _substitute_equality(self) -> bool:
+        for condition in self.remaining:
+            if condition.relation != "==":
+                continue
+            if solution := solve(condition.difference, self.names):
+                self._substitute(*solution)
+                return True
+            if (parts := _division(condition)) and not self._for_export:
                 whole, divisor = parts
-                yield from (f"mod({whole}, {sign * divisor}) == 0" for sign in (1, -1))
-                if size_names([divisor]):  # For a number, JAX adds these itself.
-                    yield f"floordiv({whole}, {-divisor}) == {-(whole // divisor)}"
-                    yield f"{divisor * (whole // divisor)} == {whole}"
-            case "==" if isinstance(left, int):
-                yield f"{right} == {left}"
-            case relation:
-                yield f"{left} {relation} {right}"
+                name = whole.lone_factor
+                if name in self.names and divisor.names and name not in divisor.names:
+                    self._substitute_quotient(str(name), divisor, 0)
+                    return True
+        return False
+
+    def _substitute_multiple(self) -> bool:
+        """Write a symbol that has one value as that, and one with even gaps as a multiple."""
+        for symbol, admitted in self.admitted.items():
+            values = admitted.values() if admitted.conditions else None
+            if values is None:
+                continue
+            if not len(values):
+                raise Contradiction(f"no value of {symbol} is left")
+            step = math.gcd(*(values - values[0]))
+            if step == 0:
+                self._substitute(symbol, Polynomial.of(values[0]))
+                return True
+            if step > 1:
+                self._substitute_quotient(symbol, Polynomial.of(step), -(-values[0] % step))
+                return True
+        return False
+
+    def _substitute_quotient(self, symbol: str, step: Polynomial, offset: int) -> None:
+        quotient = f"_{symbol}_parts"
+        self._quotients[quotient] = Polynomial.of(symbol) - offset, step
+        self._substitute(symbol, step * Polynomial.of(quotient) + offset)
+
+    def _substitute(self, symbol: str, replacement: Polynomial) -> None:
+        def replaced(size: Polynomial) -> Polynomial:
+            return size.replace({symbol: replacement})
+
+        try:
+            self.values = {name: replaced(value) for name, value in self.values.items()}
+            conditions = [condition.map(replaced) for condition in self.remaining]
+        except ZeroDivisionError:
+            raise Contradiction("a size is divided by zero") from None
+        conditions.append(Condition.of(replacement, ">=", 1))
+        self.remaining = [
+            Condition.of(c.difference, c.relation, 0) if c.difference.is_number else c
+            for c in conditions
+        ]
+
+    @staticmethod
+    def _product_rule(condition: Condition) -> tuple[Product, int, Polynomial] | None:
+        """An equality such as `(h//2)*(w//2) == 196`, as its first term and what replaces that."""
+        if condition.relation != "==" or _division(condition):
+            return None
+        difference = condition.tidied().difference
+        if difference.is_number:
+            return None
+        product, count = difference.terms[0]
+        return product, count, total([(product, count)]) - difference
+
+    def _simplest_factor(self, factor: Factor) -> Polynomial:
+        if isinstance(factor, str):
+            return Polynomial.of(factor)
+        if factor not in self._factors:
+            operands = map(self._simplest_factors, (factor.left, factor.right))
+            size = applied(factor.function, *operands)
+            admitted = self._admitted_for(size)
+            self._factors[factor] = _simplest(admitted, size) if admitted else size
+        return self._factors[factor]
+
+    def _admitted_for(self, size: Polynomial) -> Admitted | None:
+        # `jax.export` adds symbols of its own to the scope, of which nothing is known.
+        return self.admitted.get(size.names[0]) if len(size.names) == 1 else None
+
+    def _proves_sign(self, size: Polynomial, relation: str) -> bool:
+        condition = Condition(size, relation, ZERO)
+        if size.is_number:
+            return bool(condition.holds({}))
+        admitted = self._admitted_for(size)
+        verdict = admitted.always(condition) if admitted else None
+        if verdict or (verdict is not None and size.names[0] not in self._entangled):
+            return verdict
+        if relation == "!=":  # JAX calls unequal whatever it cannot prove equal.
+            is_indivisible = size.constant % (size - size.constant).content != 0
+            return is_indivisible or self._proves_sign(size, ">") or self._proves_sign(size, "<")
+        try:
+            return bool(RELATIONS[relation](size.to_size(self.scope), 0))
+        except (InconclusiveDimensionOperation, ValueError):  # Or it meets a contradiction.
+            return False
+
+    def _rewrite(self, term: Size) -> Size | None:
+        size = Polynomial.of(term)
+        if not self.admitted.keys() >= set(size.names):
+            return None
+        simplified = self.simplified(size)
+        return None if simplified == size else simplified.to_size(self.scope)
+
+    def _bounds(self, size: Size) -> Bounds | None:
+        polynomial = Polynomial.of(size)
+        admitted = self._admitted_for(polynomial)
+        if admitted is None or (bounds := admitted.bounds(polynomial)) is None:
+            return None
+        return (*bounds, admitted.name not in self._entangled)
+
+    @functools.cached_property
+    def _entangled(self) -> set[str]:
+        """The symbols that others put limits on, which only JAX can follow."""
+        limits = (c for c in self._joint_conditions() if c.relation != "==")
+        return {name for condition in limits for name in condition.names}
+
+    def _constraints(self) -> Iterator[str]:
+        """What JAX is told, for the comparisons of several symbols that it decides itself."""
+        for symbol, admitted in self.admitted.items():
+            low, high = admitted.bounds(Polynomial.of(symbol)) or (1, math.inf)
+            if low > 1:
+                yield f"{symbol} >= {low}"
+            if high < math.inf:
+                yield f"{symbol} <= {high}"
+            if self._for_export or admitted.values() is None:
+                limits = Admitted(symbol).given(*_limits(symbol, low, high))
+                unstated = [c for c in admitted.conditions if not limits.always(c)]
+                yield from (text for c in unstated for text in _as_inequalities(c))
+        for condition in self._joint_conditions():
+            parts = _division(condition)
+            yield from _as_divisibility(*parts) if parts else _as_inequalities(condition)
 
 
-def solve(difference: Size, names: Sequence[str]) -> tuple[str, Size] | None:
+_simplest = functools.lru_cache(maxsize=4096)(Admitted.simplest)
+
+
+def solve(difference: Polynomial, names: Sequence[str]) -> tuple[str, Polynomial] | None:
     """A name and the size that it must have for `difference` to be zero, if one can be read off."""
     solutions = []
     for name in reversed(names):
-        if name in expression(str(difference)).linear:
-            rest = _replaced(difference, name, 0)
-            slope = _replaced(difference, name, 1) - rest
-            if isinstance(slope, int) and rest % slope == 0:
-                solutions.append((name, -rest // slope))
-    return min(solutions, key=lambda solution: str(solution[1]).count("-"), default=None)
+        slope = dict(difference.terms).get((name,))
+        if slope is None:
+            continue
+        rest = difference - Polynomial.of(name) * slope
+        if name not in rest.names and (value := rest.divided_by((), -slope)):
+            solutions.append((name, value))
+    # `m == n + 1` leaves `n` free, where `n == m - 1` would put a limit on `m`.
+    return min(solutions, key=lambda found: sum(n < 0 for _, n in found[1].terms), default=None)
 
 
-def _replaced(size: Size, name: str, replacement: Size) -> Size:
-    parsed = expression(str(size))
-    return parsed.evaluate({n: replacement if n == name else symbolic(n) for n in parsed.names})
+def _limits(symbol: str, low: float, high: float) -> Iterator[Condition]:
+    yield Condition.of(symbol, ">=", low)
+    if high < math.inf:
+        yield Condition.of(symbol, "<=", high)
 
 
-def _division(left: Size, right: Size) -> tuple[Size, Size] | None:
-    """The dividend and divisor, if `left == right` says that one divides the other."""
-    found = re.fullmatch(r"mod\(([^(),]+), ([^(),-]+)\)", str(left))
-    return (symbolic(found[1]), symbolic(found[2])) if found and right == 0 else None
+def _division(condition: Condition) -> tuple[Polynomial, Polynomial] | None:
+    """The dividend and the divisor, if it says that one divides the other."""
+    factor = condition.left.lone_factor
+    if isinstance(factor, Applied) and is_remainder(condition) and condition.right == ZERO:
+        return factor.left, factor.right
+    return None
 
 
-def _scope(constraints: Sequence[str]) -> export.SymbolicScope:
-    try:
-        return export.SymbolicScope(constraints)
-    except NotImplementedError as error:  # Two equalities for one term.
-        raise ValueError(str(error)) from None
+def _as_divisibility(dividend: Polynomial, by: Polynomial) -> Iterator[str]:
+    whole, divisor = dividend.to_size(), by.to_size()
+    # A reshape with a -1 divides by the negated size.
+    yield from (f"mod({whole}, {sign * divisor}) == 0" for sign in (1, -1))
+    if by.names:  # For a number, JAX adds these itself.
+        yield f"floordiv({whole}, {-divisor}) == {-(whole // divisor)}"
+        yield f"{divisor * (whole // divisor)} == {whole}"
+
+
+def _as_inequalities(condition: Condition) -> Iterator[str]:
+    """JAX would take an equality for a rule that rewrites its left side."""
+    tidy = condition.tidied()
+    left, right = tidy.left.to_size(), tidy.right.to_size()
+    if tidy.relation == "!=":
+        yield f"max({left - right}, {right - left}) >= 1"
+        return
+    relations = (">=", "<=") if tidy.relation == "==" else (tidy.relation,)
+    yield from (f"{left} {relation} {right}" for relation in relations)

@@ -1,7 +1,7 @@
 """One trace at given sizes, and what it would take for a failed one to go on."""
 
+import contextlib
 import dataclasses
-import dis
 import itertools
 import math
 import re
@@ -9,41 +9,50 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxguard._core import markers
-from jaxguard._core.files import is_jax_file
+from jaxguard._core.files import is_jax_file, is_user_file
 from jaxguard._core.findings import Source
 from jaxguard._core.meta import Size
-from jaxguard._core.sizes import expression
 from jaxguard._core.source import equation_source
-from jaxguard._core.spec import size_names, with_sizes
+from jaxguard._core.spec import with_sizes
 from jaxguard._core.tracing import Trace, trace
-from jaxguard._core.versions import (
-    einsum_label_sizes,
-    failure_frames,
-    inconclusive_comparison,
-    needs_a_number,
-    transformed_equations,
-)
+from jaxguard._core.versions import failure_frames, transformed_equations
 from jaxguard._ir.control import walk
 from jaxguard._ir.primitives import shape_of
 from jaxguard.shapes._assumptions import Assumptions
 from jaxguard.shapes._conditions import Condition
-from jaxguard.shapes._questions import Question, Questions, user_line
+from jaxguard.shapes._frames import Site, has_raised, user_line
+from jaxguard.shapes._host_arrays import sliceable_arrays
+from jaxguard.shapes._polynomials import Polynomial
+from jaxguard.shapes._questions import Questions
 from jaxguard.shapes._session import Session
+from jaxguard.shapes._witnesses import witness
 
-_MOST_GUESSES = 6
-_SHAPE = re.compile(r"[(\[]((?:[^()\[\]]|\([^()]*\))+)[)\]]")
-_COMMA = re.compile(r",\s*(?![^()]*\))")
+# Sizes that tell each other apart in a message. The second kind can be cut into patches too.
+_TELLING_SIZES = (37, 41, 43, 47, 53, 59, 61, 67, 71, 73)
+_PATCH_MULTIPLE = 672
+_NUMBERS = r"\d+(?:, ?\d+)*"
+_SHAPE = re.compile(rf"[(\[]({_NUMBERS}),?[)\]]")
+_LIST_AT_END = re.compile(rf": ({_NUMBERS})\.?$")
 
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """A function with its example arguments, whose specs have no unknown axes."""
+    """A function with its example arguments, whose specs have no unknown axes.
+
+    Attributes:
+        slices_numpy: Whether it slices NumPy arrays that it holds by named sizes.
+    """
 
     fn: Callable[..., Any]
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     static_argnums: int | Sequence[int]
     source: Source | None
+    slices_numpy: bool = False
+
+    def running(self) -> contextlib.AbstractContextManager[int]:
+        """What it takes for the function to run on symbolic sizes."""
+        return sliceable_arrays([self.fn, self.args, self.kwargs] if self.slices_numpy else [])
 
     def trace(self, sizes: Mapping[str, Size]) -> Trace:
         args, kwargs = with_sizes((self.args, self.kwargs), sizes)
@@ -60,37 +69,48 @@ class Call:
 
     def blame(self, error: Exception) -> Source | None:
         """The user's line behind `error`. In a derivative, that is the differentiated one."""
+        if error.__traceback__ is None:
+            return self.source
         equations = transformed_equations(error)
         made_at = equation_source(equations[-1], *equations[:-1]) if equations else None
         return made_at or user_line(reversed(failure_frames(error))) or self.source
 
 
 @dataclasses.dataclass(frozen=True)
-class Traced:
-    """A trace that holds for all assumed sizes that answer no to its `questions`."""
+class Attempt:
+    """A trace with symbolic sizes, which gave either a `trace` or an `error`."""
 
-    trace: Trace
-    questions: Sequence[Question]
-
-
-@dataclasses.dataclass(frozen=True)
-class Stuck:
-    """A trace that failed at `source`. Any one of `needs` may mend it, the likeliest first."""
-
-    needs: Sequence[Condition]
-    source: Source | None
-    error: Exception
+    assumed: Assumptions
+    questions: Questions
+    trace: Trace | None = None
+    error: Exception | None = None
 
 
-def attempt(call: Call, assumed: Assumptions) -> Traced | Stuck:
-    questions = Questions(assumed)
+def attempt(call: Call, assumed: Assumptions, checks: Mapping[Site, bool]) -> Attempt:
+    """Trace it. `assumed` must be new, or JAX's caches would answer for the code."""
+    questions, sizes = Questions(assumed, checks), assumed.sizes
     try:
-        with questions.overhearing():
-            traced = call.trace(assumed.sizes)
+        with questions.overhearing(), call.running():
+            return Attempt(assumed, questions, trace=call.trace(sizes))
     except Exception as error:
-        needs = _needs(call, error, assumed, questions.open())
-        return Stuck(needs, call.blame(error), error)
-    return _unchecked_reshape(call, traced, assumed) or Traced(traced, questions.open())
+        return Attempt(assumed, questions, error=error)
+
+
+def disagreement(call: Call, passed: Attempt, sizes: Mapping[str, int]) -> Exception | None:
+    """What tracing at these sizes raises, or an error if its results are not the symbolic ones."""
+    assert passed.trace is not None
+    try:
+        concrete = call.trace(sizes)
+    except Exception as error:
+        return error
+    found = [shape_of(result) for result in concrete.body.jaxpr.outvars]
+    expected = [
+        tuple(passed.assumed.in_user_names(size).evaluate(sizes) for size in shape_of(result))
+        for result in passed.trace.body.jaxpr.outvars
+    ]
+    if found == expected:
+        return None
+    return ValueError(f"the results have the shapes {found}, not {expected}")
 
 
 def is_own_check(error: Exception) -> bool:
@@ -100,79 +120,72 @@ def is_own_check(error: Exception) -> bool:
         last = last.tb_next
     if last is None or is_jax_file((code := last.tb_frame.f_code).co_filename):
         return False
-    return dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    return has_raised(code, last.tb_lasti)
 
 
-def _unchecked_reshape(call: Call, traced: Trace, assumed: Assumptions) -> Stuck | None:
-    """JAX takes it on trust that a reshape of symbolic sizes keeps the number of entries."""
+def is_from_a_library(error: Exception) -> bool:
+    """Whether the code that was running, JAX apart, is a library's, such as a layer."""
+    files = (frame.f_code.co_filename for frame, _ in reversed(failure_frames(error)))
+    return not is_user_file(next(file for file in files if not is_jax_file(file)))
+
+
+def unchecked_reshapes(
+    traced: Trace, assumed: Assumptions
+) -> Iterator[tuple[list[Polynomial], list[Polynomial], Source | None]]:
+    """JAX takes it on trust that a reshape of symbolic sizes keeps the number of entries.
+
+    This gives the old and the new shape, in the user's names, and the line of each that may not.
+    """
+    seen = set()
     for eqn, enclosing in walk(traced.body.jaxpr):
-        if eqn.primitive.name == "reshape":
-            shapes = shape_of(eqn.invars[0]), shape_of(eqn.outvars[0])
-            if math.prod(shapes[0]) != math.prod(shapes[1]):
-                old, new = (tuple(map(assumed.in_user_names, shape)) for shape in shapes)
-                need = Condition.of(math.prod(old), "==", math.prod(new))
-                if not assumed.proves(need):
-                    error = TypeError(f"cannot reshape an array of shape {old} into {new}")
-                    return Stuck([need], equation_source(eqn, *enclosing) or call.source, error)
-    return None
+        if eqn.primitive.name != "reshape":
+            continue
+        shapes = shape_of(eqn.invars[0]), shape_of(eqn.outvars[0])
+        if shapes in seen:
+            continue
+        seen.add(shapes)
+        old, new = (list(map(Polynomial.of, shape)) for shape in shapes)
+        if not assumed.proves_of_symbols(Condition.of(math.prod(old), "==", math.prod(new))):
+            old, new = (list(map(assumed.in_user_names, shape)) for shape in (old, new))
+            yield old, new, equation_source(eqn, *enclosing)
 
 
-def _needs(
-    call: Call, error: Exception, assumed: Assumptions, questions: Sequence[Question]
-) -> list[Condition]:
-    if comparison := inconclusive_comparison(error):
-        left, relation, right = comparison
-        asked = Condition.of(assumed.in_user_names(left), relation, assumed.in_user_names(right))
-        return [asked, asked.negated()] if "=" in relation else [asked.negated(), asked]
-    if needs_a_number(error):
-        return []
-    for sizes in einsum_label_sizes(error):
-        first, *others = dict.fromkeys(assumed.in_user_names(n) for n in sizes if n != 1) or [1]
-        if others:
-            return [Condition.of(first, "==", others[0])]
-    return list(dict.fromkeys(_guesses(call, error, assumed, questions)))
+def mismatches(call: Call, failed: Attempt, source: Source | None) -> Iterator[Condition]:
+    """The equalities that the error at `source` asks for when the sizes are numbers.
+
+    Some checks are never reached with symbols, or not heard: Linen first runs a layer's
+    initializer, `einsum` plans with 8 for any symbol, and `stack` compares its shapes in a set.
+    """
+    for sizes in _telling_sizes(failed.assumed):
+        error = call.refusal(sizes)
+        if error is None:
+            return
+        if call.blame(error) != source:
+            continue
+        by_value: dict[int, Polynomial] = {}
+        for size in (*map(Polynomial.of, sizes), *failed.questions.sizes()):
+            with contextlib.suppress(ZeroDivisionError):
+                by_value.setdefault(size.evaluate(sizes), size)
+        for numbers in _differing_numbers(str(error)):
+            left, right = (by_value.get(number, Polynomial.of(number)) for number in numbers)
+            if left.names or right.names:
+                yield Condition(left, "==", right)
+        return
 
 
-def _guesses(
-    call: Call, error: Exception, assumed: Assumptions, questions: Sequence[Question]
-) -> Iterator[Condition]:
-    """The equalities whose denial may have led to `error`, the likeliest first."""
-    lines = {user_line(iter([frame])) for frame in failure_frames(error)} | {call.source}
-    nearby = [q for q in questions if q.asker != "jax" or q.source in lines][:_MOST_GUESSES]
-    # JAX asks whether nearly every size is 1 or 0, so that is the last thing to suspect.
-    routine = [q for q in nearby if q.asker == "jax" and _is_routine(q.equality)]
-    telling = [q for q in nearby if q not in routine]
-    for question in telling:
-        is_likely = question.asker == "branch" or _is_named(question.equality, error, assumed)
-        if is_likely and question.source in lines:
-            yield question.equality
-    yield from itertools.islice(_differences(str(error), assumed), 1)
-    yield from (question.equality for question in (*telling, *routine))
+def _telling_sizes(assumed: Assumptions) -> Iterator[dict[str, int]]:
+    for scale in (1, _PATCH_MULTIPLE):
+        near = dict(zip(assumed.names, itertools.cycle(scale * n for n in _TELLING_SIZES)))
+        if sizes := witness(assumed.names, assumed.conditions, near=near):
+            yield sizes
 
 
-def _is_routine(equality: Condition) -> bool:
-    return equality.right == "1" or (equality.right == "0" and "mod(" not in equality.left)
-
-
-def _is_named(equality: Condition, error: Exception, assumed: Assumptions) -> bool:
-    """Whether the message could be about it."""
-    return set(size_names(equality.sides(assumed.sizes))) <= set(re.findall(r"\w+", str(error)))
-
-
-def _differences(message: str, assumed: Assumptions) -> Iterator[Condition]:
-    """Where the shapes in a message differ. `stack` and `scan` compare theirs unheard, in sets."""
-    line = message.partition("\n")[0].rstrip(".")
-    shapes = [_COMMA.split(text.rstrip(",")) for text in _SHAPE.findall(line)]
-    sizes = [[text] for text in _COMMA.split(line.rpartition(": ")[2])]
-    for first, second in itertools.chain(itertools.pairwise(shapes), itertools.pairwise(sizes)):
-        for left, right in zip(first, second, strict=False) if len(first) == len(second) else ():
-            if left != right and _is_size(left, assumed) and _is_size(right, assumed):
-                yield Condition.of(assumed.in_user_names(left), "==", assumed.in_user_names(right))
-
-
-def _is_size(text: str, assumed: Assumptions) -> bool:
-    try:
-        names = expression(text).names
-    except ValueError:
-        return False
-    return all(name in assumed.symbols for name in names)
+def _differing_numbers(message: str) -> Iterator[tuple[int, int]]:
+    """Where neighbouring shapes in a message differ, or neighbours in a list of sizes."""
+    line = message.partition("\n")[0]
+    texts = _SHAPE.findall(line) or _SHAPE.findall(message)
+    shapes = [list(map(int, text.split(","))) for text in texts]
+    sizes = [[int(n)] for text in _LIST_AT_END.findall(line) for n in text.split(",")]
+    for first, second in (*itertools.pairwise(shapes), *itertools.pairwise(sizes)):
+        if len(first) == len(second):
+            yield from (pair for pair in zip(first, second, strict=True) if pair[0] != pair[1])

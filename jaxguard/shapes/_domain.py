@@ -14,9 +14,9 @@ from jaxguard._core.errors import raise_findings
 from jaxguard._core.findings import Finding, Source
 from jaxguard._core.kinds import ShapeGuardKind
 from jaxguard._core.paths import named_leaves
-from jaxguard._core.sizes import expression
+from jaxguard._core.sizes import Expression, expression
 from jaxguard._core.spec import Range, match_shapes, stored_size
-from jaxguard.shapes._conditions import Condition
+from jaxguard.shapes._conditions import RELATIONS, split_comparison
 from jaxguard.shapes._findings import GuardFinding, ShapeFinding
 
 FORMAT = "jaxguard-domain"
@@ -39,6 +39,31 @@ class Guard:
 
     def __str__(self) -> str:
         return self.condition
+
+
+@dataclasses.dataclass(frozen=True)
+class _Test:
+    """A guard as it is evaluated. Stored text is never multiplied out, which could take long."""
+
+    left: Expression
+    relation: str
+    right: Expression
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        left, relation, right = split_comparison(text)
+        return cls(expression(left), relation, expression(right))
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.left.names + self.right.names))
+
+    def holds(self, values: Mapping[str, int]) -> bool:
+        try:
+            sides = self.left.evaluate(values), self.right.evaluate(values)
+        except ZeroDivisionError:
+            return False
+        return bool(RELATIONS[self.relation](*sides))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,7 +135,7 @@ class Domain:
             for g in stored["guards"]
         )
         for guard in guards:
-            if unknown := set(Condition.parse(guard.condition).names) - names:
+            if unknown := set(_Test.parse(guard.condition).names) - names:
                 raise ValueError(
                     f"no argument has the size {unknown.pop()!r} of {guard.condition!r}"
                 )
@@ -121,8 +146,8 @@ class Domain:
         return cls(positional, dynamic, arrays, dict(stored["static"]), ranges, guards)
 
     @functools.cached_property
-    def _conditions(self) -> list[Condition]:
-        return [Condition.parse(guard.condition) for guard in self.guards]
+    def _conditions(self) -> list[_Test]:
+        return [_Test.parse(guard.condition) for guard in self.guards]
 
     @functools.cached_property
     def _paths(self) -> list[str]:

@@ -11,8 +11,8 @@ from jaxguard._core.paths import leaf_path, named_arguments
 from jaxguard._core.spec import with_sizes
 from jaxguard.shapes._assumptions import Assumptions
 from jaxguard.shapes._attempts import Call
-from jaxguard.shapes._conditions import Condition
 from jaxguard.shapes._domain import Domain
+from jaxguard.shapes._questions import Questions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,11 +40,13 @@ class Exporter:
     assumed: Assumptions
 
     @functools.cached_property
+    def _for_export(self) -> Assumptions:
+        return Assumptions(self.assumed.names, self.assumed.conditions, for_export=True)
+
+    @functools.cached_property
     def arguments(self) -> dict[str, Any]:
         """Each argument by name, with `ShapeDtypeStruct`s in a scope that holds the guards."""
-        guards = [Condition.parse(guard.condition) for guard in self.domain.guards]
-        conditions = list(dict.fromkeys([*self.assumed.conditions, *guards]))
-        sizes = Assumptions(self.assumed.names, conditions, solvable=True).sizes
+        sizes = self._for_export.sizes
         arguments = dict(named_arguments(self.call.fn, self.call.args, self.call.kwargs))
         return {name: with_sizes(value, sizes) for name, value in arguments.items()}
 
@@ -61,7 +63,8 @@ class Exporter:
 
         exported.__name__ = getattr(self.call.fn, "__name__", exported.__name__)
         specs = _traced_parts(arguments, domain)
-        return GuardedExport(export.export(jax.jit(exported), **options)(*specs), domain)
+        with Questions(self._for_export).overhearing(), self.call.running():
+            return GuardedExport(export.export(jax.jit(exported), **options)(*specs), domain)
 
 
 def _traced_parts(arguments: dict[str, Any], domain: Domain) -> list[Any]:

@@ -5,39 +5,50 @@ answer that the user's code acted on becomes a guard too, and concrete traces au
 """
 
 import dataclasses
+import itertools
+import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from jaxguard._core.errors import GuardError, ShapeGuardError
 from jaxguard._core.findings import Source
 from jaxguard._core.kinds import ShapeGuardKind
-from jaxguard._core.sizes import expression
+from jaxguard._core.size_internals import needs_a_number
 from jaxguard._core.tracing import Trace
-from jaxguard._core.versions import needs_a_number
-from jaxguard.shapes._assumptions import Assumptions
-from jaxguard.shapes._attempts import Call, Stuck, Traced, attempt, is_own_check
-from jaxguard.shapes._conditions import Condition, witness
+from jaxguard.shapes._assumptions import Assumptions, Contradiction
+from jaxguard.shapes._attempts import Attempt, Call, attempt, disagreement, unchecked_reshapes
+from jaxguard.shapes._conditions import Condition
+from jaxguard.shapes._diagnosis import needs
 from jaxguard.shapes._domain import Guard
 from jaxguard.shapes._findings import ShapeFinding
-from jaxguard.shapes._questions import Question
-from jaxguard.shapes._remedies import plainest, proves, remedy
+from jaxguard.shapes._host_arrays import may_come_from_numpy, refuses_an_index
+from jaxguard.shapes._listing import Found, listed_guards
+from jaxguard.shapes._periods import is_remainder
+from jaxguard.shapes._questions import Need, Question
+from jaxguard.shapes._remedies import Remedy, plainest, remedy, remedy_by_axis
+from jaxguard.shapes._witnesses import witness
 
 _MOST_GUARDS = 200
 _MOST_DEAD_ENDS = 8
 _MOST_LIMITS_A_LINE = 12
-_LARGE = 10**6
 _NO_NUMBER_ADVICE = (
     "a named size is no Python number: use `x.shape[0]` for `len(x)` and `jnp.sqrt(n)` for "
     "`n**0.5`, or write that axis as a number in the spec"
 )
+_NO_INDEX_ADVICE = (
+    "a list, or a NumPy array that the function itself makes, cannot be indexed by a named size: "
+    "write `jnp.asarray(table)[:n]`, or write that axis as a number in the spec"
+)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Found:
-    """A condition. If it mended a failure, `rivals` are all the needs that might have done so."""
+class Inferred(NamedTuple):
+    """A trace, what its sizes stand for, its guards, and all that is known where those hold."""
 
-    condition: Condition
-    source: Source | None
-    rivals: Sequence[Condition] = ()
+    call: Call
+    trace: Trace
+    traced_with: Assumptions
+    guards: Sequence[Guard]
+    assumed: Assumptions
 
 
 class GuardSearch:
@@ -45,24 +56,20 @@ class GuardSearch:
 
     def __init__(self, call: Call, names: Sequence[str], declared: Sequence[Condition]) -> None:
         self._call, self._names, self._declared = call, names, declared
-        self._found: list[_Found] = []
+        self._found: list[Found] = []
         self._dead_ends: list[GuardError] = []
 
-    def run(self) -> tuple[Trace, Assumptions, tuple[Guard, ...]]:
-        """A trace, the assumptions that its sizes stand for, and the guards."""
-        if witness(self._declared, self._names) is None:
+    def run(self) -> Inferred:
+        if witness(self._names, self._declared) is None:
             raise ValueError(f"the ranges leave no size: {', '.join(map(str, self._declared))}")
-        outcome = self._search()
-        if outcome is None:
+        passed = self._search()
+        if passed is None or passed.trace is None:
             raise self._dead_ends[0]
-        assumed = self._assumptions()
-        for question in reversed(outcome.questions):
-            if question.asker == "branch":
-                self._rule_out(question.equality, question.source)
-        self._audit_edges(outcome.questions)
-        needed = [found for found in self._found if not self._always_holds(found.condition)]
-        guards = (Guard(str(f.condition), f.source, self._is_stricter(f)) for f in needed)
-        return outcome.trace, assumed, tuple(guards)
+        for question in reversed(passed.questions.open("branch", "divisor")):
+            self._rule_out(question, is_required=question.asker == "divisor")
+        self._audit_edges(passed)
+        guards = listed_guards(self._call, self._names, self._declared, self._found)
+        return Inferred(self._call, passed.trace, passed.assumed, guards, self._assumptions())
 
     @property
     def _conditions(self) -> list[Condition]:
@@ -71,116 +78,143 @@ class GuardSearch:
     def _assumptions(self) -> Assumptions:
         return Assumptions(self._names, self._conditions)
 
-    def _search(self) -> Traced | None:
+    def _search(self) -> Attempt | None:
         """Add conditions until a trace gets through, taking back those that lead nowhere."""
-        outcome = attempt(self._call, self._assumptions())
-        if isinstance(outcome, Traced):
-            return outcome
-        for condition in self._remedies(outcome):
-            self._found.append(_Found(condition, outcome.source, outcome.needs))
-            if traced := self._search():
-                return traced
-            self._found.pop()
-        self._dead_ends.append(self._failure(outcome.error, outcome.source))
-        if needs_a_number(outcome.error) or len(self._dead_ends) == _MOST_DEAD_ENDS:
-            raise self._dead_ends[0]
+        start, tried = len(self._found), self._attempt()
+        for granted in tried.questions.granted:
+            self._add(*granted)
+        if tried.error:
+            passed = self._mend(tried, tried.error)
+        elif tried.trace and self._check_reshapes(tried.trace, tried.assumed):
+            # Only a trace to which nothing was granted shows that the conditions suffice.
+            passed = tried if len(self._found) == start else self._search()
+        else:
+            passed = None
+        if passed is None:
+            del self._found[start:]
+        return passed
+
+    def _attempt(self) -> Attempt:
+        checks = dict(found.need.check for found in self._found if found.need.check)
+        tried = attempt(
+            self._call, self._assumptions(), checks if len(self._found) < _MOST_GUARDS else {}
+        )
+        if tried.error and may_come_from_numpy(tried.error) and not self._call.slices_numpy:
+            self._call = dataclasses.replace(self._call, slices_numpy=True)
+            with self._call.running() as arrays:
+                if not arrays:
+                    return tried
+            return self._attempt()
+        return tried
+
+    def _mend(self, failed: Attempt, error: Exception) -> Attempt | None:
+        start, source = len(self._found), self._call.blame(error)
+        for need, found in self._remedies(failed, error, source):
+            self._add(need, found, source)
+            if passed := self._search():
+                return passed
+            del self._found[start:]
+        if failed.questions.granted and start < _MOST_GUARDS:
+            return self._search()
+        self._give_up(error, source)
         return None
 
-    def _remedies(self, stuck: Stuck) -> Iterator[Condition]:
-        assumed, needs = self._assumptions(), stuck.needs
+    def _remedies(
+        self, failed: Attempt, error: Exception, source: Source | None
+    ) -> Iterator[tuple[Need, Remedy]]:
         if len(self._found) >= _MOST_GUARDS:
             return
-        if needs and needs[0].relation != "==":
-            # A loop such as `while n > 1` would ask for ever larger sizes.
-            earlier = [f for f in self._found if f.source == stuck.source]
-            if sum(f.condition.relation != "==" for f in earlier) >= _MOST_LIMITS_A_LINE:
-                raise self._failure(stuck.error, stuck.source)
-            needs = self._better_side_first(stuck)
-        needs = [need for need in needs if not assumed.proves(need.negated())]
-        for need in needs:
-            # A size of 1 gets past any broadcast, which says nothing about the function.
-            is_escape = need.relation == "==" and need.right == "1" and needs[0].right != "1"
-            if not is_escape and not assumed.proves(need) and (found := remedy(need, assumed)):
-                yield found
+        assumed, seen = failed.questions.assumed, set()
+        for need in needs(self._call, failed, error, source):
+            condition = need.condition
+            if condition.relation != "==":
+                # A loop such as `while n > 1` would ask for ever larger sizes.
+                earlier = {f.need.condition for f in self._found if f.source == source}
+                if sum(other.relation != "==" for other in earlier) >= _MOST_LIMITS_A_LINE:
+                    raise self._failure(error, source)
+            if condition.tidied() in seen or assumed.proves(condition.negated()):
+                continue
+            seen.add(condition.tidied())
+            if assumed.proves(condition):
+                continue
+            if found := remedy(condition, assumed):
+                yield need, found
 
-    def _better_side_first(self, stuck: Stuck) -> list[Condition]:
-        """JAX does not say which side of an inequality fails, so try both at concrete sizes."""
+    def _check_reshapes(self, traced: Trace, traced_with: Assumptions) -> bool:
+        """Add what the reshapes need. The result is whether they can all have it."""
+        for old, new, made_at in unchecked_reshapes(traced, traced_with):
+            condition = Condition.of(math.prod(old), "==", math.prod(new))
+            assumed, source = self._assumptions(), made_at or self._call.source
+            if assumed.proves(condition):
+                continue
+            found = remedy_by_axis(old, new, assumed) or remedy(condition, assumed)
+            if found is None or len(self._found) >= _MOST_GUARDS:
+                message = "cannot reshape an array of shape ({}) into ({})".format(
+                    *(", ".join(map(str, shape)) for shape in (old, new))
+                )
+                self._give_up(TypeError(message), source)
+                return False
+            self._add(Need(condition, is_required=True), found, source)
+        return True
 
-        def trouble(side: Condition) -> int:
-            sizes = witness([*self._conditions, side], self._names, seed=1)
-            error = self._call.refusal(sizes) if sizes else stuck.error
-            return 0 if error is None else 1 + self._is_raised_at(error, stuck.source)
+    def _add(self, need: Need, found: Remedy, source: Source | None) -> None:
+        self._found += (Found(c, source, need, found.is_exact) for c in found.conditions)
 
-        large = dict.fromkeys(self._names, _LARGE)
-        likely, other = stuck.needs
-        if not expression(likely.right).names and other.holds(large):
-            likely, other = other, likely
-        others_trouble = trouble(other)
-        if others_trouble < 2 and trouble(likely) > others_trouble:
-            return [other, likely]
-        return [likely, other]
+    def _give_up(self, error: Exception, source: Source | None) -> None:
+        self._dead_ends.append(self._failure(error, source))
+        if needs_a_number(error) or len(self._dead_ends) == _MOST_DEAD_ENDS:
+            raise self._dead_ends[0]
 
-    def _is_raised_at(self, error: Exception, source: Source | None) -> bool:
-        """Whether `error` comes from that line, or from a `raise` in the same function."""
-        blamed = self._call.blame(error)
-        if blamed and source and is_own_check(error):
-            return (blamed.file, blamed.function) == (source.file, source.function)
-        return blamed == source
+    def _rule_out(self, question: Question, *, is_required: bool) -> None:
+        assumed, unequal = self._assumptions(), question.equality.negated()
+        if assumed.proves(unequal) or unequal.tidied() in self._conditions:
+            return
+        need = Need(unequal, is_required, is_branch=not is_required)
+        self._add(need, Remedy(plainest(unequal, assumed)), question.source)
+        try:
+            self._assumptions()
+        except Contradiction as error:
+            raise self._failure(error, question.source) from None
 
-    def _rule_out(self, equality: Condition, source: Source | None) -> None:
-        assumed = self._assumptions()
-        condition = plainest(equality.negated(), assumed)
-        mirrored = Condition(condition.right, "!=", condition.left)
-        if not assumed.proves(condition) and {condition, mirrored}.isdisjoint(self._conditions):
-            self._found.append(_Found(condition, source))
-
-    def _audit_edges(self, questions: Sequence[Question]) -> None:
+    def _audit_edges(self, passed: Attempt) -> None:
         """Trace at the smallest admitted sizes, and at those that leave an array empty."""
-        empties = dict.fromkeys(q.equality for q in questions if q.equality.right == "0")
-        tried: list[dict[str, int]] = []
-        for edge in ([], *([equality] for equality in empties if "mod(" not in equality.left)):
-            while (
-                sizes := witness([*self._conditions, *edge], self._names)
-            ) and sizes not in tried:
-                tried.append(sizes)
-                if error := self._call.refusal(sizes):
-                    self._exclude(sizes, error, questions)
+        asked = passed.questions.open("jax", "set")
+        empties = [q.equality for q in asked if q.asker == "jax" and not is_remainder(q.equality)]
+        sound: list[dict[str, int]] = []
+        for edge in ([], *([equality] for equality in dict.fromkeys(empties))):
+            while not any(all(condition.holds(sizes) for condition in edge) for sizes in sound):
+                sizes = witness(self._names, [*self._conditions, *edge])
+                if sizes is None:
+                    break
+                if error := disagreement(self._call, passed, sizes):
+                    self._exclude(passed, sizes, error, asked)
+                else:
+                    sound.append(sizes)
 
-    def _exclude(self, sizes: dict[str, int], error: Exception, asked: Sequence[Question]) -> None:
+    def _exclude(
+        self, passed: Attempt, sizes: dict[str, int], error: Exception, asked: Sequence[Question]
+    ) -> None:
+        """Rule out what is special about sizes that do not behave as the symbols did."""
         source = self._call.blame(error)
-        suspects = [q.equality for q in asked if q.source == source and q.equality.holds(sizes)]
-        if not suspects or len(self._found) >= _MOST_GUARDS:
-            raise self._failure(
-                error, source, f"it traces with symbolic sizes, but not with {sizes}"
-            )
-        self._rule_out(min(suspects, key=lambda equality: equality.right != "0"), source)
+        at_line = [q for q in asked if q.source == source and q.equality.holds(sizes)]
+        at_line.sort(key=lambda question: question.asker != "jax")
+        ones = (Question(one, source, "jax") for one in self._troubling_ones(passed, sizes))
+        suspect = next(itertools.chain(at_line, ones), None)
+        if suspect is None or len(self._found) >= _MOST_GUARDS:
+            note = f"it traces with symbolic sizes, but not with {sizes}"
+            raise self._failure(error, source, note)
+        self._rule_out(suspect, is_required=False)
 
-    def _always_holds(self, condition: Condition) -> bool:
-        """An identity that JAX had to be told, and that the other guards now prove."""
-        if witness([condition.negated()], self._names) is not None:
-            return False
-        others = [other for other in self._conditions if other != condition]
-        return proves(self._names, others, condition)
-
-    def _is_stricter(self, found: _Found) -> bool:
-        """Whether some sizes of 2 or more that break this guard get past its line."""
-        conditions = self._conditions
-        place = conditions.index(found.condition)
-        broken = [*conditions[:place], found.condition.negated(), *conditions[place + 1 :]]
-        if witness(broken, self._names, 2) is None:  # Later guards imply it, and may be stricter.
-            broken = broken[: place + 1]
-        samples = [witness(broken, self._names, 2, seed) for seed in (None, 1)]
-        samples += [witness([*broken, rival], self._names, 2) for rival in found.rivals]
-        distinct = {tuple(sizes.values()): sizes for sizes in samples if sizes}
-        return not all(self._is_refused(sizes, found) for sizes in distinct.values())
-
-    def _is_refused(self, sizes: dict[str, int], found: _Found) -> bool:
-        """A failure further down another branch does not show that this one is needed."""
-        error = self._call.refusal(sizes)
-        if error is None:
-            return False
-        is_at_line = bool(found.rivals) and self._call.blame(error) == found.source
-        return is_at_line or is_own_check(error)
+    def _troubling_ones(self, passed: Attempt, sizes: dict[str, int]) -> Iterator[Condition]:
+        """The sizes of 1 that are to blame, if larger ones all do as the symbols did."""
+        larger = witness(self._names, self._conditions, lowest=2)
+        if larger is None or disagreement(self._call, passed, larger):
+            return
+        for name in (name for name in self._names if sizes[name] == 1):
+            one = Condition.of(name, "==", 1)
+            alone = witness(self._names, [*self._conditions, one], near=larger)
+            if alone and disagreement(self._call, passed, alone):
+                yield one
 
     def _failure(self, error: Exception, source: Source | None, *notes: str) -> GuardError:
         if isinstance(error, GuardError):
@@ -192,8 +226,14 @@ class GuardSearch:
             message="no condition on the sizes could be inferred under which this line holds",
             source=source,
             notes=(*notes, f"{type(error).__name__}: {headline}", *assumed),
-            help=_NO_NUMBER_ADVICE if needs_a_number(error) else None,
+            help=_advice(error),
         )
         failure = ShapeGuardError(finding)
         failure.__cause__ = error
         return failure
+
+
+def _advice(error: Exception) -> str | None:
+    if refuses_an_index(error):
+        return _NO_INDEX_ADVICE
+    return _NO_NUMBER_ADVICE if needs_a_number(error) else None

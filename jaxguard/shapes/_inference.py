@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax import export
 
-from jaxguard._core.meta import TensorMeta
+from jaxguard._core.meta import Size, TensorMeta
 from jaxguard._core.paths import argument_names, named_arguments
 from jaxguard._core.report import Report
 from jaxguard._core.source import caller_source
@@ -19,13 +19,12 @@ from jaxguard._core.spec import (
     size_names,
     stored_size,
 )
-from jaxguard._core.tracing import Trace
 from jaxguard.shapes._assumptions import Assumptions
 from jaxguard.shapes._attempts import Call
 from jaxguard.shapes._conditions import Condition
-from jaxguard.shapes._domain import Domain, Guard, describe_static, leaves_by_path
+from jaxguard.shapes._domain import Domain, describe_static, leaves_by_path
 from jaxguard.shapes._exporting import Exporter
-from jaxguard.shapes._guard_search import GuardSearch
+from jaxguard.shapes._guard_search import GuardSearch, Inferred
 from jaxguard.shapes._numbering import Numbering
 from jaxguard.shapes._table import ShapeTable
 
@@ -65,10 +64,9 @@ def infer_shapes(
         # Of two equal names the earlier stays, and that should not be one that we made up.
         names = tuple(sorted(names, key=lambda name: name.startswith(UNKNOWN_PREFIX)))
         ranges = list(map(Condition.parse, range_conditions(specs)))
-        traced, assumed, guards = GuardSearch(call, names, ranges).run()
-    else:
-        traced, assumed, guards = call.trace({}), Assumptions((), ()), ()
-    return _table(call, traced, assumed, guards)
+        return _table(GuardSearch(call, names, ranges).run())
+    unconditional = Assumptions((), ())
+    return _table(Inferred(call, call.trace({}), unconditional, (), unconditional))
 
 
 def _as_spec(leaf: Any) -> Any:
@@ -78,11 +76,16 @@ def _as_spec(leaf: Any) -> Any:
     return TensorMeta.of(leaf) if is_symbolic else leaf
 
 
-def _table(call: Call, traced: Trace, assumed: Assumptions, guards: Sequence[Guard]) -> ShapeTable:
+def _table(inferred: Inferred) -> ShapeTable:
+    call, traced = inferred.call, inferred.trace
+
+    def in_user_names(size: Size) -> Size:
+        return inferred.traced_with.in_user_names(size).to_size()
+
     arguments = dict(named_arguments(call.fn, call.args, call.kwargs))
     static = leaves_by_path(arguments)
     inputs = {path: static.pop(path) for path in traced.input_paths}
-    graph = Numbering(traced.body, list(inputs.values()), list(inputs), assumed.in_user_names)
+    graph = Numbering(traced.body, list(inputs.values()), list(inputs), in_user_names)
     Report(graph.findings()).raise_errors()
     specs = {path: leaf for path, leaf in inputs.items() if isinstance(leaf, TensorMeta)}
     domain = Domain(
@@ -94,7 +97,7 @@ def _table(call: Call, traced: Trace, assumed: Assumptions, guards: Sequence[Gua
         },
         static={path: describe_static(leaf) for path, leaf in static.items()},
         ranges=tuple(dict.fromkeys(limits for meta in specs.values() for limits in meta.ranges)),
-        guards=tuple(guards),
+        guards=tuple(inferred.guards),
         structure=jax.tree.structure(arguments),
     )
     named = [
@@ -102,7 +105,7 @@ def _table(call: Call, traced: Trace, assumed: Assumptions, guards: Sequence[Gua
         *graph.named(),
         *zip(traced.result_paths, graph.results(), strict=True),
     ]
-    return ShapeTable._inferred(graph, named, Exporter(call, domain, assumed))
+    return ShapeTable._inferred(graph, named, Exporter(call, domain, inferred.assumed))
 
 
 def _axes(array: Any) -> tuple[int | str, ...]:

@@ -37,9 +37,9 @@ def test_it_prints_keys_types_guards_and_lines(table):
         f"result['padded']  f32[<=time,2,?]             test_table.py:{LINE + 2} in model",
         f"result['total']   bf16[]                      test_table.py:{LINE + 3} in model",
         "",
-        "guard                  needed at",
-        f"d % 2 == 0             test_table.py:{LINE + 1} in model",
-        f"k == floordiv(d, 2)    test_table.py:{LINE + 2} in model",
+        "guard         needed at",
+        f"d % 2 == 0    test_table.py:{LINE + 1} in model",
+        f"k == d//2     test_table.py:{LINE + 2} in model",
     ]
     assert "3 (reshape)" in str(table) and "&lt;=time" in table._repr_html_()
 
