@@ -1,6 +1,7 @@
 """Inferring guards, answering for new sizes, and what contracts and bounds add to a trace."""
 
 import itertools
+import re
 import time
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 import jaxguard as jg
+from benchmarks import vision
 from benchmarks.timing import interleaved, print_ratios
 from examples import transformer
 from jaxguard._core.tracing import trace
@@ -80,6 +82,25 @@ def traces(*args):
     return True
 
 
+def bench_vision(title, model, axes):
+    """Each call has a new batch size or new names, so that no cache has seen its shapes."""
+    params = jax.eval_shape(model.init, jax.random.key(0), jnp.ones((1, 224, 224, 3)))
+    rounds = itertools.count(2)
+
+    def trace_plainly():
+        images = jax.ShapeDtypeStruct((next(rounds), 224, 224, 3), "float32")
+        jax.make_jaxpr(model.apply)(params, images)
+
+    def infer():
+        named = re.sub("[a-z]", rf"\g<0>{next(rounds)}", axes)
+        jg.infer_shapes(model.apply, params, jg.spec(named))
+
+    seconds = interleaved({"plain": trace_plainly, "infer": infer}, 5)
+    guards = ", ".join(map(str, jg.infer_shapes(model.apply, params, jg.spec(axes)).guards))
+    ratio = seconds["infer"] / seconds["plain"]
+    print(f"  {title:32}{seconds['infer']:6.2f} s {ratio:5.1f}x  {guards or 'no guard'}")
+
+
 def bench_checking(layers):
     def declared(params, state, batch):
         jg.expect(batch, "batch time")
@@ -97,6 +118,12 @@ def bench_checking(layers):
 
 
 def main():
+    print("infer_shapes, and its time in plain traces of the model")
+    bench_vision("U-Net, 4 levels", vision.UNet(), "b h w 3")
+    bench_vision("pooling, then dense", vision.PoolAndDense(), "b h w 3")
+    bench_vision("the same with named channels", vision.PoolAndDense(), "b h w c")
+    bench_vision("ViT, 12 layers", vision.ViT(), "b h w 3")
+    bench_vision("ResNet-50", vision.ResNet50(), "b h w 3")
     for layers in (1, 24):
         bench_guards(layers)
     bench_checking(24)

@@ -18,7 +18,7 @@ from jaxguard._core.source import caller_source
 from jaxguard._core.versions import running_derivative_rule
 from jaxguard.shapes._findings import KeyFinding, ShapeFinding
 from jaxguard.shapes._noting import note
-from jaxguard.shapes._padding import Bounded, Exact, names_a_mask
+from jaxguard.shapes._padding import Bounded, Exact
 from jaxguard.shapes._session import current_session
 
 Tree = TypeVar("Tree")
@@ -68,7 +68,7 @@ def bounded(x: Tree, length: Any, axis: int = 0, *, zero_padded: bool = False) -
         _check_length_fits(length, path, axis, shape[index])
         if not current_session.get():
             _remember(leaf, index, is_padded=static != shape[index])
-        return _mark(leaf, Bounded(index, static, zero_padded, names_a_mask(path)))
+        return _mark(leaf, Bounded(index, static, zero_padded))
 
     marked: Tree = jax.tree.map_with_path(bound, x)
     return marked if current_session.get() else x

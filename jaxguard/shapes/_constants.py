@@ -7,10 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import export
 
 from jaxguard._core.meta import Size
-from jaxguard._ir.nodes import Operation
+from jaxguard._ir.nodes import Operation, Value
+from jaxguard.shapes._padding import Fact, plain_axes
 
 _EPSILON = 1e-3
 _KEEP = frozenset({"convert_element_type", "broadcast_in_dim", "reshape", "squeeze"})
@@ -42,6 +44,13 @@ def number(value: Any) -> int | float | None:
     """A NaN counts as unknown: it is not equal to itself, so no loop would reach a fixed point."""
     value = float(value)
     return None if math.isnan(value) else int(value) if value.is_integer() else value
+
+
+def constant_fact(value: Value) -> Fact:
+    is_number = isinstance(value.data, int | float | np.generic | np.ndarray) and not value.shape
+    if not is_number or value.dtype.kind == "c" or value.dtype.itemsize == 0:
+        return Fact(plain_axes(value.aval))
+    return Fact((), number(value.data))
 
 
 def constant_after(operation: Operation, constants: Sequence[Any]) -> Any:

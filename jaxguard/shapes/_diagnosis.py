@@ -49,7 +49,7 @@ def needs(call: Call, failed: Attempt, error: Exception, source: Source | None) 
         yield from _mismatches(call, failed, source)
     for question in dict.fromkeys([*near, *guesses]):
         yield Need(question.equality, escapes=rivals, is_branch=True)
-    latest = [] if demand else questions.latest()[:_MOST_GUESSES]
+    latest = [] if demand else questions.latest(str(error))[:_MOST_GUESSES]
     yield from (Need(equality, escapes=latest) for equality in latest)
 
 

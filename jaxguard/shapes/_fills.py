@@ -24,6 +24,10 @@ class Operand:
         return self.axis.fill if isinstance(self.axis, Pad) else None
 
     @property
+    def is_mask(self) -> bool:
+        return isinstance(self.axis, Pad) and self.axis.is_mask
+
+    @property
     def may_be_mask(self) -> bool:
         return self.axis == "varying" or self.fill in (Fill.ZERO, Fill.CHOSEN)
 
@@ -40,8 +44,7 @@ def fill_after(operation: Operation, operands: Sequence[Operand]) -> Fill:
 
 def gives_mask(operation: Operation, operands: Sequence[Operand]) -> bool:
     """Whether the result is like `tokens != 0`, or made of masks and constants alone."""
-    variables = [operand.axis for operand in operands if operand.constant is None]
-    if all(isinstance(axis, Pad) and axis.is_mask for axis in variables):
+    if all(operand.is_mask for operand in operands if operand.constant is None):
         return True
     # `rank < 5` is a metric, where `tokens > 0` and `index >= 0` look for a filler.
     is_threshold = operation.name in ("lt", "le", "gt", "ge") and not any(
@@ -71,8 +74,10 @@ def _sum(operands: Sequence[Operand]) -> Fill:
         return Fill.ZERO
     if Fill.LOW in fills:
         return Fill.CHOSEN if fills == {Fill.LOW, Fill.CHOSEN} else Fill.LOW
+    # The padding of `1 - mask` is 1 on purpose.
+    is_complement = all(term.is_mask or term.constant is not None for term in terms)
     may_be_masked = any(term.axis == "varying" or term.fill is Fill.CHOSEN for term in terms)
-    if not may_be_masked:
+    if not may_be_masked and not is_complement:
         return Fill.RAW
     return Fill.LOW if Fill.RAW in fills else Fill.CHOSEN
 

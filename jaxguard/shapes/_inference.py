@@ -85,7 +85,7 @@ def _table(inferred: Inferred) -> ShapeTable:
     arguments = dict(named_arguments(call.fn, call.args, call.kwargs))
     static = leaves_by_path(arguments)
     inputs = {path: static.pop(path) for path in traced.input_paths}
-    graph = Numbering(traced.body, list(inputs.values()), list(inputs), in_user_names)
+    graph = Numbering(traced.body, list(inputs.values()), in_user_names)
     Report(graph.findings()).raise_errors()
     specs = {path: leaf for path, leaf in inputs.items() if isinstance(leaf, TensorMeta)}
     domain = Domain(

@@ -44,14 +44,13 @@ class Numbering:
         self,
         body: Body,
         arguments: Sequence[Any] = (),
-        paths: Sequence[str] = (),
         rename: Callable[[Size], Size] = lambda size: symbolic(str(size)),
     ) -> None:
         self._body, self._rename = body, functools.cache(rename)
         self.values = [Local(var) for var in body.jaxpr.invars]
         self.values += [Local(v, e, outer) for e, outer in walk(body.jaxpr) for v in e.outvars]
         is_padded = has_padding(body, arguments)
-        self._flow = PaddingFlow.over(body, arguments, paths) if is_padded else PaddingFlow()
+        self._flow = PaddingFlow.over(body, arguments) if is_padded else PaddingFlow()
 
     def findings(self) -> list[Finding]:
         return self._flow.findings()

@@ -1,6 +1,7 @@
 """What becomes of padding along the links that the table of primitives gives for an operation."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 
 from jaxguard._core.meta import Size
@@ -12,6 +13,7 @@ from jaxguard.shapes._fills import Operand, fill_after, gives_mask, product
 from jaxguard.shapes._padding import AxisFact, Fact, Fill, Pad, excused, merged, plain_axes
 
 _OVERWRITES = primitives.SCATTERS | {"dynamic_update_slice"}
+_UPDATE_OPERAND = {"dynamic_update_slice": 1, "scatter": 2, "scatter-add": 2}
 
 
 def result_axes(
@@ -38,7 +40,8 @@ def result_axes(
     refill = _refill(operation, all_links)
     for index, moves in enumerate(arriving):
         if moves:
-            axis = refill(_arrival(operation, operands, moves, value.shape[index]))
+            axis = _arrival(operation, operands, moves, value.shape[index])
+            axis = _after_write(operation, operands, index) or refill(axis)
             axes[index] = "uniform" if value.shape[index] == 1 and axis == "varying" else axis
     return tuple(axes)
 
@@ -143,6 +146,46 @@ def _fetched(gather: Operation, indices: AxisFact) -> AxisFact:
     if gather.params["fill_value"] == 0 or gather.results[0].dtype == bool:
         return indices.holding(Fill.CHOSEN if indices.fill is Fill.RAW else indices.fill)
     return indices.holding(Fill.RAW if indices.fill in (Fill.ZERO, Fill.LOW) else indices.fill)
+
+
+def _after_write(operation: Operation, operands: Sequence[Fact], index: int) -> Pad | None:
+    """A padded axis into which some real entries are written, as keys are into a cache.
+
+    The rest of its padding stays as it was. `None` if the write may be what masks the padding.
+    """
+    if operation.name not in _UPDATE_OPERAND:
+        return None
+    pad, place = operands[0].axes[index], _UPDATE_OPERAND[operation.name]
+    update, shape = operands[place], operation.inputs[place].shape
+    is_repeated = any(a == "uniform" and n != 1 for a, n in zip(update.axes, shape, strict=True))
+    if not isinstance(pad, Pad) or update.constant is not None or is_repeated or update.pads:
+        return None
+    size, written = operation.inputs[0].shape[index], _entries_written(operation, index)
+    if written == size:
+        return None
+    if pad.length is not None and isinstance(size - written, int) and size - written <= pad.length:
+        return pad.holding(Fill.OVERWRITTEN)
+    return dataclasses.replace(pad, length=None, is_growing=True)
+
+
+def _entries_written(operation: Operation, index: int) -> Size:
+    """At most how many places along an axis one example's write reaches."""
+    if operation.name == "dynamic_update_slice":
+        return operation.inputs[1].shape[index]
+    numbers, update = operation.params["dimension_numbers"], operation.inputs[2].shape
+    size = operation.inputs[0].shape
+    windowless = {*numbers.inserted_window_dims, *numbers.operand_batching_dims}
+    windowed = [axis for axis in range(len(size)) if axis not in windowless]
+    if index in windowed:
+        return update[numbers.update_window_dims[windowed.index(index)]]
+    if index in numbers.operand_batching_dims:
+        return size[index]
+    # Indices for several axes at once, as in `.at[rows, positions]`, give each row its own place.
+    if len(numbers.inserted_window_dims) > 1:
+        return 1
+    places = operation.inputs[1].shape[:-1]
+    own = (n for axis, n in enumerate(places) if axis not in numbers.scatter_indices_batching_dims)
+    return math.prod(own)
 
 
 def _refill(operation: Operation, all_links: Sequence[links.Link]) -> Callable[..., AxisFact]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import enum
-import re
 from collections.abc import Iterable
 from typing import Any, ClassVar, Literal, TypeAlias
 
@@ -11,7 +10,6 @@ from jaxguard._core.markers import Tag
 from jaxguard._core.meta import Extent, Size, UpperBound
 
 _LOWEST_LOGIT = -1e3
-_MASK_NAME = re.compile(r"masks?[\W\d]*$", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +19,6 @@ class Bounded(Tag):
     axis: int
     length: int | None
     zero_padded: bool
-    is_mask: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +46,8 @@ class Fill(enum.IntEnum):
     """Set by the code, to a value that we cannot judge."""
     RAW = enum.auto()
     """Never masked."""
+    OVERWRITTEN = enum.auto()
+    """Real entries may have taken the place of all of it."""
     GRADIENT = enum.auto()
     """Part of a backward pass, whose faults are those of its forward pass."""
     LOST = enum.auto()
@@ -68,6 +67,7 @@ class Pad:
             of real ones, which people log.
         normalised_at: The line of a softmax that took the padding in. Its fault is only a common
             factor, which goes if the value is masked and normalised again.
+        is_growing: Whether entries were written into it, so that a loop may fill it up.
     """
 
     fill: Fill
@@ -76,6 +76,7 @@ class Pad:
     length: int | None = None
     is_mask: bool = False
     normalised_at: tuple[Source | None, ...] = ()
+    is_growing: bool = False
 
     def holding(self, fill: Fill) -> "Pad":
         return Pad(fill, self.size, self.origin, self.length, False, self.normalised_at)
@@ -133,19 +134,6 @@ class Fact:
 def plain_axes(aval: Any) -> tuple[AxisFact, ...]:
     """The axes of a value of which nothing is known."""
     return tuple("uniform" if size == 1 else "varying" for size in getattr(aval, "shape", ()))
-
-
-def names_a_mask(path: str) -> bool:
-    """A mask of numbers has the type of any data, so its name is all that gives it away."""
-    return bool(_MASK_NAME.search(path))
-
-
-def declared_pad(
-    aval: Any, index: int, origin: Source | None, *, is_mask: bool, zero_padded: bool = False
-) -> Pad:
-    """An axis that `bounded` or a spec says is padded."""
-    fill = Fill.ZERO if is_mask or zero_padded or aval.dtype == bool else Fill.RAW
-    return Pad(fill, aval.shape[index], origin, is_mask=is_mask)
 
 
 def fill_of_constant(constant: Any) -> Fill:

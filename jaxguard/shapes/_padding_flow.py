@@ -1,10 +1,8 @@
 """Following bounds through a program."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
-
-import numpy as np
 
 from jaxguard._core.body import Body
 from jaxguard._core.findings import Finding, Source
@@ -19,8 +17,9 @@ from jaxguard._ir.nodes import Operation, Phase, Subgraph, Value, Wire, phase_of
 from jaxguard._ir.primitives import Kind
 from jaxguard._ir.solver import Forward
 from jaxguard.shapes import _totals as totals
-from jaxguard.shapes._constants import constant_after, number
+from jaxguard.shapes._constants import constant_after, constant_fact
 from jaxguard.shapes._findings import KeyFinding
+from jaxguard.shapes._masks import masks_in
 from jaxguard.shapes._padded_axes import result_axes
 from jaxguard.shapes._padding import (
     AxisFact,
@@ -29,11 +28,9 @@ from jaxguard.shapes._padding import (
     Fact,
     Fill,
     Pad,
-    declared_pad,
     excused,
     join,
     merged,
-    names_a_mask,
     plain_axes,
 )
 
@@ -55,24 +52,29 @@ def has_padding(body: Body, arguments: Sequence[Any]) -> bool:
 class PaddingFlow(Forward[Fact]):
     """The padding of each variable of a jaxpr, in `facts`, and the faults that it shows."""
 
-    def __init__(self) -> None:
+    def __init__(self, masks: Mapping[Any, bool] | None = None) -> None:
         super().__init__()
         self.facts: dict[Any, Fact] = {}
         self._misuses: dict[Source | None, totals.Misuse] = {}
         self._rescaled: set[Source | None] = set()
         self._renormalised: set[Source | None] = set()
         self._inexact: list[Finding] = []
-        self._masks: set[Value] = set()
+        self._masks = masks or {}
 
     @classmethod
-    def over(cls, body: Body, arguments: Sequence[Any], paths: Sequence[str]) -> Self:
-        """Analyse `body`. `arguments` and `paths` each have an entry for each input, or none."""
-        flow, graph = cls(), Graph(body, verbatim=True)
-        inputs = graph.inputs
-        flow._masks = {x for x, path in zip(inputs, paths, strict=False) if names_a_mask(path)}
-        flow.run(graph, list(map(flow._input, inputs, arguments or inputs)))
-        graph.dissolve()
+    def over(cls, body: Body, arguments: Sequence[Any]) -> Self:
+        """Analyse `body`. `arguments` has an entry for each input, or none."""
+        flow = cls()._solved(body, arguments)
+        # A mask can only excuse what looks like a fault.
+        if flow.findings() and (masks := masks_in(body, flow.facts)):
+            return cls(masks)._solved(body, arguments)
         return flow
+
+    def _solved(self, body: Body, arguments: Sequence[Any]) -> Self:
+        graph, variables = Graph(body, verbatim=True), body.jaxpr.invars
+        self.run(graph, list(map(self._input, variables, arguments or variables)))
+        graph.dissolve()
+        return self
 
     def findings(self) -> list[Finding]:
         """At most one warning for each line, and an error for each failed `require_exact`."""
@@ -105,6 +107,9 @@ class PaddingFlow(Forward[Fact]):
 
     def transfer(self, operation: Operation, operands: Sequence[Fact]) -> Sequence[Fact]:
         results = super().transfer(operation, operands)
+        if operation.name == "exit" and any(pad.is_growing for pad in operands[0].pads.values()):
+            # A loop that writes into what it carries may leave no padding.
+            return [_refilled(fact, Fill.OVERWRITTEN) for fact in results]
         if operation.eqn is None or isinstance(operation, Wire):
             return results
         if padded := padded_result_axis(operation.eqn):
@@ -122,7 +127,7 @@ class PaddingFlow(Forward[Fact]):
 
     def primitive(self, operation: Operation, operands: Sequence[Fact]) -> Sequence[Fact]:
         if operation.name == "constant":
-            return [_constant(operation.results[0])]
+            return [constant_fact(operation.results[0])]
         if operation.name == marker_p.name:
             return [self._marker(operation, operands[0])]
         if operation.kind is Kind.IDENTITY:
@@ -180,18 +185,24 @@ class PaddingFlow(Forward[Fact]):
         return _with_axis(fact, index, self._declared(operation, tag, fact, index))
 
     def _declared(self, operation: Operation, tag: Bounded, fact: Fact, index: int) -> Pad:
-        value, origin = operation.inputs[0], self._source(operation)
-        is_mask = tag.is_mask or value in self._masks
-        pad = declared_pad(value.aval, index, origin, is_mask=is_mask, zero_padded=tag.zero_padded)
+        (variable,) = self._chain(operation)[-1].outvars
+        pad = self._pad(variable, index, self._source(operation), tag.zero_padded)
         fill = min(pad.fill, fact.pads.get(index, pad).fill)
         return dataclasses.replace(pad, fill=fill, length=tag.length)
 
-    def _input(self, value: Value, leaf: Any) -> Fact:
-        axes = list(plain_axes(value.aval))
+    def _input(self, variable: Any, leaf: Any) -> Fact:
+        axes = list(plain_axes(variable.aval))
         for index, extent in enumerate(leaf.shape if isinstance(leaf, TensorMeta) else ()):
             if isinstance(extent, UpperBound):
-                axes[index] = declared_pad(value.aval, index, None, is_mask=value in self._masks)
+                axes[index] = self._pad(variable, index, None)
         return Fact(tuple(axes))
+
+    def _pad(self, variable: Any, index: int, origin: Source | None, is_zero: bool = False) -> Pad:
+        """An axis that `bounded` or a spec says is padded."""
+        is_mask = self._masks.get(variable, variable.aval.dtype == bool)
+        is_zero = is_zero or is_mask or variable in self._masks
+        size = variable.aval.shape[index]
+        return Pad(Fill.ZERO if is_zero else Fill.RAW, size, origin, is_mask=is_mask)
 
     def _chain(self, operation: Operation) -> Enclosing:
         """Its equation, after those around it."""
@@ -233,13 +244,6 @@ def _with_logs_of(operation: Operation, operands: Sequence[Fact], result: Fact) 
 
 def _refilled(fact: Fact, fill: Fill) -> Fact:
     return Fact(tuple(a.holding(max(a.fill, fill)) if isinstance(a, Pad) else a for a in fact.axes))
-
-
-def _constant(value: Value) -> Fact:
-    is_number = isinstance(value.data, int | float | np.generic | np.ndarray) and not value.shape
-    if not is_number or value.dtype.kind == "c" or value.dtype.itemsize == 0:
-        return Fact(plain_axes(value.aval))
-    return Fact((), number(value.data))
 
 
 def _across(wire: Wire, operands: Sequence[Fact]) -> Fact:

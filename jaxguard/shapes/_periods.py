@@ -37,7 +37,7 @@ class _Course:
         """A row for each period near a bend, in rising order. The first has values below 1."""
         near = {bend // self.period + step for bend in self.bends for step in (-1, 0, 1)}
         rows = np.array(sorted(row for row in near if row >= 0), object)
-        return rows[:, None] * self.period + np.arange(self.period).astype(object)
+        return np.add.outer(rows * self.period, np.arange(self.period).astype(object))
 
 
 def _joint(courses: Iterable[_Course | None]) -> _Course | None:
@@ -205,7 +205,7 @@ def _staircase(name: str, values: Values, sizes: Values) -> Polynomial | None:
             shift = highest - highest % width if highest % width <= highest - lowest else lowest
             whole, rest = divmod(shift, width)
             stairs = (Polynomial.of(name) + rest) // width + whole
-            return stairs * height + sizes[0]
+            return stairs * height + int(sizes[0])
     return None
 
 

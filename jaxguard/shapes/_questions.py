@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
@@ -33,6 +34,7 @@ Asker: TypeAlias = Literal["jax", "branch", "set", "divisor"]
 
 _ONE = Polynomial.of(1)
 _REMEMBERED = 48
+_REMEMBERED_SIZES = 512
 _MOST_GRANTS = 200
 
 
@@ -117,6 +119,7 @@ class Questions:
         self._denials: collections.deque[_Denial] = collections.deque(maxlen=_REMEMBERED)
         self._equal: dict[tuple[Polynomial, Polynomial], bool] = {}
         self._read: dict[int, tuple[Size, Polynomial]] = {}
+        self._hashed: collections.deque[Size] = collections.deque(maxlen=_REMEMBERED_SIZES)
         self._last_hashed: Polynomial | None = None
         self._is_thinking = False
 
@@ -135,17 +138,21 @@ class Questions:
         ]
 
     def sizes(self) -> list[Polynomial]:
-        """Every size that was asked about, in the user's names, the latest first."""
-        heard = dict.fromkeys(size for _, size in reversed(self._read.values()))
+        """The sizes of the latest arrays, in the user's names, the latest first."""
+        heard = dict.fromkeys(map(self._polynomial, reversed(self._hashed)))
         return list(map(self._traced_with.in_user_names, heard))
 
-    def latest(self) -> list[Condition]:
-        """The last few that are open, but for JAX's routine ones: is a size 1, or 0?"""
-        equalities = (
-            self._equality(left, right)
-            for left, right, frames, _ in self._open_denials()
-            if right not in (ZERO, _ONE) or not is_jax_file(frames[0].f_code.co_filename)
-        )
+    def latest(self, message: str) -> list[Condition]:
+        """The last few open ones that an error's message could be about.
+
+        JAX also asks of nearly every size whether it is 1 or 0, and its caches compare sizes that
+        have nothing to do with each other.
+        """
+        words, equalities = set(re.findall(r"\w+", message)), []
+        for left, right, frames, _ in self._open_denials():
+            is_routine = right in (ZERO, _ONE) and is_jax_file(frames[0].f_code.co_filename)
+            if not is_routine and words.issuperset(left.names + right.names):
+                equalities.append(self._equality(left, right))
         return list(dict.fromkeys(equalities))
 
     def failed_check(self) -> Need | None:
@@ -194,7 +201,7 @@ class Questions:
                     return answer
         # Outside JAX it may be a branch or the end of a loop, which wants either answer.
         site = callers(caller)[1] if is_size_aware(caller) else None
-        if site in self._checks:
+        if site and site in self._checks:
             answer = self._checks[site]
             if self._grant(Need(sides[answer], check=(site, answer)), caller):
                 return answer
@@ -203,7 +210,10 @@ class Questions:
 
     def on_hash(self, size: Size, caller: FrameType) -> None:
         """A set or a dict finds sizes unequal by their hashes, without asking."""
-        if is_size_aware(caller) or not self._is_ours(size):
+        if not self._is_ours(size):
+            return
+        self._hashed.append(size)  # JAX hashes the type of each array.
+        if is_size_aware(caller):
             return
         hashed = self._polynomial(size)
         for number in numbers_in_sets(caller):

@@ -78,9 +78,9 @@ class _Nested(Session):
 
 def padding_findings(body: Body, trace: Trace) -> list[Finding]:
     """The misused padding of `body`, which has the inputs of `trace`."""
-    if not has_padding(body, trace.declared):  # Naming the inputs takes time.
+    if not has_padding(body, trace.declared):
         return []
-    return PaddingFlow.over(body, trace.declared, trace.input_paths).findings()
+    return PaddingFlow.over(body, trace.declared).findings()
 
 
 def checking() -> contextlib.AbstractContextManager[Session]:

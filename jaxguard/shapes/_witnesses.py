@@ -94,7 +94,7 @@ class _Search:
                 continue
             landmarks += [self.values[name] for name in condition.names]
             landmarks.append(int(_crossing(symbol, condition, self.values)))
-        choices = np.unique(np.array(landmarks)[:, None] + _WINDOW)
+        choices: Choices = np.unique(np.array(landmarks)[:, None] + _WINDOW)
         choices = choices[choices >= 1]
         for condition in (own for own in related if len(own.names) == 1):
             is_met = self._meets(condition, symbol, choices)

@@ -250,29 +250,83 @@ def test_a_mask_may_come_from_the_padding_token(is_real):
     assert padding_findings(loss, jnp.arange(T), LENGTH) == []
 
 
+def weighted_mean(values, weights):
+    return (values * weights).sum() / weights.sum()
+
+
 SHARES = {
-    "of tokens": lambda tokens, mask: (tokens != 0).mean(),
-    "of positive tokens": lambda tokens, mask: (tokens > 0).astype("float32").mean(),
-    "of a mask": lambda tokens, mask: mask.mean(),
-    "of padding": lambda tokens, mask: (1 - mask[:, None]).mean(),
-    "weighted mean": lambda tokens, mask: (tokens * mask).sum() / mask.sum(),
+    "of tokens": lambda tokens, m: (tokens != 0).mean(),
+    "of positive tokens": lambda tokens, m: (tokens > 0).astype("float32").mean(),
+    "of booleans": lambda tokens, m: m.astype(bool).mean(),
+    "of a divisor": lambda tokens, m: (weighted_mean(tokens, m), m.mean()),
+    "of padding": lambda tokens, m: (weighted_mean(tokens, m), (1 - m[:, None]).mean()),
+    "of a weight": lambda tokens, m: ((jnp.sin(tokens) * m).sum() / LENGTH, m.mean()),
+    "of a predicate": lambda tokens, m: (jnp.where(m > 0.5, tokens, 0), m.mean()),
+    "of a bias": lambda tokens, m: (jax.nn.softmax(tokens + (1 - m) * -1e9), m.mean()),
+    "weighted mean": weighted_mean,
+    "guarded count": lambda tokens, m: (tokens * m).sum() / jnp.maximum(m.sum(), 1),
+    "pooled by a matmul": lambda tokens, m: m @ (tokens[:, None] * W[0]) / LENGTH,
+    "product of two": lambda tokens, m: (tokens * m).sum() / LENGTH,
 }
 METRICS = {
-    "accuracy": lambda tokens, mask: (tokens == jnp.arange(T)).mean(),
-    "masked accuracy": lambda tokens, mask: ((tokens == jnp.arange(T)) * mask).mean(),
-    "top five": lambda tokens, mask: (tokens < 5).mean(),
-    "unmasked sum": lambda tokens, mask: tokens.sum() / mask.sum(),
+    "accuracy": lambda tokens, m: (tokens == jnp.arange(T)).mean(),
+    "masked accuracy": lambda tokens, m: ((tokens == jnp.arange(T)) * m).mean(),
+    "top five": lambda tokens, m: (tokens < 5).mean(),
+    "unmasked sum": lambda tokens, m: tokens.sum() / m.sum(),
+    "mean of a product": lambda tokens, m: (tokens * m).mean(),
+    "gated by itself": lambda tokens, m: (tokens * jnp.sin(tokens)).mean(),
+    "data beside a mask": lambda tokens, m: (weighted_mean(tokens, m), tokens.mean()),
 }
 
 
 @pytest.mark.parametrize("dtype", ["bool", "float32"])
 @pytest.mark.parametrize("name", SHARES | METRICS)
-def test_a_padded_mask_is_a_mask_and_its_mean_is_no_fault(name, dtype):
+def test_a_mask_is_known_by_its_use_and_its_mean_is_no_fault(name, dtype):
     fn, count = (SHARES | METRICS)[name], name in METRICS
-    batch = {"tokens": np.arange(T), "mask": np.ones(T, dtype)}
-    assert len(padding_findings(lambda b: fn(**jg.bounded(b, LENGTH)), batch)) == count
+    batch = np.arange(T), np.ones(T, dtype)
+    assert len(padding_findings(jax.jit(lambda b: fn(*jg.bounded(b, LENGTH))), batch)) == count
     table = jg.infer_shapes(fn, jg.spec("<=8", "int32"), jg.spec("<=8", dtype))
     assert len(table.report.findings) == count
+
+
+def test_a_name_makes_no_mask():
+    assert padding_findings(lambda b: jg.bounded(b, LENGTH)["mask"].mean(), {"mask": X})
+    assert jg.infer_shapes(lambda mask: mask.mean(), jg.spec("<=8")).report.findings
+
+
+WRITES = {
+    "slice": lambda cache, key, i: lax.dynamic_update_slice(cache, key[None], (i, 0)),
+    "index": lambda cache, key, i: cache.at[i].set(key),
+    "sum": lambda cache, key, i: cache.at[i].add(key),
+    "two": lambda cache, key, i: cache.at[i + jnp.arange(2)].set(jnp.stack([key, -key])),
+    "mapped": lambda cache, key, i: jax.vmap(lambda c, k, i: c.at[i].set(k), (1, 0, 0), 1)(
+        cache, key, jnp.full(T, i)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_a_bound_survives_a_write_into_a_cache(name):
+    def step(cache, key, i, *, is_masked):
+        cache = WRITES[name](jg.bounded(cache, i), key, i)
+        return jax.nn.softmax(cache @ key, where=jnp.arange(T) <= i if is_masked else None) @ cache
+
+    assert len(padding_findings(lambda *args: step(*args, is_masked=False), X, W[0], 3)) == 1
+    assert not padding_findings(lambda *args: step(*args, is_masked=True), X, W[0], 3)
+
+
+def test_a_write_may_mask_the_padding_or_fill_it_up():
+    def filled_by_a_loop(x, rows):
+        full = lax.fori_loop(0, T, lambda i, x: x.at[i].set(rows[i]), jg.bounded(x, 0))
+        return full.mean(0)
+
+    for fn in (
+        lambda x, rows: jax.nn.softmax(jg.bounded(x, 5).at[5:].set(-jnp.inf), 0),
+        lambda x, rows: jnp.nanmean(jg.bounded(x, 5).at[5:].set(jnp.nan), 0),
+        lambda x, rows: jg.bounded(x, 5).at[5:].set(rows[5:]).mean(0),
+        filled_by_a_loop,
+    ):
+        assert not padding_findings(fn, X, X)
 
 
 def test_vmap_moves_the_bounded_axis():

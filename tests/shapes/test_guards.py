@@ -186,7 +186,7 @@ def test_an_equinox_model_keeps_its_static_leaves():
     np.testing.assert_allclose(result, jax.vmap(mlp(jax.nn.relu))(x), atol=1e-3)
 
 
-def test_a_transformer_takes_one_symbolic_trace_for_each_guard_and_one_more():
+def test_a_transformer_takes_three_symbolic_traces():
     params = jax.eval_shape(
         lambda: transformer.init(jax.random.key(0), width=32, layers=2, length=9)
     )
