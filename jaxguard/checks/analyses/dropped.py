@@ -17,6 +17,7 @@ from jaxguard.checks.analyses.successors import (
     Successors,
     are_namesakes,
     is_written_by_hand,
+    written_values,
 )
 from jaxguard.checks.analyses.training import (
     Training,
@@ -36,7 +37,7 @@ def dropped_results(program: Program) -> list[Dropped]:
     training = Training(program)
     found = list(Successors(program, training).dropped())
     ends = _dead_ends(program)
-    found += _dead_writes(ends, {each.value for each in found}, program)
+    found += _dead_writes(ends, {each.value for each in found})
     found += _dead_clips(ends, program, training)
     found = _without_partial(found, program)
     found += _dead_gradients(ends, program, training)
@@ -88,22 +89,19 @@ def _without_partial(found: list[Dropped], program: Program) -> list[Dropped]:
     return [each for each in found if each not in partial]
 
 
-def _dead_writes(ends: Sequence[Value], known: set[Value], program: Program) -> Iterator[Dropped]:
+def _dead_writes(ends: Sequence[Value], known: set[Value]) -> Iterator[Dropped]:
     """A write whose author goes on with the array as it was."""
     for write in ends:
         if write.op not in WRITES or write in known or not is_written_by_hand(write):
             continue
         is_lost = intent.is_statement(write) or _stays_in_its_loop(write)
-        if is_lost or (_is_read_afterwards(write) and not _may_be_new_state(write, program)):
+        if is_lost or (_is_read_afterwards(write) and not _may_be_new_state(write)):
             yield Dropped(Loss.WRITE, write, leaf_of(write.inputs[0]))
 
 
-def _may_be_new_state(write: Value, program: Program) -> bool:
+def _may_be_new_state(write: Value) -> bool:
     """Whether a helper may return it as a queue's new state, which an evaluation does not need."""
-    if leaf_of(write.inputs[0]) is None:
-        return False
-    ours, step = write.source, program.source
-    return not (ours and step and (ours.file, ours.function) == (step.file, step.function))
+    return leaf_of(write.inputs[0]) is not None and not ops.is_scalar(written_values(write))
 
 
 def _stays_in_its_loop(write: Value) -> bool:

@@ -140,7 +140,7 @@ class Successors:
 
     def _is_lost_write(self, leaf: Value, write: Value) -> bool:
         # A copy with a fixed entry changed, or one inside the loss, is scratch.
-        if not self.is_handed_back(leaf) or ops.is_literal(_written_values(write)):
+        if not self.is_handed_back(leaf) or ops.is_literal(written_values(write)):
             return False
         if write.is_live:
             # A cache is written where a cursor points. If that moves on, the entry was to stay.
@@ -195,7 +195,7 @@ def _indices(write: Value) -> list[Value]:
     return list(write.inputs[2:] if write.op == "dynamic_update_slice" else write.inputs[1:2])
 
 
-def _written_values(write: Value) -> Value:
+def written_values(write: Value) -> Value:
     return write.inputs[1 if write.op == "dynamic_update_slice" else 2]
 
 

@@ -133,9 +133,18 @@ def _plain_mean(later: dict[Value, None]) -> Value | None:
         if any(map(is_one_hot, weights)):
             continue  # Those are labels.
         for terms in (ops.original(x) for x in weighing.inputs if x not in later):
-            for total in search.uses(terms) if terms.shape else ():
-                if total.op == "reduce_sum" and not total.shape and is_judged(total):
-                    return total
+            if terms.shape and (total := _plain_total(terms, later)):
+                return total
+    return None
+
+
+def _plain_total(terms: Value, later: dict[Value, None]) -> Value | None:
+    for total in search.uses(terms):
+        if total.op != "reduce_sum" or total.shape or not is_judged(total):
+            continue
+        # A sum that the dead code goes on to divide by is the count of a mask.
+        if later.keys().isdisjoint(search.downstream(total, ops.ENTRYWISE)):
+            return total
     return None
 
 
