@@ -51,6 +51,16 @@ def test_short_body_is_a_note(bug):
 
 
 @clean
+def test_a_number_that_is_moved_by_a_hundred_steps():
+    def lowered(end):
+        for _ in range(100):
+            end = jnp.nextafter(end, 0.0) * 1
+        return end
+
+    return lowered, f32()
+
+
+@clean
 def test_layers_with_their_own_parameters():
     def forward(listed, stacked, h):
         for w in listed:

@@ -5,7 +5,8 @@ time to compile grows with the number of turns. `scan` and `vmap` hold it once. 
 200 equations in all gets a note.
 
 Left alone: turns that each have arrays of their own, as layers with their own parameters and a map
-over leaves do, turns on different shapes, and loops that only slice, stack or split keys.
+over leaves do, turns on different shapes, loops that only slice, stack or split keys, and a few
+operations on a single number.
 
 Bad:
 
@@ -49,7 +50,7 @@ from jaxguard.checks.analyses.places import place_in
 from jaxguard.checks.program import Program
 from jaxguard.checks.registry import RuleKind, Suspicion, rule
 
-_LEAST_TURNS, _LEAST_EQUATIONS = 100, 200
+_LEAST_TURNS, _LEAST_EQUATIONS, _LEAST_ON_ONE_NUMBER = 100, 200, 1000
 _PARTS = ("slice", "dynamic_slice", "split", "unstack", "squeeze")
 _ARITHMETIC = primitives.of_kind(Kind.ELEMENTWISE, Kind.REDUCTION, Kind.CONTRACTION) - {ops.CAST}
 _ARITHMETIC |= ops.SCATTERS | {"dynamic_update_slice"}
@@ -90,7 +91,9 @@ def find(program: Program) -> Iterator[Suspicion]:
             judged_until = starts[-1]
             body = {site: places for site, places in sites.items() if _is_within(places, starts)}
             if _is_one_computation(loop, wholes) and _keeps_its_shapes(loop, body):
-                yield _finding(loop, body, scope)
+                finding = _finding(loop, body, scope)
+                if finding.equations >= _LEAST_ON_ONE_NUMBER or not _nudges_a_number(loop, scope):
+                    yield finding
 
 
 def _wholes(program: Program) -> dict[Any, Any]:
@@ -187,6 +190,15 @@ def _are_stacked_layers(turn: Sequence[JaxprEqn], given: set[Any], wholes: dict[
                 if not group.isdisjoint(operands):
                     group.update(eqn.outvars)
     return has_own
+
+
+def _nudges_a_number(loop: _Loop, scope: Scope) -> bool:
+    """Whether a turn reads nothing but the number that the last one gave. XLA fuses all of them."""
+    turn = loop.turn(1)
+    made = {var for eqn in (*loop.turn(0), *turn) for var in eqn.outvars}
+    read = [var for eqn in turn for var in eqn.invars if isinstance(var, Var)]
+    rank = int(scope.is_mapped or versions.MAPPED in versions.transformations(turn[0]))
+    return all(var in made and len(primitives.shape_of(var)) <= rank for var in read)
 
 
 def _is_numbers(var: Any) -> bool:
