@@ -93,4 +93,4 @@ def _stored(value: Value) -> Value | None:
     """The argument or the constant that `value` is, or is a part of."""
     while value.op in _HANDED_ON:
         value = value.inputs[0]
-    return value if value.op in ("input", "constant") else None
+    return value if value.op in ("input", "constant") and value.shape else None

@@ -97,7 +97,7 @@ class Mismatches:
         if not all(map(self._is_data, given)) or not self._holds_rows(made_by):
             return False
         if _shuffles_pixels_in_place(made_by):
-            return True
+            return made_by.sizes[:2] in itertools.pairwise(meeting.second.value.shape)
         # A transpose would have given it those very axes.
         if not Counter(sizes_of(given)) <= Counter(sizes_of(made_by.factors)):
             return False
@@ -105,6 +105,8 @@ class Mismatches:
             return False
         if made_by.axes is None or _has_rows_between_features(made_by):
             return True
+        if all(map(_is_features, meeting.first.order.factors)):  # Groups meet their own scales.
+            return False
         # Frames are stacked onto features, and windows meet their own tables inside a network.
         return not _is_features(made_by.factors[-1]) and not _feeds_a_layer(meeting.at)
 
@@ -343,8 +345,10 @@ def _shuffles_pixels_in_place(made_by: Regrouping) -> bool:
         return False
     height, width, channels = made_by.factors
     is_image = _is_rows(height) and _is_rows(width) and channels.origin is Origin.LEARNED
-    is_enlarged = made_by.sizes[0] % height.size == made_by.sizes[1] % width.size == 0
-    return is_image and is_enlarged and made_by.sizes[1] > width.size
+    scale = made_by.sizes[0] // height.size
+    is_enlarged = made_by.sizes[:2] == (scale * height.size, scale * width.size)
+    # With the whole width in the first axis, it only flattens the image and splits the channels.
+    return is_image and is_enlarged and scale > 1 and scale % width.size != 0
 
 
 def _feeds_a_layer(value: Value) -> bool:

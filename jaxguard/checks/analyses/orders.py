@@ -236,7 +236,7 @@ class Orders:
             return regrouping.after_reshape(value, self[value.inputs[0]], layout)
         if value.op == "scan_out":
             return regrouping.after_scan(value, layout)
-        if value.op == "slice":
+        if value.op in ("slice", "dynamic_slice"):
             return regrouping.after_slice(value, self[value.inputs[0]], layout)
         return tuple(layout)
 

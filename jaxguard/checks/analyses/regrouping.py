@@ -268,7 +268,9 @@ def identify(first: Order, second: Order) -> None:
     if len(first.factors) != 1 or len(second.factors) != 1:
         return
     (one,), (other,) = first.factors, second.factors
-    if one.origin in _WEAK or other.origin in _WEAK:
+    # Environments that are reset and stepped with split keys have no other axis to go by.
+    are_draws = one.origin is other.origin is Origin.RANDOM
+    if not are_draws and (one.origin in _WEAK or other.origin in _WEAK):
         return
     if one.dimension and other.dimension and one.is_whole and other.is_whole:
         one.dimension.unite(other.dimension)

@@ -234,6 +234,28 @@ def test_separate_square_arguments_are_a_note(bug):
     return error, f32(3), f32(4, 4, 3), f32(4, 4)
 
 
+@pair(KIND)
+def test_environments_known_only_by_their_keys(bug):
+    def advantages(w, key):
+        draw = jax.vmap(lambda each: jax.random.normal(each, (3,)))
+        world = draw(jax.random.split(key, 4))
+        rewards = jnp.stack([world[:, 0], world[:, 1]]).reshape(8)
+        states = jnp.repeat(world, 2, 0) if bug else jnp.tile(world, (2, 1))  # here
+        return rewards - states @ w
+
+    return advantages, f32(3), KEY
+
+
+@clean
+def test_anchors_and_groups_of_channels_at_sizes_that_coincide():
+    def heads(w, scales, x, classes):
+        h = x @ w
+        groups = jnp.moveaxis(h, -1, 1).reshape(3, 2, 16) * scales[:, None]
+        return cross_entropy(h.reshape(3, 8, 4), classes), groups
+
+    return heads, f32(5, 8), f32(2), f32(3, 2, 2, 5), i32(3, 8)
+
+
 @clean
 def test_all_pairs_and_their_transpose():
     def layer(w, nodes, edges):
@@ -249,8 +271,8 @@ def test_relative_attention_skews_on_purpose():
     def scores(w, x, near, far):
         q = x @ w
         padded = jnp.pad(q @ near.T, ((0, 0), (1, 0))).reshape(6, 5)[1:]
-        unpadded = (q @ far.T).reshape(10, 5)[1:].reshape(5, 9)[:, :5]
-        return q @ q.T + padded + unpadded
+        unpadded = lax.dynamic_slice((q @ far.T).reshape(10, 5), (1, 0), (9, 5))
+        return q @ q.T + padded + unpadded.reshape(5, 9)[:, :5]
 
     return scores, f32(3, 3), f32(5, 3), f32(5, 3), f32(10, 3)
 

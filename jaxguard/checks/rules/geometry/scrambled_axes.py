@@ -213,8 +213,10 @@ def _name(factor: Factor, program: Program) -> str:
     if dimension.origin is Origin.JOINED:
         return f"{factor.size} joined arrays"
     source = dimension.source
-    if source.op == "scan_out":
-        return f"{factor.size} steps of a scan"
-    owner = program.path(source) if source.op == "input" else None
     count = f"{factor.size}" if factor.is_whole else f"{factor.size} of the {dimension.size}"
+    if dimension.origin is Origin.LEARNED:
+        return f"{count} features of a layer"
+    if source.op == "scan_out":
+        return f"{count} steps of a scan"
+    owner = program.path(source) if source.op == "input" else None
     return f"{count} along axis {dimension.axis} of {owner or source}"
