@@ -11,8 +11,7 @@ from jaxguard.staging.faults import ItemFault
 from jaxguard.staging.formats.image import MAX_PIXELS
 from jaxguard.staging.options import Options
 from jaxguard.staging.sources import ITEM_ERRORS, Item
-from jaxguard.staging.transfer import MAX_BYTES
-from jaxguard.staging.workers import for_each, usable_cores
+from jaxguard.staging.workers import for_each
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,8 +37,7 @@ def read_headers(
     max_pixels: int = MAX_PIXELS,
 ) -> ImageHeaders:
     """Each image's size and orientation. No file is kept. The arguments are `decode_batch`'s."""
-    workers = usable_cores()
-    options = Options("NHWC", None, 0, None, "cpu", workers, max_pixels, MAX_BYTES, page, upright)
+    options = Options(upright=upright, page=page, max_pixels=max_pixels)
     items = options.items(sources)
     sizes = np.zeros((len(items), 2), np.int64)
     orientations = np.zeros(len(items), np.int32)
@@ -54,5 +52,5 @@ def read_headers(
         sizes[item.position] = image.info.shape[:2]
         orientations[item.position] = image.orientation
 
-    for_each(read, items, workers)
+    for_each(read, items, options.threads)
     return ImageHeaders(sizes, orientations, tuple(sorted(faults, key=lambda fault: fault.index)))

@@ -19,6 +19,12 @@ def columns_of(table: Any) -> dict[Any, Any]:
     for name, count in collections.Counter(names).items():
         if count > 1:
             raise ValueError(f"a table has {count} columns named {name!r}: rename them")
+    try:
+        sorted(names)
+    except TypeError:  # JAX sorts a dict's keys.
+        raise ValueError(
+            f"a table's columns have names of mixed types, {list(names)!s:.200}: rename them"
+        ) from None
     return {name: table[name] for name in names}
 
 
@@ -31,7 +37,7 @@ def column_view(column: Any) -> NDArray[Any]:
     """The column in its own type. Only floats have a value that can stand for a null."""
     if width := getattr(getattr(column, "type", None), "list_size", None):
         return _fixed_size_lists(column, width)
-    if getattr(getattr(column, "dtype", None), "fields", None):
+    if _holds_records(getattr(column, "dtype", None)):
         # Polars would give all fields one type, as it does for a table.
         raise dtype_refusal(None, "a column of records has no one type", "unnest it first")
     values = np.asarray(column)
@@ -41,6 +47,12 @@ def column_view(column: Any) -> NDArray[Any]:
     if declared.kind in "biu" and (values.dtype.kind != declared.kind or _has_nulls(column)):
         raise _null_refusal(declared)
     return values
+
+
+def _holds_records(dtype: Any) -> bool:
+    while hasattr(dtype, "inner"):  # Polars's arrays and lists.
+        dtype = dtype.inner
+    return bool(getattr(dtype, "fields", None))
 
 
 def _fixed_size_lists(column: Any, width: int) -> NDArray[Any]:

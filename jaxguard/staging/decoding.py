@@ -20,7 +20,7 @@ from jaxguard.staging.options import Options
 from jaxguard.staging.results import DecodedBatch, ImageGroup
 from jaxguard.staging.sources import ITEM_ERRORS, Item
 from jaxguard.staging.transfer import MAX_BYTES, Placement
-from jaxguard.staging.workers import for_each, usable_cores
+from jaxguard.staging.workers import for_each
 
 _Failures: TypeAlias = dict[int, DecodeError]
 
@@ -75,21 +75,7 @@ def decode_batch(
     >>> group.array.shape, group.bit_depth, int(group.array.max())
     ((2, 4, 6, 1), 12, 4095)
     """
-    workers = usable_cores() if workers is None else workers
-    options = Options(
-        layout,
-        color,
-        reduce,
-        region,
-        decoder,
-        workers,
-        max_pixels,
-        max_bytes,
-        page,
-        upright,
-        size,
-        signed,
-    )
+    options = Options.among(locals())
     # The GPU takes all the files of a group at once.
     batch = PreparedBatch(sources, options, keep_files=decoder == "cuda")
     return batch.decode(sharding, strict=strict)
@@ -116,21 +102,7 @@ def prepare_batch(
     The result holds the compressed bytes, so later changes to a file or a buffer do not reach it.
     The arguments are `decode_batch`'s.
     """
-    workers = usable_cores() if workers is None else workers
-    options = Options(
-        layout,
-        color,
-        reduce,
-        region,
-        decoder,
-        workers,
-        max_pixels,
-        max_bytes,
-        page,
-        upright,
-        size,
-        signed,
-    )
+    options = Options.among(locals())
     return PreparedBatch(sources, options, keep_files=True)
 
 
@@ -140,13 +112,15 @@ class _Member(NamedTuple):
     item: Item
     info: ImageInfo
     image: Image | None
-    extent: tuple[int, int]
+    extent: tuple[int, int] | None
     orientation: int
 
     def decode(self, out: Pixels) -> None:
-        image = self.image or self.item.open()
-        if image.info != self.info or image.extent not in (None, self.extent):
-            raise refusal(DecodeKind.INFRASTRUCTURE, "it changed while the batch was decoded")
+        image = self.image
+        if image is None:
+            image = self.item.open()
+            if (image.info, image.extent) != (self.info, self.extent):
+                raise refusal(DecodeKind.INFRASTRUCTURE, "it changed while the batch was decoded")
         image.decode(out)
 
 
@@ -198,14 +172,13 @@ class PreparedBatch:
                 return
             # Holding every file until all are decoded could double the batch's memory.
             keep = keep_files or isinstance(item.source, bytes)
-            extent = image.extent or image.info.shape[:2]
             members[item.position] = _Member(
-                item, image.info, image if keep else None, extent, image.orientation
+                item, image.info, image if keep else None, image.extent, image.orientation
             )
 
         # Headers are read in Python, so more threads help only with waiting for a disk.
         in_memory = all(isinstance(item.source, bytes) for item in items)
-        for_each(read, items, 1 if in_memory else self._options.workers)
+        for_each(read, items, 1 if in_memory else self._options.threads)
         return [members[position] for position in sorted(members)]
 
     def _decode_on_cpu(self, infos: list[ImageInfo], failures: _Failures) -> dict[ImageInfo, Any]:
@@ -254,14 +227,17 @@ class PreparedBatch:
             except ITEM_ERRORS as error:
                 failures[member.item.position] = member.item.failure(error)
 
-        for_each(decode, jobs, self._options.workers)
+        for_each(decode, jobs, self._options.threads)
 
     def _group(self, info: ImageInfo, array: jax.Array, failures: _Failures) -> ImageGroup:
         members = [member for member in self._groups[info] if member.item.position not in failures]
+        extents = np.tile(info.shape[:2], (len(members), 1))
+        if self._options.size is not None:  # Only then can they differ.
+            extents[:] = [member.extent or info.shape[:2] for member in members]
         return ImageGroup(
             array=array,
             source_indices=np.array([member.item.position for member in members]),
-            extents=np.array([member.extent for member in members]),
+            extents=extents,
             orientations=np.array([member.orientation for member in members]),
             layout=self._options.layout,
             bit_depth=info.bit_depth,

@@ -1,40 +1,53 @@
 """The arguments of `decode_batch`, checked once and dealt out to the items."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from jaxguard.staging.formats.image import Region, Request
+from jaxguard.staging.formats.image import MAX_PIXELS, Region, Request
 from jaxguard.staging.narrowing import has_x64
 from jaxguard.staging.sources import Item, is_path
+from jaxguard.staging.transfer import MAX_BYTES
+from jaxguard.staging.workers import usable_cores
 
 _CHOICES = {"layout": ("NHWC", "NCHW"), "color": (None, "rgb"), "decoder": ("cpu", "cuda")}
 _LEAST = {"reduce": 0, "workers": 1, "max_pixels": 1, "max_bytes": 1}
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    layout: str
-    color: str | None
-    reduce: int
-    region: Region | Sequence[Region] | None
-    decoder: str
-    workers: int
-    max_pixels: int
-    max_bytes: int
-    page: int | Sequence[int] | None
+    layout: str = "NHWC"
+    color: str | None = None
+    reduce: int = 0
+    region: Region | Sequence[Region] | None = None
+    page: int | Sequence[int] | None = None
     upright: bool = False
     size: tuple[int, int] | None = None
     signed: bool | None = None
+    decoder: str = "cpu"
+    workers: int | None = None
+    max_pixels: int = MAX_PIXELS
+    max_bytes: int = MAX_BYTES
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> Self:
+        """From the arguments of a function that takes each of them under its own name."""
+        return cls(**{field.name: arguments[field.name] for field in dataclasses.fields(cls)})
+
+    @functools.cached_property
+    def threads(self) -> int:
+        return usable_cores() if self.workers is None else self.workers
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in choices:
                 raise ValueError(f"{name} must be {choices[0]!r} or {choices[1]!r}, not {value!r}")
         for name, least in _LEAST.items():
-            if not isinstance(value := getattr(self, name), int) or value < least:
+            value = self.threads if name == "workers" else getattr(self, name)
+            if not isinstance(value, int) or value < least:
                 raise ValueError(f"{name} must be an int of at least {least}, not {value!r}")
         if self.signed not in (None, True, False):
             raise ValueError(f"signed must be True, False or None, not {self.signed!r}")
@@ -48,7 +61,7 @@ class Options:
             raise TypeError("a set has no order for `source_indices` to refer to: pass a list")
         sources = list(sources)
         # With fewer images than workers, the spare ones help inside each image.
-        threads = max(1, self.workers // max(1, len(sources)))
+        threads = max(1, self.threads // max(1, len(sources)))
         whole = Request(self.reduce, None, self.max_pixels, threads)
         requests = [whole] * len(sources)
         if self.region is not None:

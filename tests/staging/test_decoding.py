@@ -1,3 +1,4 @@
+import inspect
 import pickle
 import sys
 import threading
@@ -12,6 +13,7 @@ import pytest
 import jaxguard as jg
 from jaxguard.staging import prepare_batch
 from jaxguard.staging.formats.image import codecs
+from jaxguard.staging.options import Options
 from tests.staging.images import classic, fault_of, ht, noise, patched, quietly
 
 TILES = [noise((20, 24, 3), seed=seed) for seed in range(4)]
@@ -212,3 +214,9 @@ def test_bad_options_are_named(options):
 def test_sources_without_an_order_are_refused():
     with pytest.raises(TypeError, match="a set has no order"):
         jg.decode_batch({"a.png", "b.png"})
+
+
+@pytest.mark.parametrize("function", [jg.decode_batch, prepare_batch])
+def test_both_ways_to_decode_take_every_option_with_its_default(function):
+    parameters = inspect.signature(function).parameters
+    assert Options.among({name: each.default for name, each in parameters.items()}) == Options()

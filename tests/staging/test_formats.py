@@ -216,7 +216,7 @@ def test_stray_bytes_between_jpeg_segments(stray):
     assert_decodes_to(file[:20] + stray + file[20:], by_pillow(file, "RGB"))
 
 
-@pytest.mark.parametrize("name", ["WebP", "GIF", "BMP", "QOI"])
+@pytest.mark.parametrize("name", ["WebP", "GIF", "BMP", "QOI", "TGA", "PCX", "SGI", "ICNS"])
 def test_another_format_is_named(name):
     fault = fault_of(pillow(RGB, name))
     assert fault.kind == "unsupported_codec_contract"

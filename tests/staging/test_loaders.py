@@ -7,6 +7,7 @@ import types
 import jax
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pytest
 
@@ -15,7 +16,7 @@ import jaxguard as jg
 COLUMNS = {"id": [20000001, 20000003], "x": [0.5, 0.25], "ok": [True, False]}
 
 
-@pytest.mark.parametrize("table", [pd.DataFrame, pa.table, pa.record_batch])
+@pytest.mark.parametrize("table", [pd.DataFrame, pa.table, pa.record_batch, pl.DataFrame])
 def test_each_column_keeps_its_type(table):
     for staged in jg.stage(table(COLUMNS)), next(jg.prefetch([{"rows": table(COLUMNS)}]))["rows"]:
         assert {name: column.tolist() for name, column in staged.items()} == COLUMNS
@@ -29,6 +30,8 @@ def test_columns_take_their_own_options_and_are_named_in_errors():
         jg.stage(frame.assign(id=2**40))
     with pytest.raises(ValueError, match="2 columns named 'id'"):
         jg.stage(frame[["id", "id"]])
+    with pytest.raises(ValueError, match="names of mixed types"):
+        jg.stage(frame.rename(columns={"x": 0}))
     with pytest.raises(TypeError, match="for one batch use `stage`"):
         jg.prefetch(frame)
 
@@ -48,6 +51,9 @@ def test_columns_take_their_own_options_and_are_named_in_errors():
         pd.Series([True, None], dtype="boolean"),
         pd.Series(pd.Categorical([1, None])),
         pd.array([1, None]),
+        pl.Series([1, None]),
+        pl.Series([True, None]),
+        pl.Series([[1, None]], dtype=pl.Array(pl.Int32, 2)),
     ],
     ids=lambda column: type(column).__name__,
 )
@@ -70,6 +76,16 @@ def test_nulls_are_refused(column, passthrough):
 )
 def test_columns_that_an_array_can_hold(column, expected):
     np.testing.assert_array_equal(np.asarray(jg.stage(column)), expected, strict=True)
+
+
+def test_polars_records_are_refused_before_their_ids_are_rounded():
+    records = pl.DataFrame(COLUMNS).select(row=pl.struct("id", "x"))
+    nested = records["row"].implode().list.to_array(2).to_frame()
+    for frame in (records, nested):
+        with pytest.raises(jg.DecodeError, match=r"batch\['row'\]: a column of records"):
+            jg.stage(frame)
+    assert jg.stage(records.unnest("row"))["id"].tolist() == COLUMNS["id"]
+    assert jg.stage(records, passthrough="row")["row"].equals(records["row"])
 
 
 @pytest.mark.parametrize("mapping", [collections.UserDict, types.MappingProxyType])

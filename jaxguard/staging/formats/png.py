@@ -43,16 +43,13 @@ def read(data: bytes, request: Request) -> Image:
     chunks = _find_chunks(data)
     if b"acTL" in chunks and struct.unpack_from(">8xI", data, chunks[b"acTL"].start)[0] > 1:
         raise unsupported("the file is an animation, not one image")
-    exif = data[chunks.get(b"eXIf", slice(0))][_CHUNK.size : -_CRC_BYTES]
-    orientation = _exif.orientation(exif)
+    orientation = _exif.UPRIGHT
+    if b"eXIf" in chunks:
+        orientation = _exif.orientation(data[chunks[b"eXIf"]][_CHUNK.size : -_CRC_BYTES])
     if color_type != _PALETTE:
         info = describe((height, width, channels), depth)
-        return Image(
-            info,
-            functools.partial(_decode, data, depth, chunks.get(b"tRNS")),
-            orientation=orientation,
-            alpha_channels=int(channels in (2, 4)),
-        )
+        decode = functools.partial(_decode, data, depth, chunks.get(b"tRNS"))
+        return Image(info, decode, orientation=orientation, alpha_channels=int(channels in (2, 4)))
     if b"PLTE" not in chunks:
         raise invalid("the file has no palette")
     info = describe((height, width, channels + (b"tRNS" in chunks)), 8)

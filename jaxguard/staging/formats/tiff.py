@@ -5,11 +5,9 @@ threads cannot share that work. The tests use it to write files that this must r
 """
 
 import functools
-import itertools
 import math
 import re
 import struct
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -50,12 +48,16 @@ _KINDS = {1: "u", 2: "i", 3: "f"}
 
 
 class _Syntax(NamedTuple):
-    """How a file's directories are stored. `word` is an offset, or a value that fits in one."""
+    """How a file's directories are stored. `word` is an offset, or a value that fits in one.
+
+    Most tags hold one integer inside their entry, and `singles` has its layout by field type.
+    """
 
     order: str
     counter: struct.Struct
     entry: struct.Struct
     word: struct.Struct
+    singles: dict[int, struct.Struct]
 
 
 class _Directory(NamedTuple):
@@ -82,7 +84,9 @@ def read(data: bytes, request: Request) -> Image:
     index, page = _chosen_page(data, request.page)
     shape = page.one(_HEIGHT, 0), page.one(_WIDTH, 0), page.one(_SAMPLES, 1)
     check_extent(*shape, request.max_pixels)
-    check_extent(page.one(_TILE_HEIGHT, 1), page.one(_TILE_WIDTH, 1), shape[2], request.max_pixels)
+    if _TILE_HEIGHT in page.tags or _TILE_WIDTH in page.tags:
+        tile = page.one(_TILE_HEIGHT, 1), page.one(_TILE_WIDTH, 1)
+        check_extent(*tile, shape[2], request.max_pixels)
     depth, kind = _sample_type(page)
     compression, photometric = page.one(_COMPRESSION, 1), page.one(_PHOTOMETRIC, _GRAY)
     if compression not in _COMPRESSIONS:
@@ -95,8 +99,9 @@ def read(data: bytes, request: Request) -> Image:
     if photometric == _YCBCR and page.all(_SUBSAMPLING, 2, 2) != (1, 1):
         raise unsupported("one array cannot hold subsampled chroma")
     info = describe(shape, depth, kind, _COLOR_SPACES.get(photometric))
-    alphas = sum(map(page.all(_EXTRA_SAMPLES).count, _OPACITIES))
-    image = Image(info, functools.partial(_decode, page, index), alpha_channels=alphas)
+    image = Image(info, functools.partial(_decode, page, index, photometric))
+    if _EXTRA_SAMPLES in page.tags:
+        image = image._replace(alpha_channels=sum(map(page.all(_EXTRA_SAMPLES).count, _OPACITIES)))
     if photometric == _PALETTE:
         image = _expand_palette(image, page)
     if (orientation := page.one(_ORIENTATION, _exif.UPRIGHT)) != _exif.UPRIGHT:
@@ -104,26 +109,28 @@ def read(data: bytes, request: Request) -> Image:
     return image
 
 
-def _pages(data: bytes) -> Iterator[tuple[int, _Directory]]:
-    """The full images, each with its place among all directories."""
+def _pages(data: bytes, most: int) -> list[tuple[int, _Directory]]:
+    """The first full images, each with its place among all directories."""
     syntax = _syntax(data[:4])
     (position,) = syntax.word.unpack_from(data, syntax.word.size)
     seen: set[int] = set()
+    pages: list[tuple[int, _Directory]] = []
     entries = 0
-    while position and position not in seen:
+    while position and position not in seen and len(pages) < most:
         directory = _read_directory(data, position, syntax)
         entries += syntax.counter.unpack_from(data, position)[0]
         if entries * syntax.entry.size > len(data):  # Or the time would grow with the square.
             raise invalid("the file's directories overlap")
         if not seen or not directory.one(_SUBFILE, 0) & _OVERVIEW_OR_MASK:
-            yield len(seen), directory
+            pages.append((len(seen), directory))
         seen.add(position)
         position = directory.following
+    return pages
 
 
 def _chosen_page(data: bytes, number: int | None) -> tuple[int, _Directory]:
     needed = 2 if number is None else number + 1
-    pages = list(itertools.islice(_pages(data), needed))
+    pages = _pages(data, needed)
     if not pages:
         raise invalid("the file has no directory")
     if number is None and len(pages) > 1:
@@ -136,7 +143,8 @@ def _chosen_page(data: bytes, number: int | None) -> tuple[int, _Directory]:
     if number is not None and len(pages) < needed:
         raise unsupported(f"there is no page {number}: the file has {len(pages)}", "count from 0")
     index, page = pages[-1]
-    if page.one(_SLICES, 1) > 1 or page.one(_TILE_SLICES, 1) > 1:
+    has_slices = _SLICES in page.tags or _TILE_SLICES in page.tags
+    if has_slices and max(page.one(_SLICES, 1), page.one(_TILE_SLICES, 1)) > 1:
         raise unsupported("the file holds a volume, not one image")
     return index, page
 
@@ -162,7 +170,10 @@ def _stacked_frames(page: _Directory) -> int:
 def _syntax(signature: bytes) -> _Syntax:
     order = "<" if signature.startswith(b"II") else ">"
     layouts = ("Q", "HHQQ", "Q") if b"+" in signature else ("H", "HHII", "I")
-    return _Syntax(order, *(struct.Struct(order + layout) for layout in layouts))
+    counter, entry, word = (struct.Struct(order + layout) for layout in layouts)
+    singles = {field: _values(order, field, 1) for field in _INTEGER_FIELDS}
+    fitting = {field: layout for field, layout in singles.items() if layout.size <= word.size}
+    return _Syntax(order, counter, entry, word, fitting)
 
 
 @functools.lru_cache(maxsize=256)
@@ -171,7 +182,7 @@ def _values(order: str, field: int, count: int) -> struct.Struct:
 
 
 def _read_directory(data: bytes, position: int, syntax: _Syntax) -> _Directory:
-    order, counter, entry, word = syntax
+    order, counter, entry, word, singles = syntax
     start, step, word_size = position + counter.size, entry.size, word.size
     stop = start + step * counter.unpack_from(data, position)[0] if start < len(data) else start
     if stop + word_size > len(data):
@@ -181,11 +192,16 @@ def _read_directory(data: bytes, position: int, syntax: _Syntax) -> _Directory:
     inline = start - word_size
     for tag, field, count, offset in entry.iter_unpack(data[start:stop]):
         inline += step
-        if count and field in _INTEGER_FIELDS and tag not in tags:
+        if count == 1 and field in singles and tag not in tags:
+            tags[tag] = singles[field], inline
+        elif count and field in _INTEGER_FIELDS and tag not in tags:
             layout = _values(order, field, count)
-            if layout.size > word_size and offset + layout.size > len(data):
+            if layout.size <= word_size:
+                tags[tag] = layout, inline
+            elif offset + layout.size <= len(data):
+                tags[tag] = layout, offset
+            else:
                 raise invalid(f"the file is cut short before the values of tag {tag}")
-            tags[tag] = layout, offset if layout.size > word_size else inline
         else:
             other_tags[tag] = count, offset
     return _Directory(data, tags, other_tags, word.unpack_from(data, stop)[0])
@@ -193,7 +209,7 @@ def _read_directory(data: bytes, position: int, syntax: _Syntax) -> _Directory:
 
 def _sample_type(page: _Directory) -> tuple[int, str]:
     depths, formats = page.all(_BITS, 1), page.all(_FORMAT, 1)
-    if len(set(depths)) > 1 or len(set(formats)) > 1:
+    if depths.count(depths[0]) < len(depths) or formats.count(formats[0]) < len(formats):
         raise unsupported(f"one array cannot hold mixed samples, of {depths[:8]} bits")
     depth, kind = depths[0], _KINDS.get(formats[0], "")
     if depth not in _DEPTHS.get(kind, ()):
@@ -203,8 +219,8 @@ def _sample_type(page: _Directory) -> tuple[int, str]:
 
 
 def _check_pieces(page: _Directory, ending: bytes) -> None:
-    offsets = page.all(_TILES) or page.all(_STRIPS)
-    sizes = page.all(_TILE_BYTES) or page.all(_STRIP_BYTES)
+    offsets = page.all(_TILES if _TILES in page.tags else _STRIPS)
+    sizes = page.all(_TILE_BYTES if _TILE_BYTES in page.tags else _STRIP_BYTES)
     if not offsets or len(offsets) != len(sizes):
         raise invalid("the directory does not say where each strip or tile lies")
     for offset, size in zip(offsets, sizes, strict=True):
@@ -212,9 +228,9 @@ def _check_pieces(page: _Directory, ending: bytes) -> None:
             raise invalid("a strip or tile is cut short")
 
 
-def _decode(page: _Directory, index: int, out: Pixels) -> None:
+def _decode(page: _Directory, index: int, photometric: int, out: Pixels) -> None:
     data = page.data
-    if page.one(_PHOTOMETRIC, _GRAY) in (_CMYK, _YCBCR):
+    if photometric in (_CMYK, _YCBCR):
         # The codec would turn these into 8-bit RGB, and leaves the samples of grey as they are.
         layout, position = page.tags[_PHOTOMETRIC]
         value = struct.pack(layout.format[0] + layout.format[-1], _GRAY)
