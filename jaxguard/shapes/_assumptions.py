@@ -131,6 +131,8 @@ class Assumptions:
         """Sort the conditions on a single symbol into `admitted`, and drop those on none."""
         if any(not c.names and not c.holds({}) for c in self.remaining):
             raise Contradiction("the conditions exclude each other")
+        if any(c.relation == "==" and _is_never_zero(c.difference) for c in self.remaining):
+            raise Contradiction("no whole numbers meet the conditions")
         self.remaining = list(dict.fromkeys(c for c in self.remaining if c.names))
         symbols = dict.fromkeys(name for value in self.values.values() for name in value.names)
         periodic = list(filter(is_periodic, self.remaining))
@@ -239,8 +241,7 @@ class Assumptions:
         if verdict or (verdict is not None and size.names[0] not in self._entangled):
             return verdict
         if relation == "!=":  # JAX calls unequal whatever it cannot prove equal.
-            is_indivisible = size.constant % (size - size.constant).content != 0
-            return is_indivisible or self._proves_sign(size, ">") or self._proves_sign(size, "<")
+            return _is_never_zero(size) or any(self._proves_sign(size, side) for side in "><")
         try:
             return bool(RELATIONS[relation](size.to_size(self.scope), 0))
         except (InconclusiveDimensionOperation, ValueError):  # Or it meets a contradiction.
@@ -298,6 +299,12 @@ def solve(difference: Polynomial, names: Sequence[str]) -> tuple[str, Polynomial
             solutions.append((name, value))
     # `m == n + 1` leaves `n` free, where `n == m - 1` would put a limit on `m`.
     return min(solutions, key=lambda found: sum(n < 0 for _, n in found[1].terms), default=None)
+
+
+def _is_never_zero(size: Polynomial) -> bool:
+    """As `4*m*n - 1`, whose other terms are multiples of what its constant is not."""
+    common = (size - size.constant).content
+    return common > 1 and size.constant % common != 0
 
 
 def _limits(symbol: str, low: float, high: float) -> Iterator[Condition]:

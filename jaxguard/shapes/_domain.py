@@ -1,5 +1,6 @@
 """The arguments that a function holds for, apart from the function: what is stored and checked."""
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -108,42 +109,29 @@ class Domain:
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
         """Read what `to_json` wrote, in this release or an earlier one, or raise `ValueError`."""
+        # Only here, since every check imports this module and few read a domain.
+        from jaxguard.shapes._stored import read_domain
+
         try:
-            stored = json.loads(text.encode() if isinstance(text, str) else text)
-            if stored["format"] != FORMAT:
-                raise ValueError(f"its format is {stored['format']!r}")
-            if int(stored["version"]) > VERSION:
-                raise ValueError(f"it has version {stored['version']}; upgrade jaxguard")
-            return cls._from_stored(stored)
-        except (
-            ArithmeticError,
-            AttributeError,
-            KeyError,
-            RecursionError,
-            TypeError,
-            ValueError,
-        ) as error:
-            cause = f"it has no {error}" if isinstance(error, KeyError) else error
-            raise ValueError(f"this is not the text of a stored domain: {cause}") from None
+            return cls._from_stored(read_domain(text, FORMAT, VERSION))
+        except ValueError as error:
+            raise ValueError(f"this is not the text of a stored domain: {error}") from None
 
     @classmethod
     def _from_stored(cls, stored: Any) -> Self:
-        arrays = {path: (dtype, tuple(axes)) for path, (dtype, axes) in stored["arrays"].items()}
-        names = {n for _, axes in arrays.values() for a in axes for n in expression(str(a)).names}
+        names: set[str] = set()
+        for path, (_, axes) in stored.arrays.items():
+            with _naming(f"the axes of {path!r}"):
+                names.update(name for axis in axes for name in expression(str(axis)).names)
+        for guard in stored.guards:
+            with _naming(f"the guard {guard.condition!r:.200}"):
+                if unknown := set(_Test.parse(guard.condition).names) - names:
+                    raise ValueError(f"no argument has the size {unknown.pop()!r}")
         guards = tuple(
-            Guard(g["condition"], _source(g["source"]), g["sufficient_only"])
-            for g in stored["guards"]
+            Guard(g.condition, _source(g.source), g.sufficient_only) for g in stored.guards
         )
-        for guard in guards:
-            if unknown := set(_Test.parse(guard.condition).names) - names:
-                raise ValueError(
-                    f"no argument has the size {unknown.pop()!r} of {guard.condition!r}"
-                )
-        ranges = tuple(
-            (n, low and int(low), high and int(high)) for n, low, high in stored["ranges"]
-        )
-        positional, dynamic = tuple(stored["positional"]), tuple(stored["dynamic"])
-        return cls(positional, dynamic, arrays, dict(stored["static"]), ranges, guards)
+        fields = stored.positional, stored.dynamic, stored.arrays, stored.static, stored.ranges
+        return cls(*fields, guards)
 
     @functools.cached_property
     def _conditions(self) -> list[_Test]:
@@ -194,7 +182,15 @@ class Domain:
 
 
 def _source(stored: Any) -> Source | None:
-    return Source(stored["file"], int(stored["line"]), stored["function"]) if stored else None
+    return Source(stored.file, stored.line, stored.function) if stored else None
+
+
+@contextlib.contextmanager
+def _naming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except (RecursionError, ValueError) as error:
+        raise ValueError(f"{error}, in {place}") from None
 
 
 def leaves_by_path(arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -95,14 +95,26 @@ def test_it_opens_as_windows_saves_it(encoding):
     [
         ({"version": 2}, "version 2; upgrade"),
         ({"format": "other"}, "its format is 'other'"),
-        ({"guards": [{}]}, "it has no 'condition'"),
+        ({"guards": [{}]}, r"field `condition` - at `\$.guards\[0\]`"),
+        ({"ranges": [["m", "n/a", 9]]}, r"got `str` - at `\$.ranges\[0\]\[1\]`"),
         ({"arrays": {}}, "no argument has the size"),
-        ({"arrays": {"x": ["float32", ["exit(1)"]]}}, "made of integers"),
+        ({"arrays": {"x": ["float32", ["exit(1)"]]}}, "made of integers.*in the axes of 'x'"),
     ],
 )
 def test_a_damaged_file_is_refused(change, message):
     with pytest.raises(ValueError, match=message):
         Domain.from_json(json.dumps(json.loads(STORED.read_bytes()) | change))
+
+
+@pytest.mark.parametrize(("text", "cause"), [("\n", "empty"), ("```json\n{}", "not JSON.*line 1")])
+def test_what_is_no_json_is_named_as_that(text, cause):
+    with pytest.raises(ValueError, match=cause):
+        Domain.from_json(text)
+
+
+def test_values_that_another_tool_wrote_as_text_keep_their_meaning():
+    text = STORED.read_text("utf-8").replace("false", '"false"').replace("99", "99.0")
+    assert Domain.from_json(text) == Domain.from_json(STORED.read_bytes())
 
 
 def test_the_example_finds_both_faults_and_mends_them(capsys):
