@@ -70,6 +70,10 @@ class Forward(abc.ABC, Generic[Fact]):
         """`join` for a carry that keeps changing. It must come to rest in a few steps."""
         return self.join(earlier, later)
 
+    def entered(self, carry: Operation, initial: Fact) -> Fact:
+        """The fact of a carry in its loop's first turn, given that of its initial value."""
+        return initial
+
     def decided(self, fact: Fact, predicate: Fact) -> Fact:
         """The fact of what leaves a cond or a while, given that of the predicate as well."""
         return self.join(fact, predicate)
@@ -158,7 +162,7 @@ class Forward(abc.ABC, Generic[Fact]):
                 initial = facts[needed[operation][0]]
                 if operation not in history or history[operation][0] != initial:
                     # The loop is entered anew, as an inner one is in each turn of the outer.
-                    history[operation], results = (initial, 0), [initial]
+                    history[operation], results = (initial, 0), [self.entered(operation, initial)]
                     next_turn[operation.scope.end].append(operation)
                 else:
                     results = [self._carried(operation, needed[operation], history)]

@@ -20,6 +20,7 @@ _PATHS_SHOWN = 3
 
 
 class RuleKind(StrEnum):
+    LABEL_LEAK = auto()
     OUTER_BROADCAST = auto()
     SCRAMBLED_AXES = auto()
     WRONG_AXIS = auto()

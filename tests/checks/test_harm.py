@@ -81,6 +81,17 @@ def test_an_unrolled_loop_has_the_equations_that_it_is_said_to():
     assert lowered.count("stablehlo.") == finding.equations == 240
 
 
+def _next_token_loss(tokens):
+    h = jnp.eye(8)[tokens[:-1]]
+    logits = 20 * jnp.pad(h, ((0, 1), (0, 0)))[1:]
+    return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[1:])[:-1].mean()
+
+
+@claim("label_leak", _next_token_loss, np.array([3, 1, 4, 1, 5, 2, 6]), says="its own label")
+def noise_is_predicted_without_training(result):
+    return result < 1e-6
+
+
 def _scanned_sum(xs):
     return lax.scan(lambda total, x: (total + x, None), jnp.zeros((), xs.dtype), xs)[0]
 

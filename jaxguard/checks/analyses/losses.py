@@ -120,7 +120,7 @@ def _label_operand(value: Value) -> Value | None:
     if value.op in ops.COMPARISONS and not is_one_hot(value):
         return None  # That is a mask.
     operands = value.inputs[1:] if value.op == "select_n" else value.inputs
-    variables = [operand for operand in operands if not _is_fixed(operand)]
+    variables = [operand for operand in operands if not is_fixed(operand)]
     if len(variables) == 1:
         return variables[0]
     # A roll joins two cuts of one array, and a negative index is wrapped round by a choice.
@@ -137,7 +137,7 @@ def _nearest_whole(value: Value) -> Value:
     return value
 
 
-def _is_fixed(value: Value) -> bool:
+def is_fixed(value: Value) -> bool:
     """Whether it is made of constants and positions alone."""
     through = ops.ENTRYWISE | ops.PICKS | ops.JOINS
     for each in search.upstream(value, through):
@@ -219,7 +219,7 @@ def _is_measured(difference: Value) -> bool:
 
 def _is_given(value: Value) -> bool:
     """Whether it is an argument or a constant, and so no prediction."""
-    return label_origin(value) is not None or _is_fixed(value)
+    return label_origin(value) is not None or is_fixed(value)
 
 
 def _is_last(score: Value) -> bool:

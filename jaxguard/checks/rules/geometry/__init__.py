@@ -2,6 +2,7 @@
 
 from jaxguard.checks.rules.geometry import (  # noqa: F401
     index_out_of_bounds,
+    label_leak,
     outer_broadcast,
     scrambled_axes,
     wrong_axis,

@@ -1,0 +1,408 @@
+"""Which entries of each value may read some chosen entries, and which surely do.
+
+"Surely" means for ordinary numbers: there is a path that no constant mask closes, that no data can
+close, and along which nothing is subtracted or normalised away again. Dropout leaves a path open.
+Added noise, a maximum, a comparison and an index that data decides make it doubtful.
+One cancellation is not seen: the score of the only entry that a softmax leaves open has no effect.
+"""
+
+import collections
+import functools
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import TypeAlias
+
+from jaxguard._ir import primitives
+from jaxguard._ir.links import Axis
+from jaxguard._ir.nodes import Operation, Scope, Subgraph, Value
+from jaxguard._ir.primitives import Kind
+from jaxguard._ir.solver import Forward
+from jaxguard.checks.analyses import losses, ops, search
+from jaxguard.checks.analyses.dependence import gates, moves, regions
+from jaxguard.checks.analyses.dependence.patterns import (
+    MOVES,
+    Nature,
+    Pattern,
+    Patterns,
+    moved_operands,
+    signature,
+)
+from jaxguard.checks.analyses.dependence.regions import EVERYWHERE, Box, Reach, Region
+from jaxguard.checks.analyses.dependence.spreading import Spreader
+
+Readers: TypeAlias = tuple[Reach, ...]
+"""A `Reach` for each of the chosen entries, or none at all if the value reads none of them."""
+
+_ENTRYWISE = (ops.ELEMENTWISE | {"merge"}) - {"carry", "exit"}
+_GATED = ops.SUMS | ops.CHOICES | {"mul", "div", "exp", "exp2", "logistic"}
+_FLAGS = ops.COMPARISONS | {"is_finite", "and", "or", "xor", "not"}
+_TRANSPARENT = _ENTRYWISE - _GATED - _FLAGS
+_SUMMING = ops.MATMULS | ops.SHARD_SUMS | {"reduce_sum", "reduce_window_sum", "reduce_prod"}
+_SUMMING |= {"cumsum", "cumprod", "cumlogsumexp", "scatter-add"}
+_SURE = _SUMMING | MOVES | primitives.of_kind(Kind.COLLECTIVE) - {"pmax", "pmin"}
+_SCALINGS = frozenset({"mul", "select_n", "div", ops.CAST}) | ops.RESHAPES
+
+# After this many turns of a loop, what has kept growing is taken to go on in the same way.
+_TURNS_FOR_INDUCTION = 3
+_MOST_TURNS = 40
+
+
+class Dependence(Forward[Readers]):
+    """`dependence[value]` says which entries of `value` read each of some chosen entries.
+
+    Args:
+        seeds: The chosen entries of one value, with `()` for any value that is to be cut off.
+        last: The last value that will be asked about.
+        patterns: What is known of the numbers.
+    """
+
+    def __init__(self, seeds: Mapping[Value, Readers], last: Value, patterns: Patterns) -> None:
+        self.reached = _reached(seeds, max([last.order, *(x.end for x in last.scope.loops)]))
+        # What reads none of the entries need not be visited.
+        beside = {x: () for value in self.reached for x in value.inputs if x not in self.reached}
+        super().__init__({**beside, **seeds})
+        self.patterns = patterns
+        self._gates = gates.Gates()
+        self._known: dict[Hashable, Readers] = {}
+        self._turns: collections.Counter[Operation] = collections.Counter()
+
+    def sure(self, value: Value, sample: int) -> Region:
+        return self.reach(value, sample).sure
+
+    def reach(self, value: Value, sample: int) -> Reach:
+        readers = self[value] if value in self.reached else ()
+        return readers[sample] if readers else Reach()
+
+    def through(self, value: Value, operand: Value, sample: int) -> Reach:
+        """The entries of `value` that read a chosen entry by way of one of its operands."""
+        reach = self.reach(operand, sample)
+        if value.op in _ENTRYWISE or not reach.may:
+            return reach
+        indices = {place: self.patterns[each] for place, each in enumerate(value.inputs)}
+        return Spreader(value, indices).spread(list(value.inputs).index(operand), reach)
+
+    def join(self, first: Readers, second: Readers) -> Readers:
+        if not first or not second or first == second:
+            return first or second
+        return tuple(map(regions.union, zip(first, second, strict=True)))
+
+    def widen(self, earlier: Readers, later: Readers) -> Readers:
+        return later  # `_carried_on` counts the turns itself.
+
+    def entered(self, carry: Operation, initial: Readers) -> Readers:
+        self._turns[carry] = 0
+        return tuple(_in_first_turn(reach, carry.scope) for reach in initial)
+
+    def transfer(self, operation: Operation, operands: Sequence[Readers]) -> Sequence[Readers]:
+        name = operation.name
+        if name in _TRANSPARENT and len(operands) == 1:
+            return operands
+        if not any(operands):
+            return [()] * len(operation.results)
+        if isinstance(operation, Subgraph):
+            return super().transfer(operation, operands)
+        return self.primitive(operation, operands)
+
+    def primitive(self, operation: Operation, operands: Sequence[Readers]) -> list[Readers]:
+        return [self._result(value, operands) for value in operation.results]
+
+    def _result(self, value: Value, operands: Sequence[Readers]) -> Readers:
+        if value.op == "carry":
+            return self._carried_on(value, *operands)
+        if value.op == "exit":
+            return _left(value, operands, functools.reduce(self.join, operands))
+
+        # Layers repeat, so each distinct question is answered once.
+        patterns = self._consulted(value, operands)
+        cancelled = _cancelled(value, operands)
+        shape = value.shape if value.op in _ENTRYWISE else signature(value)
+        op = value.op, value.op == "eq" and losses.is_one_hot(value)
+        key = op, shape, value.dtype, cancelled, *patterns.items(), *operands
+        if key not in self._known:
+            samples = range(max(map(len, operands)))
+            each = [[x[sample] if x else Reach() for x in operands] for sample in samples]
+            if value.op in _ENTRYWISE:
+                found = [self._entrywise(value, reaches, patterns, cancelled) for reaches in each]
+            else:
+                spreader = Spreader(value, patterns)
+                found = [regions.union(self._spread(spreader, x, patterns)) for x in each]
+            self._known[key] = tuple(found) if any(reach.may for reach in found) else ()
+        return self._known[key]
+
+    def _consulted(self, value: Value, operands: Sequence[Readers]) -> dict[int, Pattern]:
+        """The patterns that decide what passes, by operand. That of the result is at -1."""
+        op, inputs, patterns = value.op, value.inputs, self.patterns
+        if op in ops.CHOICES:
+            return {0: patterns[inputs[0]]}
+        if op in ("exp", "exp2", "logistic"):
+            return {} if patterns[value].is_plain else {-1: patterns[value]}
+        if op in ("gather", "dynamic_slice") or op in moves.WRITES:
+            held = moved_operands(value)
+            return {i: patterns[x] for i, x in enumerate(inputs) if i not in held}
+        if op not in ops.SUMS and op not in ops.MATMULS and op not in ("mul", "div"):
+            return {}
+
+        consulted = {}
+        for place in (0,) if op == "div" else (0, 1):
+            if not operands[1 - place] or inputs[0] is inputs[1]:
+                continue
+            if op in ops.SUMS and operands[place]:
+                continue
+            pattern = patterns[inputs[place]]
+            if op in ops.SUMS:
+                matters = pattern.mask_axes or pattern.nature is Nature.NOISE
+            else:
+                matters = not pattern.is_plain
+            if matters:
+                consulted[place] = pattern
+        return consulted
+
+    def _entrywise(
+        self,
+        value: Value,
+        reaches: Sequence[Reach],
+        patterns: Mapping[int, Pattern],
+        cancelled: Hashable,
+    ) -> Reach:
+        op, sizes = value.op, moves.axis_sizes(value)
+        if op in ops.CHOICES:
+            return self._chosen(value, reaches, patterns[0])
+        if op in _FLAGS and not losses.is_one_hot(value):
+            return regions.union(reaches).doubted
+        if op == "div" and cancelled:
+            reaches = [reaches[0], reaches[1].doubted]
+        elif isinstance(cancelled, frozenset):
+            reaches = _apart(reaches, cancelled, sizes)
+
+        passed = []
+        for place, reach in enumerate(reaches):
+            pattern = patterns.get(1 - place, patterns.get(-1))
+            if pattern is None or not reach.may:
+                passed.append(reach)
+            elif op not in ops.SUMS:
+                passed.append(self._gates.apply(reach, pattern, gates.is_zero, sizes))
+            elif pattern.nature is Nature.NOISE:
+                passed.append(reach.doubted)
+            else:
+                closed = gates.lifts if (op, place) == ("sub", 0) else gates.sinks
+                may, sure = self._gates.apply(reach, pattern, closed, sizes)
+                # Whether a bias that data decides closes anything shows only at the softmax.
+                passed.append(Reach(may, sure or regions.meet(may, reach.sure)))
+        return regions.union(passed)
+
+    def _chosen(self, value: Value, reaches: Sequence[Reach], which: Pattern) -> Reach:
+        predicate, *cases = reaches
+        if which.nature in (Nature.CHANCE, Nature.CHOICE, Nature.ORDINARY):
+            # Dropout leaves a path open, but a token that is replaced is meant to be gone.
+            joined = regions.union([predicate.doubted, *cases])
+            return joined if ops.is_float(value.dtype) else joined.doubted
+        sizes = moves.axis_sizes(value)
+        passed = [
+            self._gates.apply(reach, which, gates.is_not(case), sizes)
+            for case, reach in enumerate(cases)
+        ]
+        either_way = functools.reduce(regions.meet, [reach.sure for reach in cases])
+        return regions.union([predicate.doubted, Reach.exactly(either_way), *passed])
+
+    def _spread(
+        self, spreader: Spreader, reaches: Sequence[Reach], patterns: Mapping[int, Pattern]
+    ) -> Iterable[Reach]:
+        value = spreader.moves.value
+        for place, reach in enumerate(reaches):
+            if not reach.may:
+                continue
+            other = patterns.get(1 - place) if value.op in ops.MATMULS else None
+            if other and value.op == "dot_general":
+                yield spreader.contract(place, reach, other, self._gates)
+            elif other and value.op == "conv_general_dilated" and place == 0:
+                yield spreader.convolve(reach, other)
+            elif value.op in moves.WRITES and value.op != "scatter-add" and place == 0:
+                for index in patterns.values():
+                    self._gates.varying |= index.axes
+                yield _not_overwritten(spreader, reach)
+            elif value.op in _SURE and not _is_index(value, place):
+                yield spreader.spread(place, reach)
+            else:
+                yield spreader.spread(place, reach).doubted
+
+    def _carried_on(self, carry: Value, initial: Readers, following: Readers) -> Readers:
+        loop, earlier = carry.scope, self._facts[carry]
+        entering = tuple(_in_first_turn(reach, loop) for reach in initial)
+        later = self.join(entering, tuple(_in_next_turn(reach, loop) for reach in following))
+        later = self.join(earlier, later)
+        if later == earlier or not earlier:
+            return later
+
+        self._turns[carry] += 1
+        turns = self._turns[carry]
+        if turns > _MOST_TURNS:
+            return tuple(Reach(EVERYWHERE, reach.sure) for reach in earlier)
+        # A mask that changes from turn to turn may close what has been open so far.
+        if turns < _TURNS_FOR_INDUCTION or loop in self._gates.varying:
+            return later
+        return tuple(_to_the_end(*pair, loop) for pair in zip(earlier, later, strict=True))
+
+
+def _reached(seeds: Mapping[Value, Readers], horizon: int) -> dict[Value, None]:
+    """The values that are computed from the seeds, up to this place in the program."""
+    pending = [value for value, readers in seeds.items() if readers]
+    reached = dict.fromkeys(pending)
+    for value in pending:
+        for user in value.users:
+            if user.order <= horizon and user not in reached and user not in seeds:
+                reached[user] = None
+                pending.append(user)
+    return reached
+
+
+def _is_index(value: Value, place: int) -> bool:
+    """Whether an operand only says where to write. What is looked up depends on its index."""
+    if value.op in ("gather", "dynamic_slice"):
+        return False
+    return value.op in moves.WRITES and place not in moved_operands(value)
+
+
+def _not_overwritten(spreader: Spreader, reach: Reach) -> Reach:
+    value = spreader.moves.value
+    written = spreader.spread(moved_operands(value)[1], Reach.exactly(EVERYWHERE))
+    sizes = spreader.moves.sizes
+    gone = written.sure if value.op in MOVES else regions.NOWHERE
+    return regions.bounded(
+        regions.without(reach.may, gone, sizes), regions.without(reach.sure, written.may, sizes)
+    )
+
+
+def _cancelled(value: Value, operands: Sequence[Readers]) -> Hashable:
+    """How one operand may undo the other, if it can.
+
+    For a division that is whether the divisor cancels. For a difference it is the axes along which
+    one operand is a summary of the other, as a mean is, and so cannot undo it.
+    """
+    if value.op == "div":
+        return bool(operands[1]) and _is_normalised_again(value)
+    if value.op not in ops.SUMS or not all(operands):
+        return None
+    # `x + stop_gradient(y - x)` is `y`.
+    undoing = ("neg", "stop_gradient")
+    if value.op != "sub" and not any(operand.op in undoing for operand in value.inputs):
+        return None
+    for whole, summary in (value.inputs, value.inputs[::-1]):
+        if _is_softmax_shift(value, summary):
+            return None
+        axes = _spanned_axes(whole) - _spanned_axes(summary)
+        if axes and ops.original(whole) in search.chain(summary):
+            return axes
+    return frozenset()
+
+
+def _is_softmax_shift(difference: Value, term: Value) -> bool:
+    if term.shape == difference.shape and term.op != "broadcast_in_dim":
+        return False
+    later = search.downstream(difference, {"select_n", "exp"})
+    return any(value.op == "exp" for value in later) and search.is_maximum(term)
+
+
+def _spanned_axes(value: Value) -> frozenset[Axis]:
+    """The axes along which it is no mere broadcast."""
+    while value.op in (ops.CAST, "stop_gradient"):
+        value = value.inputs[0]
+    sizes: Iterable[tuple[int, int]] = enumerate(value.shape)
+    if value.op == "broadcast_in_dim":
+        sizes = zip(value.params["broadcast_dimensions"], value.inputs[0].shape, strict=True)
+    return frozenset(axis for axis, size in sizes if size != 1)
+
+
+def _apart(
+    reaches: Sequence[Reach], summarised: frozenset[Axis], sizes: Mapping[Axis, int]
+) -> list[Reach]:
+    """The two operands of a difference, neither sure where the other may cancel it."""
+
+    def rest(reach: Reach, other: Reach) -> Reach:
+        overlap = regions.meet(reach.sure, other.may)
+        doubtful = frozenset(box for box in overlap if summarised <= dict(box).keys())
+        return regions.bounded(reach.may, regions.without(reach.sure, doubtful, sizes))
+
+    first, second = reaches
+    return [rest(first, second), rest(second, first)]
+
+
+def _is_normalised_again(quotient: Value) -> bool:
+    """Whether it is masked and then divided by its own sum, which removes its first divisor."""
+    if ops.original(quotient.inputs[1]).op != "reduce_sum":
+        return False
+    for scaled in search.downstream(quotient, _SCALINGS):
+        for total in scaled.users:
+            if total.op != "reduce_sum" or total.is_backward:
+                continue
+            for divisor in search.downstream(total, ops.COPIES | {"add", "max"}):
+                if any(x.op == "div" and x.inputs[1] is divisor for x in divisor.users):
+                    return True
+    return False
+
+
+def _first_turn(loop: Scope) -> int:
+    is_reversed = loop.eqn is not None and loop.eqn.params.get("reverse")
+    return (loop.trips or 1) - 1 if is_reversed else 0
+
+
+def _is_counted(loop: Scope) -> bool:
+    return bool(loop.trips) and moves.count({loop: loop.trips}, [loop]) <= gates.LONGEST_AXIS
+
+
+def _during(reach: Reach, loop: Scope, turns: int) -> Reach:
+    when = regions.normalised([frozenset({(loop, turns)})], {loop: loop.trips or 1})
+    return Reach(regions.meet(reach.may, when), regions.meet(reach.sure, when))
+
+
+def _in_first_turn(reach: Reach, loop: Scope) -> Reach:
+    if not _is_counted(loop):
+        return reach.doubted
+    return _during(reach, loop, 1 << _first_turn(loop))
+
+
+def _in_next_turn(reach: Reach, loop: Scope) -> Reach:
+    if not _is_counted(loop):
+        return reach.doubted
+    every_turn = (1 << (loop.trips or 1)) - 1
+
+    def delayed(region: Region) -> Iterable[Box]:
+        for box in region:
+            turns = dict(box).get(loop, every_turn)
+            following = turns >> 1 if _first_turn(loop) else (turns << 1) & every_turn
+            if following:
+                yield box - {(loop, turns)} | {(loop, following)}
+
+    return regions.bounded(delayed(reach.may), delayed(reach.sure))
+
+
+def _to_the_end(earlier: Reach, later: Reach, loop: Scope) -> Reach:
+    """`later`, with each box that has grown by a turn lasting for all the turns after it."""
+    every_turn = (1 << (loop.trips or 1)) - 1
+
+    def extended(old: Region, new: Region, *, is_sure: bool) -> Iterable[Box]:
+        for box in new:
+            turns = dict(box).get(loop)
+            # What was there for one turn only is passing through, as along a delay line.
+            if turns is None or box in old or (is_sure and not turns & (turns >> 1)):
+                yield box
+                continue
+            after = (1 << turns.bit_length()) - 1 if _first_turn(loop) else -(turns & -turns)
+            lasting = after & every_turn
+            rest = box - {(loop, turns)}
+            yield rest if lasting == every_turn else rest | {(loop, lasting)}
+
+    may = extended(earlier.may, later.may, is_sure=False)
+    return regions.bounded(may, extended(earlier.sure, later.sure, is_sure=True))
+
+
+def _left(exit_: Value, operands: Sequence[Readers], joined: Readers) -> Readers:
+    """What a carry holds after the last turn."""
+    loop: Scope = exit_.params["loop"]
+    if not _is_counted(loop):
+        return tuple(reach.doubted for reach in joined)
+
+    def outside(region: Region) -> Iterable[Box]:
+        return (frozenset(side for side in box if side[0] is not loop) for box in region)
+
+    last = 1 << ((loop.trips or 1) - 1 - _first_turn(loop))
+    final = [_during(reach, loop, last) for reach in operands[0]]
+    return tuple(regions.bounded(outside(reach.may), outside(reach.sure)) for reach in final)
