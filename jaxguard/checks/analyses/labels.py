@@ -58,7 +58,7 @@ def sample(score: losses.Score, patterns: Patterns) -> Labels | None:
 
     # Without a shift nothing says which axis is time, so the samples lie on the diagonal.
     axes = [axis for place, axis in shifts if place == start] or range(len(cut.shape))
-    places = {axis: _spaced(cut.shape[axis]) for axis in axes}
+    places: Grid = {axis: _spaced(cut.shape[axis]) for axis in axes}
     origin, at = _followed(chain[start:], places, patterns)
     rejoined = [value for value in chain[:start] if value.op in ("concatenate", "pad")]
     return Labels(

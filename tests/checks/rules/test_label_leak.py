@@ -249,6 +249,9 @@ def test_microbatches_on_a_mesh(bug):
     return on_shards(shard, (P(), P("data")), P()), f32(V, D), i32(8, T + 1)
 
 
+STACKED, SPLIT = dict(params=0), dict(params=True, dropout=True)  # noqa: C408
+
+
 @pair(KIND)
 def test_flax_attention_scanned_and_rematerialised(bug):
     class Block(nn.Module):
@@ -257,15 +260,15 @@ def test_flax_attention_scanned_and_rematerialised(bug):
             attention = nn.MultiHeadAttention(2, dropout_rate=0.1, deterministic=False)
             return h + attention(nn.LayerNorm()(h), mask=mask), None  # here
 
-    rngs = {"params": True, "dropout": True}
-    options = {"variable_axes": {"params": 0}, "split_rngs": rngs, "in_axes": nn.broadcast}
-    stack = nn.scan(nn.remat(Block), length=6, **options)()
+    stack = nn.scan(
+        nn.remat(Block), variable_axes=STACKED, split_rngs=SPLIT, in_axes=nn.broadcast, length=6
+    )()
 
     def loss(params, tokens, key):
         ids = tokens[:, :-1]
         mask = nn.make_attention_mask(ids > 0, ids > 0)
         mask = nn.combine_masks(mask, None if bug else nn.make_causal_mask(ids))
-        h, _ = stack.apply(params[0], params[1][ids], mask, rngs={"dropout": key})
+        h, _ = stack.apply(params[0], params[1][ids], mask, rngs=key)
         return xent(h @ params[1].T, tokens[:, 1:]).mean()
 
     params = jax.eval_shape(stack.init, KEY, f32(B, T, D), f32(B, 1, T, T)), f32(V, D)

@@ -13,10 +13,11 @@ from enum import Enum, auto
 
 import numpy as np
 
+from jaxguard._core import versions
 from jaxguard._ir import primitives
 from jaxguard._ir.counters import increment, literal
 from jaxguard._ir.links import Axis, Indexed, Kept, Shifted
-from jaxguard._ir.nodes import Operation, Value
+from jaxguard._ir.nodes import Operation, Result, Value
 from jaxguard._ir.primitives import Kind
 from jaxguard._ir.solver import Forward
 from jaxguard.checks.analyses import losses, ops
@@ -87,7 +88,7 @@ class Pattern:
         if value.op in _ENTRYWISE:
             return arithmetic.apply(value, [lookup(i, at) for i in range(len(self.operands))])
         if value.op == "cumsum":
-            (axis,) = self.axes
+            axis = value.params["axis"]
             size, step = value.shape[axis], -1 if value.params["reverse"] else 1
             terms = np.broadcast_to(lookup(0, {axis: np.arange(size)}), size)
             return np.asarray(terms[::step].cumsum()[::step][at.get(axis, 0)])
@@ -114,6 +115,7 @@ _SETS = frozenset({"scatter", "dynamic_update_slice"})
 _WIRES = frozenset({"scan_in", "scan_out", "shard", "unshard"})
 MOVES = primitives.of_kind(Kind.LAYOUT) | _WIRES | _SETS | {"gather", "dynamic_slice"}
 _COMBINATIONS = primitives.of_kind(Kind.REDUCTION, Kind.CONTRACTION, Kind.COLLECTIVE)
+_SUMMARIES = ops.MATMULS | {"reduce_sum", "reduce_max"}
 _RANDOM = primitives.of_kind(Kind.RANDOM)
 _UNDERFLOWING = frozenset({"exp", "exp2", "logistic", "max"})
 _UNEVEN = frozenset({Nature.ORDINARY, Nature.NOISE, Nature.CHANCE, Nature.CHOICE})
@@ -131,11 +133,13 @@ def moved_operands(value: Value) -> Sequence[int]:
 
 def signature(value: Value) -> Hashable:
     """What is equal for two values that are computed in the same way from their operands."""
-    shapes = [operand.shape for operand in value.inputs]
-    # The results of a split differ in nothing but their place.
-    place = value.operation.results.index(value)
-    around = tuple(value.scope.mesh_axes.items()), tuple(value.scope.loops)
-    return value.op, value.shape, value.dtype, place, around, *shapes, *value.params.values()
+    key = [value.op, value.shape, value.dtype, *value.params.values()]
+    key += [operand.shape for operand in value.inputs]
+    if type(value) is Result:  # Those of a split differ in nothing but their place.
+        key.append(value.operation.results.index(value))
+    if value.scope.mesh_axes:
+        key += value.scope.mesh_axes.items()
+    return tuple(key)
 
 
 class Patterns(Forward[Pattern]):
@@ -144,19 +148,26 @@ class Patterns(Forward[Pattern]):
     Args:
         assumed: The patterns of some arguments, in place of what their types tell.
         is_trained: Whether an argument is a parameter that is trained.
+        is_thorough: Without it, every matmul and sum of floats is ordinary. That is quick, and
+            overlooks zeros, so it serves only to tell what may be read.
     """
 
     def __init__(
         self,
         assumed: Mapping[Value, Pattern] | None = None,
         is_trained: Callable[[Value], bool] = lambda _: False,
+        *,
+        is_thorough: bool = True,
     ) -> None:
         super().__init__(assumed)
+        self._is_thorough = is_thorough
         self._is_trained = is_trained
         self._known: dict[Hashable, Pattern] = {}
 
     def needs(self, operation: Operation) -> Sequence[Value]:
-        if operation.name in _RANDOM or operation.name == "exit":
+        if operation.name in _RANDOM or operation.name == "exit" or _is_coin(operation):
+            return ()
+        if operation.name in _SUMMARIES and not self._is_thorough:
             return ()
         if operation.name == "carry":
             # Only what a loop passes on unchanged keeps its pattern.
@@ -199,6 +210,8 @@ class Patterns(Forward[Pattern]):
         op = value.op
         if op in _RANDOM:
             return _NOISE
+        if _is_coin(value):
+            return _CHANCE
         if op == "constant" and (number := literal(value)) is not None:
             return self._shared(_number(number))
         if op == "input" and ops.is_float(value.dtype):
@@ -213,7 +226,7 @@ class Patterns(Forward[Pattern]):
             axes = frozenset(link.target for link in value.links())  # type: ignore[union-attr]
         elif op == "carry" and _counter(value):
             axes = frozenset({value.scope})
-        elif op in ("carry", "exit") and ops.is_float(value.dtype):
+        elif op in _SUMMARIES | {"carry", "exit"} and ops.is_float(value.dtype):
             return ORDINARY
         else:
             return self._shared(_discrete(_own_axes(value)))
@@ -226,6 +239,12 @@ class Patterns(Forward[Pattern]):
 def tokens(value: Value) -> Pattern:
     """The pattern of an argument that is taken to hold ordinary tokens."""
     return Pattern(Nature.TOKENS, _own_axes(value))
+
+
+def _is_coin(operation: Operation) -> bool:
+    """Whether `random.bernoulli` returns it. Every dropout has one, so its insides are skipped."""
+    call = getattr(operation, "returned_by", None)
+    return call is not None and call.name == versions.BERNOULLI
 
 
 def _number(number: float) -> Pattern:

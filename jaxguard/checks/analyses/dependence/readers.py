@@ -34,6 +34,7 @@ Readers: TypeAlias = tuple[Reach, ...]
 
 _ENTRYWISE = (ops.ELEMENTWISE | {"merge"}) - {"carry", "exit"}
 _GATED = ops.SUMS | ops.CHOICES | {"mul", "div", "exp", "exp2", "logistic"}
+_ARITHMETIC = ops.SUMS | {"mul", "div", "max", "min"}
 _FLAGS = ops.COMPARISONS | {"is_finite", "and", "or", "xor", "not"}
 _TRANSPARENT = _ENTRYWISE - _GATED - _FLAGS
 _SUMMING = ops.MATMULS | ops.SHARD_SUMS | {"reduce_sum", "reduce_window_sum", "reduce_prod"}
@@ -50,7 +51,8 @@ class Dependence(Forward[Readers]):
     """`dependence[value]` says which entries of `value` read each of some chosen entries.
 
     Args:
-        seeds: The chosen entries of one value, with `()` for any value that is to be cut off.
+        seeds: The chosen entries of one value, with `()` for any value that is to be cut off. If
+            none is sure, only what may read them is found, which is several times quicker.
         last: The last value that will be asked about.
         patterns: What is known of the numbers.
     """
@@ -61,6 +63,7 @@ class Dependence(Forward[Readers]):
         beside = {x: () for value in self.reached for x in value.inputs if x not in self.reached}
         super().__init__({**beside, **seeds})
         self.patterns = patterns
+        self._proves = any(reach.sure for readers in seeds.values() for reach in readers)
         self._gates = gates.Gates()
         self._known: dict[Hashable, Readers] = {}
         self._turns: collections.Counter[Operation] = collections.Counter()
@@ -100,6 +103,12 @@ class Dependence(Forward[Readers]):
             return [()] * len(operation.results)
         if isinstance(operation, Subgraph):
             return super().transfer(operation, operands)
+        if name in _ARITHMETIC and not self._proves:
+            first, second = operands
+            if first == second:
+                return [first]
+            if not (first and second) and not _may_be_mask(operation.inputs[bool(first)]):
+                return [first or second]
         return self.primitive(operation, operands)
 
     def primitive(self, operation: Operation, operands: Sequence[Readers]) -> list[Readers]:
@@ -113,7 +122,7 @@ class Dependence(Forward[Readers]):
 
         # Layers repeat, so each distinct question is answered once.
         patterns = self._consulted(value, operands)
-        cancelled = _cancelled(value, operands)
+        cancelled = _cancelled(value, operands) if self._proves else None
         shape = value.shape if value.op in _ENTRYWISE else signature(value)
         op = value.op, value.op == "eq" and losses.is_one_hot(value)
         key = op, shape, value.dtype, cancelled, *patterns.items(), *operands
@@ -134,7 +143,8 @@ class Dependence(Forward[Readers]):
         if op in ops.CHOICES:
             return {0: patterns[inputs[0]]}
         if op in ("exp", "exp2", "logistic"):
-            return {} if patterns[value].is_plain else {-1: patterns[value]}
+            is_open = not self._proves or patterns[value].is_plain
+            return {} if is_open else {-1: patterns[value]}
         if op in ("gather", "dynamic_slice") or op in moves.WRITES:
             held = moved_operands(value)
             return {i: patterns[x] for i, x in enumerate(inputs) if i not in held}
@@ -147,9 +157,15 @@ class Dependence(Forward[Readers]):
                 continue
             if op in ops.SUMS and operands[place]:
                 continue
+            if not self._proves and not _may_be_mask(inputs[place]):
+                continue
             pattern = patterns[inputs[place]]
             if op in ops.SUMS:
                 matters = pattern.mask_axes or pattern.nature is Nature.NOISE
+            elif op == "dot_general" and pattern.nature is Nature.FLOATS:
+                # Frozen weights look like an adjacency matrix, but only that sums over positions.
+                contracted = value.params["dimension_numbers"][0][1 - place]
+                matters = not _agree_along(operands[1 - place], contracted)
             else:
                 matters = not pattern.is_plain
             if matters:
@@ -252,6 +268,22 @@ def _reached(seeds: Mapping[Value, Readers], horizon: int) -> dict[Value, None]:
                 reached[user] = None
                 pending.append(user)
     return reached
+
+
+def _may_be_mask(value: Value) -> bool:
+    """Whether the program itself may put zeros or huge numbers at some of its entries."""
+    value = ops.original(value)
+    return bool(value.shape) and value.op != "input" and value.op not in ops.MATMULS
+
+
+def _agree_along(readers: Readers, axes: Sequence[Axis]) -> bool:
+    """Whether several chosen entries all lie at the same positions of these axes."""
+    sides = [
+        frozenset(side for box in reach.may for side in box if side[0] in axes)
+        for reach in readers
+        if reach.may
+    ]
+    return len(sides) > 1 and len(set(sides)) == 1
 
 
 def _is_index(value: Value, place: int) -> bool:

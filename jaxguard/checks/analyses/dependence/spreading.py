@@ -9,6 +9,7 @@ import numpy as np
 from jaxguard._ir import links as ir
 from jaxguard._ir.links import Axis
 from jaxguard._ir.nodes import Value
+from jaxguard.checks.analyses import ops
 from jaxguard.checks.analyses.dependence import gates, moves, regions
 from jaxguard.checks.analyses.dependence.moves import Grid, Link, Moves, Numbers
 from jaxguard.checks.analyses.dependence.patterns import Nature, Pattern
@@ -150,8 +151,8 @@ class Spreader:
         image_axes, (outputs, inputs, *spatial), _ = value.params["dimension_numbers"]
         shape, links = value.inputs[1].shape, self.moves.of(0)
         taps = [axis for axis in spatial if axis in kernel.axes]
-        widths = dict(enumerate(shape))
-        if moves.count(widths, taps) > _MOST_TAPS or value.inputs[1].aval.size > gates.LONGEST_AXIS:
+        count = ops.size([shape[axis] for axis in taps])
+        if count > _MOST_TAPS or shape[outputs] * shape[inputs] > gates.LONGEST_AXIS:
             return self.spread(0, reach).doubted
 
         channels = moves.open_grid({axis: np.arange(shape[axis]) for axis in (outputs, inputs)})

@@ -76,8 +76,25 @@ def find(program: Program) -> Iterator[Suspicion]:
         # Floats that are compared with themselves in place are an autoencoder's.
         if score.scoring is Scoring.DISTANCE and not chosen.is_shifted:
             continue
+        if not _may_leak(score, chosen):
+            continue
         if finding := _Inquiry(program, score, chosen).finding():
             yield finding
+
+
+def _may_leak(score: Score, chosen: Labels) -> bool:
+    """A quick pass, which is all that a causal model needs."""
+    seeds = {chosen.origin: tuple(reach.doubted for reach in chosen.seeds)}
+    dependence = Dependence(seeds, score.value, Patterns(is_thorough=False))
+    return any(meeting.may for meeting in _meetings(score, dependence))
+
+
+def _meetings(score: Score, dependence: Dependence) -> Iterator[Reach]:
+    """For each sample, the entries of the score at which both operands read it."""
+    for sample in SAMPLES:
+        predicted = dependence.through(score.value, score.prediction, sample)
+        labelled = dependence.through(score.value, score.labels, sample)
+        yield Reach(*map(regions.meet, predicted, labelled))
 
 
 class _Inquiry:
@@ -101,8 +118,6 @@ class _Inquiry:
         return Dependence(seeds, self._score.value, self._patterns)
 
     def finding(self) -> Suspicion | None:
-        if self._score.prediction not in self._dependence.reached:
-            return None
         leaks = self._leaks(self._dependence)
         if not any(leaks) or self._tail.is_random(self._patterns):
             return None
@@ -123,14 +138,7 @@ class _Inquiry:
         return dependence.through(self._score.value, operand, sample)
 
     def _leaks(self, dependence: Dependence) -> list[Region]:
-        """For each sample, the entries of the score at which both operands surely read it."""
-        return [
-            regions.meet(
-                self._readers(dependence, self._score.prediction, sample).sure,
-                self._readers(dependence, self._score.labels, sample).sure,
-            )
-            for sample in SAMPLES
-        ]
+        return [meeting.sure for meeting in _meetings(self._score, dependence)]
 
     def _scored(self, leaks: list[Region]) -> list[int]:
         """The samples that leak and count in the loss."""
