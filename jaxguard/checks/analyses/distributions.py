@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 from jaxguard._ir.counters import literal
 from jaxguard._ir.links import Axis, Indexed, Kept, Reduced, Regrouped, Shifted, is_array_axis
 from jaxguard._ir.nodes import Value
+from jaxguard._ir.primitives import ELEMENTWISE
 from jaxguard.checks.analyses import indices, losses, ops, search
 from jaxguard.checks.analyses.losses import Softmax
 
@@ -59,7 +60,7 @@ class _Step(NamedTuple):
 
 def moved(axes: Axes, operand: Value, user: Value) -> Axes:
     """Where the axes of `operand` are in `user`."""
-    if user.op in ops.ELEMENTWISE:
+    if user.op in ELEMENTWISE:
         return frozenset(pair for pair in axes if operand.shape[pair[1]] == user.shape[pair[1]])
     targets = []
     for link in user.links():

@@ -33,7 +33,7 @@ from jaxguard.checks.analyses.regrouping import blended, copies, fresh, is_unmis
 Layout: TypeAlias = tuple[Order, ...]
 
 _ORIGINS = {"input": Origin.DATA, "iota": Origin.TABLE, "constant": Origin.TABLE}
-_SAME_AXES = primitives.ELEMENTWISE | primitives.PLACEMENTS | {"stop_gradient"}
+_SAME_AXES = primitives.ELEMENTWISE | {"stop_gradient"}
 _UNFOLLOWED = frozenset({Kind.CONTROL, Kind.EFFECT, Kind.FOREIGN, Kind.REFERENCE, Kind.UNKNOWN})
 _WIRES = frozenset({"scan_in", "scan_out", "shard", "unshard"})
 

@@ -246,6 +246,16 @@ def test_environments_known_only_by_their_keys(bug):
     return advantages, f32(3), KEY
 
 
+@pair(KIND)
+def test_arrays_of_several_ranks_placed_together(bug):
+    def error(views, y):
+        views, y = jax.device_put((views, y))
+        y = jnp.tile(y, 3) if bug else jnp.repeat(y, 3)  # here
+        return views.reshape(12) - y
+
+    return error, f32(4, 3), f32(4)
+
+
 @clean
 def test_anchors_and_groups_of_channels_at_sizes_that_coincide():
     def heads(w, scales, x, classes):

@@ -51,6 +51,18 @@ def test_short_body_is_a_note(bug):
 
 
 @clean
+def test_initialising_layers_on_the_way_through_them():
+    def init(key, h):
+        weights = []
+        for each in jax.random.split(key, 100):
+            weights.append(jax.random.bits(each, (2, 2)) * 1.0)
+            h = h @ weights[-1]
+        return weights
+
+    return init, KEY, f32(2)
+
+
+@clean
 def test_a_number_that_is_moved_by_a_hundred_steps():
     def lowered(end):
         for _ in range(100):

@@ -43,7 +43,7 @@ from jaxguard._core.findings import Severity, Source
 from jaxguard._core.source import equation_stack
 from jaxguard._ir import primitives
 from jaxguard._ir.control import inner_jaxprs, walk
-from jaxguard._ir.nodes import Phase, Scope
+from jaxguard._ir.nodes import Phase, Scope, phase_within
 from jaxguard._ir.primitives import Kind
 from jaxguard.checks.analyses import ops
 from jaxguard.checks.analyses.places import place_in
@@ -54,6 +54,7 @@ _LEAST_TURNS, _LEAST_EQUATIONS, _LEAST_ON_ONE_NUMBER = 100, 200, 1000
 _PARTS = ("slice", "dynamic_slice", "split", "unstack", "squeeze")
 _ARITHMETIC = primitives.of_kind(Kind.ELEMENTWISE, Kind.REDUCTION, Kind.CONTRACTION) - {ops.CAST}
 _ARITHMETIC |= ops.SCATTERS | {"dynamic_update_slice"}
+_DRAWS = primitives.of_kind(Kind.RANDOM)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -90,10 +91,13 @@ def find(program: Program) -> Iterator[Suspicion]:
                 continue
             judged_until = starts[-1]
             body = {site: places for site, places in sites.items() if _is_within(places, starts)}
-            if _is_one_computation(loop, wholes) and _keeps_its_shapes(loop, body):
-                finding = _finding(loop, body, scope)
-                if finding.equations >= _LEAST_ON_ONE_NUMBER or not _nudges_a_number(loop, scope):
-                    yield finding
+            if not _is_one_computation(loop, wholes) or not _keeps_its_shapes(loop, body):
+                continue
+            if _initialises_layers(loop, jaxpr, scope):
+                continue
+            finding = _finding(loop, body, scope)
+            if finding.equations >= _LEAST_ON_ONE_NUMBER or not _nudges_a_number(loop, scope):
+                yield finding
 
 
 def _wholes(program: Program) -> dict[Any, Any]:
@@ -190,6 +194,16 @@ def _are_stacked_layers(turn: Sequence[JaxprEqn], given: set[Any], wholes: dict[
                 if not group.isdisjoint(operands):
                     group.update(eqn.outvars)
     return has_own
+
+
+def _initialises_layers(loop: _Loop, jaxpr: Jaxpr, scope: Scope) -> bool:
+    """Whether each turn draws arrays that are returned, as a model's `init` does."""
+    turn = loop.turn(1)
+    if phase_within(scope.phase, turn[0], scope.eqn) is not Phase.PLAIN:
+        return False  # A forward pass returns what the backward pass needs of each turn.
+    returned = {var for var in jaxpr.outvars if isinstance(var, Var)}
+    is_returned = any(not returned.isdisjoint(eqn.outvars) for eqn in turn)
+    return is_returned and any(_holds(eqn, _DRAWS) for eqn in turn)
 
 
 def _nudges_a_number(loop: _Loop, scope: Scope) -> bool:

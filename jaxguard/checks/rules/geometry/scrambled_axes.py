@@ -80,16 +80,15 @@ def _has_rival_groupings(program: Program) -> bool:
             return True
     changes = collections.defaultdict(list)
     for value in program.graph.values("reshape", "tile", "concatenate", "slice", "split"):
-        changes[value.op, value.inputs[0].shape, value.shape].append(value)
+        strides = value.params["strides"] if value.op == "slice" else None
+        changes[value.op, value.inputs[0].shape, value.shape, strides].append(value)
 
     # For each size, the ways in which it is merged or split, and the operations that do so.
     ways: dict[int, set[_Sizes]] = collections.defaultdict(set)
     makers: dict[int, list[Value]] = collections.defaultdict(list)
     merges = set()
-    for (op, old, new), values in changes.items():
-        if not (ops.is_static(old) and ops.is_static(new)):
-            continue
-        for before, after, neighbour in _groupings(op, old, new):
+    for values in changes.values():
+        for before, after, neighbour in _groupings(values[0]):
             is_merge = len(before) > 1
             if is_merge and (len(after) > 1 or neighbour in before):
                 return True
@@ -108,23 +107,27 @@ def _has_rival_groupings(program: Program) -> bool:
     return False
 
 
-def _groupings(op: str, old: _Sizes, new: _Sizes) -> Iterator[tuple[_Sizes, _Sizes, int]]:
+def _groupings(value: Value) -> Iterator[tuple[_Sizes, _Sizes, int]]:
     """The sizes that are merged or split, what they become, and the size of the axis before."""
-    if op == "reshape":
+    old, new = value.inputs[0].shape, value.shape
+    if not (ops.is_static(old) and ops.is_static(new)):
+        return
+    if value.op == "reshape":
         for sources, targets in runs(old, new):
             if len(sources) + len(targets) > 2:
                 neighbour = old[sources[0] - 1] if sources[0] else 0
                 yield tuple(old[i] for i in sources), tuple(new[i] for i in targets), neighbour
         return
-    for before, after in zip(old, new, strict=True):
+    strides = value.params.get("strides") or (1,) * len(new)
+    for before, after, stride in zip(old, new, strides, strict=True):
         part, total = sorted((before, after))
         if not 1 < part < total or total % part:
             continue
         blocks = (total // part, part)
         if after > before:
             yield blocks, (total,), 0
-        else:  # A slice takes a block or a strand, which its shapes do not tell apart.
-            yield from (((total,), sizes, 0) for sizes in (blocks, blocks[::-1]))
+        else:  # A slice takes one of several blocks, or with a stride one of several strands.
+            yield (total,), blocks if stride == 1 else blocks[::-1], 0
 
 
 def _history(last: Regrouping) -> list[Regrouping]:
