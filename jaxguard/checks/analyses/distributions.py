@@ -24,7 +24,7 @@ class Role(Enum):
     PROPER = auto()
     """It is summed or picked from along its own axis, or normalised again along another."""
     LABELS = auto()
-    """Integer labels, or their one-hot encoding, choose along `axes`."""
+    """Integer labels, or their one-hot encoding, choose along `axes`. They are `other`."""
     TARGETS = auto()
     """Its logarithm is multiplied by given targets, and summed along `axes`."""
     WEIGHTS = auto()
@@ -177,33 +177,40 @@ class Readings:
         classes, rows = _one_hot_axes(labels)
         along = self._origins(step, [ours for theirs, ours in partners if theirs in classes])
         across = self._origins(step, [ours for theirs, ours in partners if theirs in rows])
-        return self._choice(at, along, across)
+        return self._choice(at, labels, along, across)
 
-    def _choice(self, at: Value, along: frozenset[int], across: frozenset[int]) -> Reading | None:
+    def _choice(
+        self, at: Value, labels: Value, along: frozenset[int], across: frozenset[int]
+    ) -> Reading | None:
         """Labels choose `along` some axes, and there is one for each position `across` others."""
-        if along & self._own:
+        # With `axis=None` it runs along the classes, and along the examples as well.
+        spans_examples = bool((across - along) & self._own)
+        if along & self._own and not spans_examples:
             return Reading(Role.LABELS if self.is_single else Role.PROPER, at, along)
         # One choice for the whole distribution takes a position of a sequence, and is no label.
-        return Reading(Role.LABELS, at, along) if along and across & self._own else None
+        return Reading(Role.LABELS, at, along, labels) if along and spans_examples else None
 
     def _picked(self, step: _Step, pick: Value) -> Iterator[Reading | _Step]:
         chosen: list[tuple[Axis, Value]] = []
         counted: list[tuple[Axis, Value]] = []
+        labels = pick.inputs[-1]
         for link in pick.links():
             if isinstance(link, Indexed):
-                index = indices.written(indices.column(pick.inputs[link.by], link.column))
+                column = indices.column(pick.inputs[link.by], link.column)
+                index = indices.written(column)
                 is_count = index.op in ("iota", "constant")
                 (counted if is_count else chosen).append((link.source, index))
+                labels = labels if is_count else column
             elif isinstance(link, Kept) and link.operand == 0 and _varies(pick, link):
                 counted.append((link.source, pick))
         along = self._origins(step, [axis for axis, _ in chosen])
         across = self._origins(step, [axis for axis, _ in counted])
         later = step._replace(value=pick, axes=moved(step.axes, step.value, pick))
         is_scored = step.is_log or _is_logged(pick)
-        if self.is_single and not chosen and losses.label_origin(pick.inputs[-1]):
+        if self.is_single and not chosen and losses.label_origin(labels):
             along = self._own  # The only class is taken whole, whatever the label.
         is_ranked = any(index.op in _RANKINGS for _, index in chosen)
-        if is_scored and not is_ranked and (choice := self._choice(pick, along, across)):
+        if is_scored and not is_ranked and (choice := self._choice(pick, labels, along, across)):
             yield choice
         elif self._own_axes(later):
             yield later
@@ -227,11 +234,7 @@ class Readings:
             along_own = any(ours in self._own_axes(step) for _, ours in partners)
             step = step._replace(other=other, along_own=along_own)
 
-        if is_own:
-            # A mean of weighted sums is a loss over the examples, and undoes nothing.
-            if not (step.is_summed and _is_mean(total)):
-                yield Reading(Role.PROPER, total)
-        elif along and _is_divisor(total) and not step.is_summed:
+        if is_own or (along and _is_divisor(total) and not step.is_summed):
             yield Reading(Role.PROPER, total)
         elif not along or step.other is not None:
             along = frozenset(axis for axis in along if self._shape[axis] != 1)

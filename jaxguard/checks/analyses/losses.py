@@ -76,6 +76,11 @@ def _softmax(power: Value, total: Value) -> Softmax | None:
                 return Softmax(logits, total, _log_probabilities(user, logits, shifted), True)
             if user.op == "div" and _is_same_power(ops.original(user.inputs[0]), power):
                 return Softmax(logits, total, user, False)
+            # A small number often keeps the divisor from zero.
+            if user.op in ("add", "max") and any(map(ops.is_literal, user.inputs)):
+                for quotient in search.uses(user):
+                    if quotient.op == "div" and _is_same_power(quotient.inputs[0], power):
+                        return Softmax(logits, total, quotient, False)
     return None
 
 

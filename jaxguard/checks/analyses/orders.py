@@ -65,13 +65,13 @@ class Orders:
     """The layouts of a graph's values, given those of its inputs that are `trained`.
 
     Attributes:
-        layers: The matmuls and convolutions that have weights for an operand.
+        layers: For each matmul or convolution that is a layer, the operand that is its weights.
     """
 
     def __init__(self, graph: Graph, trained: Collection[Value]) -> None:
         self.meetings: list[Meeting] = []
         self.uses: list[Use] = []
-        self.layers: set[Value] = set()
+        self.layers: dict[Value, Value] = {}
         self._trained = trained
         self._layouts: dict[Value, Layout] = {}
         self._met: set[tuple[Order, Order]] = set()
@@ -322,7 +322,7 @@ class Orders:
         layouts = [self[operand] for operand in value.inputs[:2]]
         weights = layers.note_layer(value, links, layouts, self._trained)
         if weights:
-            self.layers.add(value)
+            self.layers[value] = weights
         for sides in groups.values():
             self._meet(value, sides)
             for side in sides:

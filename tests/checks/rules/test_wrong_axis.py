@@ -111,6 +111,36 @@ def test_softmax_for_a_sigmoid(bug):
     return predict, f32(5, 1), f32(6, 5)
 
 
+@pair(KIND)
+def test_softmax_of_the_whole_array(bug):
+    def loss(logits, labels):
+        logp = log_softmax(logits, None if bug else 1)  # here
+        return picked(logp, labels).mean()
+
+    return loss, f32(6, 3), i32(6)
+
+
+@pair(KIND)
+def test_attention_by_hand_with_a_guarded_divisor(bug):
+    def attend(w, x):
+        scores = (x @ w) @ x.T
+        powers = jnp.exp(scores - scores.max())
+        weights = powers / (powers.sum(0 if bug else 1, keepdims=True) + 1e-9)  # here
+        return weights @ x
+
+    return attend, f32(4, 4), f32(5, 4)
+
+
+@clean
+def test_an_action_takes_its_whole_distribution():
+    def loss(logits, actions, targets, advantages):
+        actions = jnp.broadcast_to(actions[:, None, None], (6, 1, 5))
+        taken = jnp.take_along_axis(log_softmax(logits), actions, 1)[:, 0]
+        return (softmax(advantages, 0) * targets * taken).sum(1).mean()
+
+    return jax.grad(loss), f32(6, 3, 5), i32(6), f32(6, 5), f32(6, 5)
+
+
 @clean
 def test_slot_attention_normalises_again():
     def update(w, x, slots):

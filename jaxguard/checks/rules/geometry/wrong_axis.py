@@ -29,6 +29,7 @@ report = jg.check(loss, jnp.ones((5, 3)), jnp.ones((6, 9, 5)), jnp.zeros((6, 9),
 """
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from jaxguard._ir.nodes import Value
 from jaxguard.checks.analyses import losses, ops, search
@@ -36,6 +37,7 @@ from jaxguard.checks.analyses.distributions import Reading, Readings, Role
 from jaxguard.checks.analyses.factors import Dimension, Origin, dimensions
 from jaxguard.checks.analyses.losses import Softmax
 from jaxguard.checks.analyses.places import place, written_at
+from jaxguard.checks.analyses.regrouping import is_blank
 from jaxguard.checks.program import Program, is_judged
 from jaxguard.checks.registry import RuleKind, Suspicion, rule
 
@@ -45,6 +47,15 @@ _READINGS = {
     Role.TARGETS: "its product with the targets is summed",
     Role.WEIGHTS: "it weighs a sum",
 }
+
+
+class _Logits(NamedTuple):
+    """The dimensions of each axis of the logits, of the softmax's `own`, and of those `read`."""
+
+    layout: list[list[Dimension]]
+    own: list[Dimension]
+    read: list[Dimension]
+    are_similarities: bool
 
 
 @rule(RuleKind.WRONG_AXIS)
@@ -80,9 +91,14 @@ def _needs_entries(softmax: Softmax, reading: Reading, program: Program) -> bool
     if reading.role is Role.WEIGHTS:
         return True
     product = _product(softmax.logits)
-    if reading.role is Role.RESULT:
-        return product is not None and product in program.orders.layers
-    return product is None or product in program.orders.layers
+    if product is None:
+        return reading.role is not Role.RESULT
+    weights = program.orders.layers.get(product)
+    return (
+        weights is not None
+        and 1 in weights.shape
+        and 1 not in ops.other_operand(product, weights).shape
+    )
 
 
 def _is_normalised_both_ways(softmax: Softmax, softmaxes: Sequence[Softmax]) -> bool:
@@ -104,33 +120,51 @@ def _is_normalised_both_ways(softmax: Softmax, softmaxes: Sequence[Softmax]) -> 
 def _is_fault(softmax: Softmax, reading: Reading, program: Program) -> bool:
     if reading.role is Role.RESULT:
         return False
-    orders, terms = program.orders, softmax.total.inputs[0]
-    layout = [dimensions(order.factors) for order in orders[terms]]
-    own = [each for axis in softmax.axes for each in layout[axis]]
-    read = [each for axis in reading.axes for each in layout[axis]]
-    if not own or not read:
-        return False
     product = _product(softmax.logits)
-    compares = product is not None and product not in orders.layers
-
+    terms = program.orders[softmax.total.inputs[0]]
+    layout = [dimensions(order.factors) for order in terms]
+    logits = _Logits(
+        layout,
+        own=[each for axis in softmax.axes for each in layout[axis]],
+        read=[each for axis in reading.axes for each in layout[axis]],
+        are_similarities=product is not None and product not in program.orders.layers,
+    )
+    if not logits.own or not logits.read:
+        return False
     if reading.role is Role.WEIGHTS:
-        if reading.at in orders.layers:  # The softmax is a layer's input, and weighs nothing.
-            return False
-        if _is_self_attention(layout, read, reading, program):
-            return True
-        if not all(_is_data(each, program) for each in own):
-            return False
-        if reading.along_own:
-            return all(each.is_rows for each in own)
-        return compares and _are_queries(own[0], layout, program)
+        return _weighs_wrongly(softmax, reading, logits, program)
+    return _is_scored_wrongly(softmax, reading, logits, program)
 
+
+def _weighs_wrongly(softmax: Softmax, reading: Reading, logits: _Logits, program: Program) -> bool:
+    if reading.at in program.orders.layers:  # The softmax is a layer's input, and weighs nothing.
+        return False
+    if _is_self_attention(logits, reading, program):
+        return True
+    if not all(_is_data(each, program) for each in logits.own):
+        return False
+    if reading.along_own:  # Each example has its own values, as in pooling or a gate of experts.
+        return bool(program.trained) or all(each.is_rows for each in logits.own)
+    # Along the last axis it assigns each row softly, to prototypes that may be data too.
+    is_transposed = max(softmax.axes) < max(reading.axes)
+    return logits.are_similarities and is_transposed and _are_queries(logits, program)
+
+
+def _is_scored_wrongly(
+    softmax: Softmax, reading: Reading, logits: _Logits, program: Program
+) -> bool:
+    shape = softmax.total.inputs[0].shape
     # The positives of a contrastive loss lie on the diagonal, whichever axis picks them.
-    if compares and terms.shape[softmax.axes[0]] == terms.shape[min(reading.axes)]:
+    if logits.are_similarities and shape[softmax.axes[0]] == shape[min(reading.axes)]:
         return False
     if reading.role is Role.LABELS:
-        return True
-    is_classes = reading.axes == {len(terms.shape) - 1} or all(each.is_features for each in read)
-    return is_classes and not any(each.is_features for each in own)
+        # An index that is broadcast along the softmax's axis takes a whole distribution.
+        labels = program.orders[reading.other] if reading.other else ()
+        copied = [order.factors[0].size for order in labels if order.factors and is_blank(order)]
+        return all(shape[axis] not in copied for axis in softmax.axes)
+    is_last = reading.axes == {len(shape) - 1}
+    is_classes = is_last or all(each.is_features for each in logits.read)
+    return is_classes and not any(each.is_features for each in logits.own)
 
 
 def _product(logits: Value) -> Value | None:
@@ -141,12 +175,11 @@ def _product(logits: Value) -> Value | None:
     return None
 
 
-def _is_self_attention(
-    layout: list[list[Dimension]], read: list[Dimension], reading: Reading, program: Program
-) -> bool:
+def _is_self_attention(logits: _Logits, reading: Reading, program: Program) -> bool:
     """Whether tokens weigh the features of the same tokens. A Markov chain weighs no features."""
-    keys = read[-1].identity
-    if not keys.is_rows or sum(keys in [each.identity for each in axis] for axis in layout) < 2:
+    keys = logits.read[-1].identity
+    axes = [axis for axis in logits.layout if keys in [each.identity for each in axis]]
+    if not keys.is_rows or len(axes) < 2:
         return False
     values = program.orders[reading.other] if reading.other else ()
     return any(each.is_features for order in values for each in dimensions(order.factors))
@@ -157,19 +190,20 @@ def _is_data(dimension: Dimension, program: Program) -> bool:
     return dimension.origin is Origin.DATA and dimension.source not in program.trained
 
 
-def _are_queries(dimension: Dimension, layout: list[list[Dimension]], program: Program) -> bool:
+def _are_queries(logits: _Logits, program: Program) -> bool:
     """Where nothing is trained, only an axis of examples tells queries from learned slots."""
     if program.trained:
         return True
-    others = {each.identity for axis in layout for each in axis} - {dimension.identity}
-    source = program.orders[dimension.source]
+    queries = logits.own[0]
+    others = {each.identity for axis in logits.layout for each in axis} - {queries.identity}
+    source = program.orders[queries.source]
     return any(each.identity in others for order in source for each in dimensions(order.factors))
 
 
 def _finding(softmax: Softmax, reading: Reading, is_single: bool) -> Suspicion:
     terms, where = softmax.total.inputs[0], reading.at.source or written_at(reading.at)
     subject = f"this softmax runs along {_spelt(softmax.axes)} of {terms}"
-    others = sorted(reading.axes - set(softmax.axes))
+    others = sorted(reading.axes - set(softmax.axes) if is_single else reading.axes)
     notes = [f"at {where} {_READINGS[reading.role]} along {_spelt(others)}"] if others else []
     remedy = f"normalise along {_spelt(others)}"
     if is_single:
