@@ -3,6 +3,7 @@
 import gc
 import statistics
 import time
+import tracemalloc
 
 import flax.linen as nn
 import jax
@@ -130,6 +131,22 @@ def growth(*depths):
         print(f"  {equations:7,} equations {seconds * 1e3:8.0f} ms {each:6.1f} µs each")
 
 
+def long_context(layers=32, positions=32_768):
+    params, state, _, key = jax.eval_shape(lambda: initial(layers))
+    tokens = jax.ShapeDtypeStruct((8, positions + 1), jnp.int32)
+    start = time.process_time()
+    report = jg.check(new_step(), params, state, tokens, key)
+    seconds = time.process_time() - start
+    assert not report.findings, report
+
+    tracemalloc.start()
+    jg.check(new_step(), params, state, tokens, key)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    print(f"\njg.check of {layers} layers at {positions:,} positions")
+    print(f"  {seconds:.1f} s with tracing, and {peak / 2**20:.0f} MiB allocated at the peak")
+
+
 def calling():
     args = initial(1)
     plain, checked = jax.jit(new_step()), jg.jit(new_step())
@@ -151,6 +168,7 @@ def main():
     params = jax.eval_shape(LinenModel().init, key, tokens)
     tracing("24 layers in Flax", linen_loss, (params, jax.eval_shape(TX.init, params), tokens, key))
     growth(24, 240)
+    long_context()
 
 
 if __name__ == "__main__":

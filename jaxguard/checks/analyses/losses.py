@@ -118,6 +118,8 @@ def label_chain(labels: Value) -> Iterator[Value]:
 
 
 def _label_operand(value: Value) -> Value | None:
+    if value.op == "gather" and is_fixed(value.inputs[0]):  # One-hot rows, as `eye[labels]`.
+        return value.inputs[1]
     if value.op in _MOVES or value.op == "pad":
         return value.inputs[0]
     if value.op not in ops.ELEMENTWISE | ops.JOINS | {"scatter", "dynamic_update_slice"}:
@@ -126,6 +128,8 @@ def _label_operand(value: Value) -> Value | None:
         return None  # That is a mask.
     operands = value.inputs[1:] if value.op == "select_n" else value.inputs
     variables = [operand for operand in operands if not is_fixed(operand)]
+    if not variables and value.op == "select_n":  # One-hot rows with an on and an off value.
+        return value.inputs[0]
     if len(variables) == 1:
         return variables[0]
     # A roll joins two cuts of one array, and a negative index is wrapped round by a choice.

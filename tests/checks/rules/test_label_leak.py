@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax.training import common_utils
 from jax import lax, random
 from jax.sharding import PartitionSpec as P
 
@@ -182,6 +183,12 @@ LOSSES = {
     "smoothed": lambda predict, x: optax.softmax_cross_entropy(
         predict(x[:, :-1]), optax.smooth_labels(hot(x[:, 1:]), 0.1)
     ),
+    "Flax's one-hot": lambda predict, x: optax.softmax_cross_entropy(
+        predict(x[:, :-1]), common_utils.onehot(x[:, 1:], V, 0.9, 0.01)
+    ),
+    "rows of an identity": lambda predict, x: optax.softmax_cross_entropy(
+        predict(x[:, :-1]), jnp.eye(V)[x[:, 1:]]
+    ),
     "einsum": lambda predict, x: jnp.einsum(
         "btv,btv->bt", jax.nn.log_softmax(predict(x[:, :-1])), hot(x[:, 1:])
     ),
@@ -207,6 +214,16 @@ def test_labels_that_are_not_shifted(bug):
         logits = model(lambda h: added(h, -1e9 * (1 - jnp.tri(T))), table, tokens)
         logits, labels = (logits, tokens) if bug else (logits[:, :-1], tokens[:, 1:])
         return xent(logits, labels).mean()  # here
+
+    return jax.grad(loss), f32(V, D), i32(B, T)
+
+
+@pair(KIND)
+def test_padding_that_is_read_from_the_tokens(bug):
+    def loss(table, tokens):
+        mask = (tokens != 0)[:, None] & (bug | jnp.tri(T, dtype=bool))
+        delayed = jnp.pad(tokens, ((0, 0), (1, 0)))[:, :-1]
+        return xent(model(lambda h: attend(h, mask), table, delayed), tokens).mean()
 
     return jax.grad(loss), f32(V, D), i32(B, T)
 

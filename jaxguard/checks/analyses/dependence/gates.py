@@ -91,7 +91,7 @@ def _open_part(
     stand_ins = _FOR_MAY
     if is_sure:
         # Floats that do not vary along the axes that tell entries apart can hide none of them.
-        stand_ins = _FOR_SURE if box else AS_WEIGHTS
+        stand_ins = AS_WEIGHTS if pattern.float_axes.isdisjoint(sides) else _FOR_SURE
 
     def pieces(axes: Mapping[Axis, Positions]) -> tuple[Numbers, Iterator[Box]]:
         numbers = pattern.numbers(moves.open_grid(axes), stand_ins)

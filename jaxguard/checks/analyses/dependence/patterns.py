@@ -71,6 +71,16 @@ class Pattern:
         assert self.value is not None
         return Moves(self.value)
 
+    @functools.cached_property
+    def float_axes(self) -> frozenset[Axis]:
+        """The axes along which floats that are passed in make it vary."""
+        if self.nature is not Nature.MIXED or self.value is None:
+            return self.axes if self.nature is Nature.FLOATS else frozenset()
+        parts = [operand.float_axes for operand in self.operands]
+        if self.value.op not in _ENTRYWISE:
+            parts = [self.moves.carried(place, axes) for place, axes in enumerate(parts)]
+        return frozenset[Axis]().union(*parts)
+
     def numbers(self, at: Grid, stand_ins: Mapping[Nature, float]) -> Numbers:
         """Its numbers at these positions. A nature without a stand-in gives NaN."""
         value = self.value
@@ -215,8 +225,11 @@ class Patterns(Forward[Pattern]):
         if op == "constant" and (number := literal(value)) is not None:
             return self._shared(_number(number))
         if op == "input" and ops.is_float(value.dtype):
-            nature = Nature.TRAINED if self._is_trained(value) else Nature.FLOATS
-            return self._shared(Pattern(nature, _own_axes(value)))
+            axes = _own_axes(value)
+            if not self._is_trained(value):
+                return self._shared(Pattern(Nature.FLOATS, axes))
+            # A mask that is kept among the parameters has an axis of queries and one of keys.
+            return self._shared(Pattern(Nature.TRAINED, axes)) if len(axes) > 1 else ORDINARY
 
         if op == "iota":
             axes = frozenset({value.params["dimension"]})

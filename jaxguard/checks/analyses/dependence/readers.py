@@ -120,6 +120,9 @@ class Dependence(Forward[Readers]):
         if value.op == "exit":
             return _left(value, operands, functools.reduce(self.join, operands))
 
+        if value.op in ops.COMPARISONS and self.patterns[value].number is not None:
+            return ()  # A test for padding gives the same for all ordinary tokens.
+
         # Layers repeat, so each distinct question is answered once.
         patterns = self._consulted(value, operands)
         cancelled = _cancelled(value, operands) if self._proves else None
@@ -216,6 +219,8 @@ class Dependence(Forward[Readers]):
             self._gates.apply(reach, which, gates.is_not(case), sizes)
             for case, reach in enumerate(cases)
         ]
+        if not any(reach.may for reach in cases) and ops.is_float(value.dtype):
+            return predicate  # It is sure only if it is one-hot, and then this is too.
         either_way = functools.reduce(regions.meet, [reach.sure for reach in cases])
         return regions.union([predicate.doubted, Reach.exactly(either_way), *passed])
 
