@@ -248,6 +248,7 @@ BACKWARD_RULE_FRAMES = frozenset({"_flatten_bwd"})
 CLIPPING_FRAMES = frozenset({"dynamic_slice", "dynamic_update_slice"})
 BATCHING_FRAMES = frozenset({"vmap_f", "matchaxis", "_pjit_batcher", "bdim_at_front"})
 GRADIENT_FRAMES = frozenset({"value_and_grad_f", "vjp"})
+WRITING_FRAMES = frozenset({"fill_diagonal", "place", "put", "put_along_axis"})
 JACOBIAN_FRAMES = frozenset({"jacfun"})
 INDEX_DRAW_FRAMES = frozenset({"permutation", "choice"})
 

@@ -13,6 +13,7 @@ from jaxguard.checks.analyses.losses import softmaxes
 from jaxguard.checks.program import Program, is_judged
 
 Axes = tuple[Any, ...]
+_PREDICTIONS = ops.MATMULS | {"argmax"}
 _UNSTACKING = ops.COPIES | {"slice", "dynamic_slice", "unstack"}
 
 
@@ -47,6 +48,9 @@ class Batch:
         by_tree = self._by_rows.get(rows, {})
         trees = list(by_tree) if tree is None else [tree, None]
         return [other for each in trees for other in by_tree.get(each, ())]
+
+    def share_a_tree(self, first: Value, second: Value) -> bool:
+        return self._tree(first) == self._tree(second)
 
     def labels(self, leaf: Value) -> list[Labels]:
         """Those of the batch that `leaf` belongs to."""
@@ -173,10 +177,10 @@ def _is_loss(total: Value, leaf: Value) -> bool:
     is_one_for_each_run = total.is_mapped and len(total.shape) == 1 and _ends_a_pass(total)
     if ops.size(total.shape) > 1 and not is_one_for_each_run:
         return False
-    parts = (part for term in total.inputs for part in search.expression(term))
-    return any(
-        part.op in ops.MATMULS or (part.op == "input" and part is not leaf) for part in parts
-    )
+    for part in (part for term in total.inputs for part in search.expression(term)):
+        if part.op in _PREDICTIONS or (part.op == "input" and part is not leaf):
+            return True
+    return False
 
 
 def _ends_a_pass(total: Value) -> bool:

@@ -28,8 +28,9 @@ from jaxguard.checks.analyses.training import (
 from jaxguard.checks.program import Program
 
 _LIMITS = frozenset({"min", "max", "clamp"})
-_LIMITING = ops.COPIES | _LIMITS | {"mul", "div", "select_n"}
+_LIMITING = ops.COPIES | ops.CHOICES | _LIMITS | {"mul", "div"}
 _FINISHING = ops.COPIES | ops.SHARD_SUMS
+_COMBINING = _FINISHING | {"add", "sub", "mul", "div", "neg"}
 
 
 def dropped_results(program: Program) -> list[Dropped]:
@@ -37,7 +38,7 @@ def dropped_results(program: Program) -> list[Dropped]:
     training = Training(program)
     found = list(Successors(program, training).dropped())
     ends = _dead_ends(program)
-    found += _dead_writes(ends, {each.value for each in found})
+    found += _dead_writes(ends, {each.value for each in found}, program)
     found += _dead_clips(ends, program, training)
     found = _without_partial(found, program)
     found += _dead_gradients(ends, program, training)
@@ -79,8 +80,8 @@ def _before_copies(value: Value) -> Value:
 
 def _without_partial(found: list[Dropped], program: Program) -> list[Dropped]:
     """One line updates all leaves, and keeping only some of its results is how one freezes."""
-    per_leaf = (Loss.PARAMETERS, Loss.CLIPPING, Loss.AVERAGE)
-    suspects = [each for each in found if each.what in per_leaf]
+    per_leaf = (Loss.PARAMETERS, Loss.OPTIMIZER_STATE, Loss.CLIPPING, Loss.AVERAGE)
+    suspects = [each for each in found if each.what in per_leaf and not each.value.is_live]
     if not suspects:
         return found
     alike = program.graph.values(*sorted({each.value.op for each in suspects}))
@@ -89,19 +90,23 @@ def _without_partial(found: list[Dropped], program: Program) -> list[Dropped]:
     return [each for each in found if each not in partial]
 
 
-def _dead_writes(ends: Sequence[Value], known: set[Value]) -> Iterator[Dropped]:
+def _dead_writes(ends: Sequence[Value], known: set[Value], program: Program) -> Iterator[Dropped]:
     """A write whose author goes on with the array as it was."""
     for write in ends:
         if write.op not in WRITES or write in known or not is_written_by_hand(write):
             continue
-        is_lost = intent.is_statement(write) or _stays_in_its_loop(write)
-        if is_lost or (_is_read_afterwards(write) and not _may_be_new_state(write)):
+        is_lost = intent.is_dropped_by_python(write) or _stays_in_its_loop(write)
+        if is_lost or (_is_read_afterwards(write) and not _may_be_returned(write, program)):
             yield Dropped(Loss.WRITE, write, leaf_of(write.inputs[0]))
 
 
-def _may_be_new_state(write: Value) -> bool:
-    """Whether a helper may return it as a queue's new state, which an evaluation does not need."""
-    return leaf_of(write.inputs[0]) is not None and not ops.is_scalar(written_values(write))
+def _may_be_returned(write: Value, program: Program) -> bool:
+    """Whether a helper may give it as its new state, which this caller does not need."""
+    if leaf_of(write.inputs[0]) is not None and not ops.is_scalar(written_values(write)):
+        return True  # A queue or a buffer gets data.
+    # Only the last turn of a loop in Python leaves its state unused.
+    used = (other for other in program.graph.values(write.op) if other.users)
+    return intent.caller(write) in map(intent.caller, used)
 
 
 def _stays_in_its_loop(write: Value) -> bool:
@@ -147,7 +152,7 @@ def _dead_clips(ends: Sequence[Value], program: Program, training: Training) -> 
 def _limited_operands(value: Value) -> Sequence[Value]:
     if value.is_live or value.op not in _LIMITING:
         return ()
-    operands = value.inputs[1:] if value.op == "select_n" else value.inputs
+    operands = value.inputs[1:] if value.op in ops.CHOICES else value.inputs
     # A factor comes from a norm, which is dead too, and leads to every other gradient.
     return [x for x in operands if ops.size(ops.original(x).shape) == ops.size(value.shape)]
 
@@ -156,10 +161,10 @@ def _limits(step: Value, whole: Value) -> bool:
     """Whether it clips, or scales by a factor that was clipped or chosen."""
     if step.is_live:
         return False
-    if step.op in _LIMITS or step.op == "select_n":
+    if step.op in _LIMITS or step.op in ops.CHOICES:
         return True
     factors = (part for factor in step.inputs if factor is not whole for part in _factor(factor))
-    return any(part.op in _LIMITS or part.op == "select_n" for part in factors)
+    return any(part.op in _LIMITS or part.op in ops.CHOICES for part in factors)
 
 
 def _factor(value: Value) -> Iterator[Value]:
@@ -178,8 +183,9 @@ def _parameter_moved_by(value: Value, program: Program, training: Training) -> V
 
 
 def _fits(gradient: Value, parameter: Value) -> bool:
-    """Under `pmap` an argument has one more axis than all that is computed from it."""
-    return gradient.shape in (parameter.shape, parameter.shape[1:])
+    """An argument of `pmap` has one more axis, and so have the gradients of single examples."""
+    ours, theirs = gradient.shape, parameter.shape
+    return bool(ours in (theirs, theirs[1:]) or ours[1:] == theirs)
 
 
 def _overwritten_gradients(program: Program, training: Training) -> Iterator[Dropped]:
@@ -203,7 +209,17 @@ def _dead_gradients(
     ends: Sequence[Value], program: Program, training: Training
 ) -> Iterator[Dropped]:
     """A whole backward pass in a step that trains, or a gradient in whose place another is used."""
-    gradients = [end for end in ends if is_gradient(end) and ops.is_float(end.dtype)]
+    if not program.differentiates:
+        return
+
+    def terms(value: Value) -> list[Value]:
+        """A gradient may be scaled or added to another first. A norm of it is only a metric."""
+        if value.phase is not Phase.PLAIN or value.op not in _COMBINING:
+            return []
+        return [x for x in value.inputs if not x.is_live and x.shape == value.shape]
+
+    unread = search.reach(ends, terms)
+    gradients = [end for end in unread if is_gradient(end) and ops.is_float(end.dtype)]
     if not gradients:
         return
     operations = program.graph.operations

@@ -3,7 +3,6 @@
 Reading a traceback is slow, so rules ask these questions last.
 """
 
-import dis
 import itertools
 from collections.abc import Hashable, Iterable
 from types import CodeType
@@ -15,6 +14,7 @@ from jaxguard._core.files import framework_of, is_jax_file, is_plumbing_file
 from jaxguard._core.versions import Frame, equation_frames
 from jaxguard._ir.control import CUSTOM_RULES
 from jaxguard._ir.nodes import Value
+from jaxguard.checks.analyses import bytecode
 
 
 def written(value: Value) -> JaxprEqn | None:
@@ -50,16 +50,17 @@ def gradient_call(value: Value) -> list[tuple[int, int]]:
     return []
 
 
-def is_statement(value: Value) -> bool:
-    """Whether the expression that made it stands by itself, so that Python drops its result."""
-    frame = caller(value)
-    if frame is None:
-        return False
-    code, offset = frame
-    following = (each for each in dis.get_instructions(code) if each.offset > offset)
-    # Python 3.11 can make a call from the instruction before it.
-    names = (each.opname for each in following if each.opname != "CALL")
-    return next(names, None) == "POP_TOP"
+def is_dropped_by_python(value: Value) -> bool:
+    """Whether the call that made it is a statement, or goes to a variable that nothing reads."""
+    eqn = written(value)
+    frames = equation_frames(eqn) if eqn else ()
+    for frame in itertools.dropwhile(lambda frame: is_jax_file(frame[0].co_filename), frames):
+        if is_jax_file(frame[0].co_filename):
+            break  # It is returned to a transformation.
+        fate = bytecode.fate(frame)
+        if fate is not bytecode.Fate.RETURNED:
+            return fate is bytecode.Fate.DROPPED
+    return False
 
 
 def is_same_call(first: Value, second: Value) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from jaxguard._ir.nodes import Value
 from jaxguard.checks.analyses import intent, ops, search
-from jaxguard.checks.analyses.training import Training
+from jaxguard.checks.analyses.training import Training, leaf_of
 from jaxguard.checks.program import Program
 
 _MOVES = ops.COPIES | ops.PICKS | {"neg"}
@@ -70,7 +70,7 @@ def _growing_operands(value: Value) -> Sequence[Value]:
     if value.op in _SUMS or value.op in _LIMITS:
         return value.inputs
     if value.op == "mul" and not ops.squared(value):
-        return () if _is_normalised(value) else value.inputs
+        return () if _is_normalised(value) or _is_self_limited(value) else value.inputs
     return _scaled_operands(value)
 
 
@@ -78,7 +78,7 @@ def _scaled_operands(value: Value) -> Sequence[Value]:
     """What it is a copy, a multiple or a masked version of."""
     if value.op in _MOVES:
         return value.inputs[:1]
-    if value.op == "div" and not _is_normalised(value):
+    if value.op == "div" and not _is_normalised(value) and not _is_self_limited(value):
         return value.inputs[:1]
     if value.op == "mul":
         return [factor for factor in value.inputs if not ops.is_literal(factor)]
@@ -99,6 +99,8 @@ def _scalings(value: Value) -> Iterator[Value]:
 def _is_source(term: Value, program: Program) -> bool:
     if term.op == "input":
         return _is_passed_activation(term, program)
+    if term.op == "mul":  # The score of two embeddings.
+        return all(factor.op == "gather" and leaf_of(factor) for factor in term.inputs)
     if term.op not in ops.MATMULS:
         return False
     if all(program.ranges[operand].magnitude < math.inf for operand in term.inputs):
@@ -157,6 +159,12 @@ def _is_normalised(value: Value) -> bool:
     if value.op != "mul":
         return False
     return any(_is_computed_root(part) for side in value.inputs for part in search.chain(side))
+
+
+def _is_self_limited(value: Value) -> bool:
+    """Whether one operand is a function of the other, as in `x / (1 + abs(x))` or `x * sign(x)`."""
+    first, second = (list(search.chain(operand)) for operand in value.inputs)
+    return first[-1] is second[-1]
 
 
 def _is_computed_root(value: Value) -> bool:

@@ -99,6 +99,21 @@ def _saturating(log: Value) -> _Probability | None:
     operand = _picked(log.inputs[0])
     if log.op == "log1p":
         return _complement(operand.inputs[0]) if operand.op == "neg" else None
+    parts = [operand]
+    if operand.op == "div":  # A ratio of probabilities.
+        parts += map(_picked, operand.inputs)
+    elif operand.op == "select_n" and _is_chosen_by_labels(operand):
+        parts += map(_picked, operand.inputs[1:])
+    return next(filter(None, (_vanishing(part, log) for part in parts)), None)
+
+
+def _is_chosen_by_labels(select: Value) -> bool:
+    """As in `where(labels, p, 1 - p)`. A choice that looks at the probability may be a floor."""
+    tested = set(search.expression(select.inputs[0]))
+    return not any(part.op in ("logistic", "exp") or part.op in ops.MATMULS for part in tested)
+
+
+def _vanishing(operand: Value, log: Value) -> _Probability | None:
     if operand.op == "sub" and literal(operand.inputs[0]) == 1:
         return _complement(operand.inputs[1])
     if operand.op == "one_minus_square":

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from jaxguard._core.tracing import Keys
 from jaxguard._ir.nodes import Value
 from jaxguard.checks.analyses import ops, search
-from jaxguard.checks.analyses.batches import is_key
+from jaxguard.checks.analyses.batches import is_key, is_unused
 from jaxguard.checks.program import Program
 
 _LAYERS = ops.MATMULS | {"gather"}
@@ -114,4 +114,7 @@ def _is_drawn(matrix: Value) -> bool:
 
 def _may_be_labels(matrix: Value, program: Program) -> bool:
     """A lone matrix may have the shape of the weights by chance, and a row for each example."""
-    return any(result.shape == matrix.shape for result in program.graph.outputs if result.inputs)
+    read = [leaf for leaf in program.graph.inputs if not is_unused(leaf)]
+    # The input of a layer without a batch has the length of the matrix, too.
+    batches = [leaf for leaf in read if len(leaf.shape) > 1]
+    return any(leaf.shape[0] == matrix.shape[0] for leaf in batches)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from enum import StrEnum, auto
 from typing import NamedTuple
 
+from jaxguard._core import versions
 from jaxguard._ir.counters import literal
 from jaxguard._ir.nodes import Phase, Value
 from jaxguard.checks.analyses import intent, ops, search
@@ -188,7 +189,11 @@ def _is_fixed(array: Value) -> bool:
 
 def is_written_by_hand(write: Value) -> bool:
     """JAX's own functions and derivatives leave dead writes behind, which nobody meant to keep."""
-    return not write.is_backward and not write.scope.library and intent.is_plain_indexing(write)
+    if write.is_backward:
+        return False
+    if versions.WRITING_FRAMES & intent.jax_functions(write):
+        return True
+    return not write.scope.library and intent.is_plain_indexing(write)
 
 
 def _indices(write: Value) -> list[Value]:
@@ -212,8 +217,17 @@ def _successors(old: Value) -> Iterator[Value]:
 def _scaled_users(value: Value) -> Iterator[Value]:
     for user in value.users:
         is_copy = user.op in ops.COPIES and ops.size(user.shape) <= ops.size(value.shape)
-        if is_copy or (user.op == "mul" and ops.is_scalar(ops.other_operand(user, value))):
+        is_scaled = user.op == "mul" and ops.is_scalar(ops.other_operand(user, value))
+        if is_copy or is_scaled or _before_reset(user) is value:
             yield user
+
+
+def _before_reset(value: Value) -> Value:
+    """The `x` of `where(flag, x, 0)`, or else `value` itself."""
+    if value.op != "select_n":
+        return value
+    cases = [case for case in value.inputs[1:] if not ops.is_literal(case)]
+    return cases[0] if len(cases) == 1 else value
 
 
 def _later_versions(value: Value) -> Iterator[Value]:
@@ -247,7 +261,7 @@ def _rate(old: Value, new: Value) -> Value | None:
     for term in map(ops.original, new.inputs):
         if term.op != "mul" or not any(map(ops.is_scalar, term.inputs)):
             continue
-        for factor in map(ops.original, term.inputs):
+        for factor in (ops.original(_before_reset(operand)) for operand in term.inputs):
             if factor is old or (factor.op == "sub" and old in map(ops.original, factor.inputs)):
                 return term
     return None

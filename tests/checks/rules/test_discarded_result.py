@@ -5,6 +5,7 @@ import optax
 import pytest
 from jax import lax
 
+import jaxguard as jg
 from tests.checks.helpers import KEY, alarms, clean, f32, i32, pair
 
 KIND = "discarded_result"
@@ -42,6 +43,36 @@ def test_write_as_a_statement(bug):
         return jax.nn.softmax(logits)
 
     return masked, X
+
+
+@pair(KIND, result="write")
+def test_helper_that_is_called_for_an_effect(bug):
+    def ban(logits):
+        logits = logits.at[:, 0].set(logits.min(1))  # here
+        return logits
+
+    def masked(logits):
+        if not bug:
+            return ban(logits)
+        ban(logits)
+        return logits
+
+    return masked, X
+
+
+@pair(KIND, result="write")
+def test_variable_that_nothing_reads(bug):
+    def lost(counts, ids):
+        counts = counts.at[ids].add(ids)  # here
+
+    def count(ids):
+        zeros = jnp.zeros(3, int)
+        if not bug:
+            return zeros.at[ids].add(ids)
+        lost(zeros, ids)
+        return zeros
+
+    return count, i32(4)
 
 
 @pair(KIND, result="write")
@@ -153,6 +184,26 @@ def test_clipped_by_norm(bug):
     return step, PARAMS, X
 
 
+@pair(KIND, result="clipping")
+def test_clipped_for_each_example(bug):
+    def step(params, x):
+        grads = jax.vmap(jax.grad(loss), (None, 0))(params, x)
+        clipped = jax.tree.map(lambda g: jnp.clip(g, -1, 1), grads)  # here
+        return descend(params, jax.tree.map(lambda g: g.mean(0), grads if bug else clipped))
+
+    return step, PARAMS, X
+
+
+@pair(KIND, result="gradient")
+def test_sum_of_two_gradients_is_dropped(bug):
+    def step(params, x):
+        first = jax.grad(loss)(params, x)
+        both = jax.tree.map(jnp.add, first, jax.grad(loss)(params, -x))  # here
+        return descend(params, first if bug else both)
+
+    return step, PARAMS, X
+
+
 @pair(KIND, result="gradient")
 def test_second_gradient_overwrites_the_first(bug):
     def step(params, x, other):
@@ -239,6 +290,16 @@ def queue_in_an_evaluation(params, state, x):
     return contrast(params["body"])[0]
 
 
+def last_turn(params, state, x):
+    def move(board):
+        following = board.at[0].add(1)
+        return following, board.sum()
+
+    for _ in range(3):
+        x, reward = move(x)
+    return reward
+
+
 def evaluation(params, state, x):
     return params, state, jax.value_and_grad(loss)(params, x)[0]
 
@@ -286,7 +347,7 @@ def unneeded_result(params, state, x):
     "step",
     [
         *(frozen_by_hand, only_the_head, loss_afterwards, evaluation, trial_step, inner_step),
-        *(local_steps, given_noise, queue_in_an_evaluation),
+        *(last_turn, local_steps, given_noise, queue_in_an_evaluation),
         *(line_search, skipped, dropped_metric, scratch_copy, unneeded_result),
     ],
 )
@@ -301,6 +362,7 @@ OPTIMIZERS = {
     "lion": optax.lion(0.1),
     "injected": optax.inject_hyperparams(optax.adamw)(0.1),
     "accumulating": optax.MultiSteps(ADAM, 2),
+    "guard": jg.guard(ADAM),
     "if finite": optax.apply_if_finite(ADAM, 2),
 }
 

@@ -137,6 +137,9 @@ UNSAFE = {
     "mixture": lambda z, x: jnp.log(jnp.exp(mixture(z, x)).sum(-1)),
     "distances": lambda z, x: jnp.log(softmax(-((z - x) ** 2))),
     "masked mean": lambda z, x: jnp.log(sigmoid((z / (x > 0).sum()) @ x)),
+    "ratio of probabilities": lambda z, x: x * jnp.log(x / softmax(z)),
+    "chosen by labels": lambda z, x: jnp.log(jnp.where(x > 0, sigmoid(z), 1 - sigmoid(z))),
+    "temperature of zero": lambda z, x: softmax(z / 0.0),
     "mean of nothing": lambda z, x: z[:, 1:1].mean(),
 }
 SAFE = {
@@ -169,6 +172,8 @@ SAFE = {
     "given limit": lambda z, x: jnp.log(softmax(jnp.clip(z, -x[0, 0], x[0, 0]))),
     "bounded factors": lambda z, x: jnp.log(jnp.exp(jnp.tanh(z) @ jnp.tanh(z).T).sum(1)),
     "infinity that vanishes": lambda z, x: jnp.exp(-(z**2) / jnp.arange(4)),
+    "softsign": lambda z, x: jnp.log(sigmoid(z / (1 + jnp.abs(z)))),
+    "times its sign": lambda z, x: jnp.log1p(jnp.exp(-z * jnp.sign(z))),
     "finite sigmoid": lambda z, x: 1 / (1 + jnp.exp(-z)),
     "dropout of all": lambda z, x: jnp.where(x > 1, z / 0.0, 0),
     "first entry replaced": lambda z, x: (z / jnp.arange(4)).at[:, 0].set(0),

@@ -6,6 +6,7 @@ import optax
 import pytest
 from jax import lax
 
+import jaxguard as jg
 from tests.checks.helpers import KEY, alarms, clean, f32, flags, i32, pair, training
 
 KIND = "unused_input"
@@ -108,6 +109,14 @@ def test_input_of_a_dropped_write_is_one_finding(bug):
         return jnp.mean(errors if bug else kept)
 
     return loss, f32(4, 7), f32(4, 7), flags(4, 7)
+
+
+def test_sizes_may_be_symbolic():
+    def accuracy(w, x, y, real):
+        return jnp.mean((x @ w).argmax(-1) == y)
+
+    args = f32(3, 2), jg.spec("b t 3"), jg.spec("b t", "int32"), jg.spec("b t", "bool")
+    assert [finding.path for finding in alarms(accuracy, *args)] == ["real"]
 
 
 @clean

@@ -12,7 +12,8 @@ JAX changes nothing in place, so a result that is not returned or used is lost w
 Left alone: a loss value or a metric that nobody needs; the statistics and the gradients of frozen
 layers; state of which another new version is kept, as after a second pass or a trial step; an inner
 step that is differentiated; and `value_and_grad` reused for its value in an evaluation or after the
-update.
+update. JAX removes dead code inside a differentiated `jax.checkpoint`, so a write that is dropped
+there is not seen.
 
 Bad:
 

@@ -142,6 +142,8 @@ def _is_provided_for(quotient: Value, program: Program) -> bool:
     def same_entries(value: Value) -> Iterator[Value]:
         # A rate that is spread over the parameters has left the formula that it belongs to.
         for user in value.users:
+            if user.op == "sub" and search.is_maximum(user.inputs[1]):
+                continue  # A softmax makes NaN of it.
             if user.op in ops.ENTRYWISE and (value.shape or ops.is_scalar(user)):
                 yield user
 
