@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import optax
 import pytest
 
-from examples import gpt2
 from tests.checks.helpers import KEY, alarms, flags, i32
+from tests.integration.helpers import example
 
 TX = optax.adamw(1e-3)
 TOKENS = i32(4, 6)
@@ -50,6 +50,7 @@ def stack():
 
 
 def transformer():
+    gpt2 = example("gpt2")
     config = gpt2.Config(11, 6, 8, 2, 1, 1e-5, 0)
     params = gpt2.random_params(config)
     return (lambda params, stats, tokens: (gpt2.logits(params, tokens, config), stats)), params, {}

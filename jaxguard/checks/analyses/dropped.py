@@ -291,8 +291,12 @@ def _replaced_gradients(dead: Sequence[Value], training: Training) -> Iterator[D
     """A frozen layer's gradient is dead too. But then no two parameters share another one."""
     moved = collections.defaultdict(list)
     for old, slot in training.updated.items():
-        own = next((each for each in dead if each.shape and _fits(each, old)), None)
-        if own and search.is_read(old) and (gradients := training.gradients(slot.new)):
+        own = next((each for each in dead if _fits(each, old)), None)
+        if own is None or ops.is_scalar(old) or not search.is_read(old):
+            continue
+        # An optimizer that flattens the tree makes each update from all gradients.
+        gradients = training.gradients(slot.new)
+        if [gradient.shape for gradient in gradients] == [own.shape]:
             # A loop's carry and the argument that it starts from are one parameter.
             moved[gradients, old.scope].append(own)
     for first, *others in moved.values():
