@@ -209,14 +209,17 @@ class Assumptions:
 
     @staticmethod
     def _product_rule(condition: Condition) -> tuple[Product, int, Polynomial] | None:
-        """An equality such as `(h//2)*(w//2) == 196`, as its first term and what replaces that."""
+        """An equality such as `(h//2)*(w//2) == 196`, as a term and what replaces that."""
         if condition.relation != "==" or _division(condition):
             return None
         difference = condition.tidied().difference
-        if difference.is_number:
-            return None
-        product, count = difference.terms[0]
-        return product, count, total([(product, count)]) - difference
+        # A rule whose right side held its own term would be applied for ever.
+        functions = (factor for factor in difference.factors() if isinstance(factor, Applied))
+        nested = [term for f in functions for term, _ in (*f.left.terms, *f.right.terms)]
+        for product, count in difference.terms:
+            if product and all(without(term, product) is None for term in nested):
+                return product, count, total([(product, count)]) - difference
+        return None
 
     def _simplest_factor(self, factor: Factor) -> Polynomial:
         if isinstance(factor, str):

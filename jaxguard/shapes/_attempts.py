@@ -2,9 +2,7 @@
 
 import contextlib
 import dataclasses
-import itertools
 import math
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -25,14 +23,6 @@ from jaxguard.shapes._host_arrays import sliceable_arrays
 from jaxguard.shapes._polynomials import Polynomial
 from jaxguard.shapes._questions import Questions
 from jaxguard.shapes._session import Session
-from jaxguard.shapes._witnesses import witness
-
-# Sizes that tell each other apart in a message. The second kind can be cut into patches too.
-_TELLING_SIZES = (37, 41, 43, 47, 53, 59, 61, 67, 71, 73)
-_PATCH_MULTIPLE = 672
-_NUMBERS = r"\d+(?:, ?\d+)*"
-_SHAPE = re.compile(rf"[(\[]({_NUMBERS}),?[)\]]")
-_LIST_AT_END = re.compile(rf": ({_NUMBERS})\.?$")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,44 +138,3 @@ def unchecked_reshapes(
         if not assumed.proves_of_symbols(Condition.of(math.prod(old), "==", math.prod(new))):
             old, new = (list(map(assumed.in_user_names, shape)) for shape in (old, new))
             yield old, new, equation_source(eqn, *enclosing)
-
-
-def mismatches(call: Call, failed: Attempt, source: Source | None) -> Iterator[Condition]:
-    """The equalities that the error at `source` asks for when the sizes are numbers.
-
-    Some checks are never reached with symbols, or not heard: Linen first runs a layer's
-    initializer, `einsum` plans with 8 for any symbol, and `stack` compares its shapes in a set.
-    """
-    for sizes in _telling_sizes(failed.assumed):
-        error = call.refusal(sizes)
-        if error is None:
-            return
-        if call.blame(error) != source:
-            continue
-        by_value: dict[int, Polynomial] = {}
-        for size in (*map(Polynomial.of, sizes), *failed.questions.sizes()):
-            with contextlib.suppress(ZeroDivisionError):
-                by_value.setdefault(size.evaluate(sizes), size)
-        for numbers in _differing_numbers(str(error)):
-            left, right = (by_value.get(number, Polynomial.of(number)) for number in numbers)
-            if left.names or right.names:
-                yield Condition(left, "==", right)
-        return
-
-
-def _telling_sizes(assumed: Assumptions) -> Iterator[dict[str, int]]:
-    for scale in (1, _PATCH_MULTIPLE):
-        near = dict(zip(assumed.names, itertools.cycle(scale * n for n in _TELLING_SIZES)))
-        if sizes := witness(assumed.names, assumed.conditions, near=near):
-            yield sizes
-
-
-def _differing_numbers(message: str) -> Iterator[tuple[int, int]]:
-    """Where neighbouring shapes in a message differ, or neighbours in a list of sizes."""
-    line = message.partition("\n")[0]
-    texts = _SHAPE.findall(line) or _SHAPE.findall(message)
-    shapes = [list(map(int, text.split(","))) for text in texts]
-    sizes = [[int(n)] for text in _LIST_AT_END.findall(line) for n in text.split(",")]
-    for first, second in (*itertools.pairwise(shapes), *itertools.pairwise(sizes)):
-        if len(first) == len(second):
-            yield from (pair for pair in zip(first, second, strict=True) if pair[0] != pair[1])

@@ -1,6 +1,9 @@
 """What may mend a trace that failed, the likeliest first."""
 
-from collections.abc import Iterator
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TypeAlias
 
 from jaxguard._core.findings import Source
 from jaxguard._core.size_internals import (
@@ -10,15 +13,26 @@ from jaxguard._core.size_internals import (
 )
 from jaxguard._core.versions import failure_frames
 from jaxguard.shapes._assumptions import Assumptions
-from jaxguard.shapes._attempts import Attempt, Call, is_from_a_library, is_own_check, mismatches
+from jaxguard.shapes._attempts import Attempt, Call, is_from_a_library, is_own_check
 from jaxguard.shapes._conditions import Condition
 from jaxguard.shapes._frames import user_line
 from jaxguard.shapes._host_arrays import refuses_an_index
+from jaxguard.shapes._messages import differing_sizes, shown_shapes
+from jaxguard.shapes._periods import period_of_rest
+from jaxguard.shapes._polynomials import Polynomial
 from jaxguard.shapes._questions import Need, Undecided
 from jaxguard.shapes._witnesses import witness
 
 _MOST_GUESSES = 6
 _LARGE = 10**6
+# Sizes that few models have for a width, so that a message tells which one it is about. If the
+# primes fail too early, the others can be cut into the usual patches.
+_TELLING_SIZES = (
+    (137, 211, 307, 419, 523, 631, 739, 853),
+    tuple(672 * prime for prime in (11, 13, 17, 19, 23, 29, 31, 37)),
+)
+
+_Pair: TypeAlias = tuple[Polynomial, Polynomial]
 
 
 def needs(call: Call, failed: Attempt, error: Exception, source: Source | None) -> Iterator[Need]:
@@ -38,25 +52,99 @@ def needs(call: Call, failed: Attempt, error: Exception, source: Source | None) 
     if refuses_an_index(error) or needs_a_number(error):
         # A layer that computes with a size's value holds weights that fix it.
         if is_from_a_library(error):
-            yield from _mismatches(call, failed, source)
+            yield from _mismatches(call, failed, source) or ()
         return
+    if any(map(needs_a_number, _causes(error))):
+        yield from _round_sizes(failed, error)
+        return
+    mismatches = None
+    if not demand:
+        yield from _shown_mismatches(failed, error)
+        mismatches = _mismatches(call, failed, source)
+        yield from mismatches or ()
+    yield from _guesses(call, failed, error, is_about_sizes=mismatches is not None)
+
+
+def _mismatches(call: Call, failed: Attempt, source: Source | None) -> list[Need] | None:
+    """What the failing line asks for when the sizes are numbers. `None` if it takes those.
+
+    Some checks are never reached with symbols: Linen first runs a layer's initializer, and `einsum`
+    plans with 8 for any symbol.
+    """
+    assumed, pairs = failed.assumed, None
+    for telling in _TELLING_SIZES:
+        near = dict(zip(assumed.names, itertools.cycle(telling)))
+        sizes = witness(assumed.names, assumed.conditions, near=near)
+        error = call.refusal(sizes) if sizes else None
+        if sizes is None or error is None:
+            break
+        if call.blame(error) != source:
+            continue
+        pairs = _as_sizes(differing_sizes(str(error)), sizes, failed)
+        # Where both are named, one may be a fixed size that has such a value by chance.
+        if not any(left.names and right.names for left, right in pairs):
+            break
+    return None if pairs is None else [_matching(*pair) for pair in pairs]
+
+
+def _as_sizes(pairs: Iterable[_Pair], values: Mapping[str, int], failed: Attempt) -> list[_Pair]:
+    """Numbers from a message, as the sizes that had those values."""
+    by_number: dict[Polynomial, Polynomial] = {}
+    for size in (*map(Polynomial.of, values), *failed.questions.sizes()):
+        with contextlib.suppress(ZeroDivisionError):
+            by_number.setdefault(Polynomial.of(size.evaluate(values)), size)
+    known = (pair for pair in pairs if not by_number.keys().isdisjoint(pair))
+    return [(by_number.get(left, left), by_number.get(right, right)) for left, right in known]
+
+
+def _shown_mismatches(failed: Attempt, error: Exception) -> Iterator[Need]:
+    """`stack` and `scan` compare their shapes unheard, in sets."""
+    for pair in differing_sizes(str(error), failed.assumed.admitted):
+        left, right = map(failed.assumed.in_user_names, pair)
+        if left.names or right.names:
+            yield _matching(left, right)
+
+
+def _matching(left: Polynomial, right: Polynomial) -> Need:
+    ones = [Condition.of(side, "==", 1) for side in (left, right)]
+    return Need(Condition(left, "==", right), is_required=True, escapes=ones)
+
+
+def _causes(error: BaseException) -> Iterator[BaseException]:
+    """All that was being handled when it was raised."""
+    seen = {error}
+    while (cause := error.__context__ or error.__cause__) and cause not in seen:
+        seen.add(error := cause)
+        yield cause
+
+
+def _round_sizes(failed: Attempt, error: Exception) -> Iterator[Need]:
+    """A convolution's padding must be a number, and that of its derivative is a remainder."""
+    shapes = shown_shapes(str(error), failed.assumed.admitted)
+    for size in filter(None, itertools.chain(*shapes)):
+        size = failed.assumed.in_user_names(size)
+        if period := period_of_rest(size):
+            yield Need(Condition.of(Polynomial.of(size.names[0]) % period, "==", 0))
+            return
+
+
+def _guesses(
+    call: Call, failed: Attempt, error: Exception, *, is_about_sizes: bool
+) -> Iterator[Need]:
+    """The equalities whose denial may have led to the error.
+
+    Those that JAX asked count only if the line fails with numbers too. Otherwise they would get
+    past it by leaving no symbols, as `t == 1` does, which says nothing about the function.
+    """
     # A branch on the way to the error is likelier to matter than one that has returned.
     lines = {user_line(iter([frame])) for frame in failure_frames(error)} | {call.source}
-    guesses = questions.open("branch", "set")[:_MOST_GUESSES]
-    rivals = [question.equality for question in guesses]
-    near = [q for q in guesses if q.source in lines and q.asker == "branch"]
-    if not demand:
-        yield from _mismatches(call, failed, source)
-    for question in dict.fromkeys([*near, *guesses]):
+    asked = failed.questions.open("branch", "set")[:_MOST_GUESSES]
+    rivals = [question.equality for question in asked]
+    near = [q for q in asked if q.source in lines and q.asker == "branch"]
+    for question in dict.fromkeys([*near, *asked]):
         yield Need(question.equality, escapes=rivals, is_branch=True)
-    latest = [] if demand else questions.latest(str(error))[:_MOST_GUESSES]
+    latest = failed.questions.latest(str(error))[:_MOST_GUESSES] if is_about_sizes else []
     yield from (Need(equality, escapes=latest) for equality in latest)
-
-
-def _mismatches(call: Call, failed: Attempt, source: Source | None) -> Iterator[Need]:
-    for equality in mismatches(call, failed, source):
-        ones = [Condition.of(side, "==", 1) for side in (equality.left, equality.right)]
-        yield Need(equality, is_required=True, escapes=ones)
 
 
 def _sides(

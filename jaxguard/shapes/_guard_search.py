@@ -4,6 +4,7 @@ A symbolic trace is no proof by itself, since JAX denies any equality that it ca
 answer that the user's code acted on becomes a guard too, and concrete traces audit the rest.
 """
 
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -23,7 +24,7 @@ from jaxguard.shapes._domain import Guard
 from jaxguard.shapes._findings import ShapeFinding
 from jaxguard.shapes._host_arrays import may_come_from_numpy, refuses_an_index
 from jaxguard.shapes._listing import Found, listed_guards
-from jaxguard.shapes._periods import is_remainder
+from jaxguard.shapes._periods import is_remainder, period_of_rest
 from jaxguard.shapes._questions import Need, Question
 from jaxguard.shapes._remedies import Remedy, plainest, remedy, remedy_by_axis
 from jaxguard.shapes._witnesses import witness
@@ -87,12 +88,35 @@ class GuardSearch:
             passed = self._mend(tried, tried.error)
         elif tried.trace and self._check_reshapes(tried.trace, tried.assumed):
             # Only a trace to which nothing was granted shows that the conditions suffice.
-            passed = tried if len(self._found) == start else self._search()
+            is_proof = len(self._found) == start
+            passed = (self._prefer_round_sizes(tried) or tried) if is_proof else self._search()
         else:
             passed = None
         if passed is None:
             del self._found[start:]
         return passed
+
+    def _prefer_round_sizes(self, passed: Attempt) -> Attempt | None:
+        """Take the other side of a branch that asks whether two forms of one size agree.
+
+        A U-Net may resize where its shapes differ. One trace has one path, and the path for "no"
+        would serve only the sizes that are odd at every level.
+        """
+        for question in reversed(passed.questions.open("branch")):
+            equality = question.equality
+            has_two_forms = equality.left.names and equality.right.names
+            if not has_two_forms or not period_of_rest(equality.difference):
+                continue
+            need = Need(equality, is_branch=True, check=(question.site, True))
+            if found := remedy(equality, self._assumptions()):
+                start = len(self._found)
+                self._add(need, found, question.source)
+                with contextlib.suppress(GuardError):
+                    if other := self._search():
+                        return other
+                del self._found[start:]
+                return None
+        return None
 
     def _attempt(self) -> Attempt:
         checks = dict(found.need.check for found in self._found if found.need.check)
@@ -162,7 +186,7 @@ class GuardSearch:
 
     def _give_up(self, error: Exception, source: Source | None) -> None:
         self._dead_ends.append(self._failure(error, source))
-        if needs_a_number(error) or len(self._dead_ends) == _MOST_DEAD_ENDS:
+        if needs_a_number(error) or len(self._dead_ends) >= _MOST_DEAD_ENDS:
             raise self._dead_ends[0]
 
     def _rule_out(self, question: Question, *, is_required: bool) -> None:

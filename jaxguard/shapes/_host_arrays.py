@@ -129,7 +129,8 @@ def _slots(holder: Any) -> Iterator[tuple[Any, Callable[[], Any], Callable[[Any]
     elif isinstance(holder, types.MethodType):
         yield from fixed(holder.__self__, holder.__func__)
     elif isinstance(holder, functools.partial):
-        yield from fixed(holder.func, *holder.args, holder.keywords)
+        yield from fixed(holder.func, holder.keywords)
+        yield holder.args, lambda: holder.args, functools.partial(_set_arguments, holder)
     elif isinstance(holder, types.FunctionType):
         yield from fixed(*holder.__closure__ or ())
         if is_user_file(holder.__code__.co_filename):
@@ -141,6 +142,10 @@ def _slots(holder: Any) -> Iterator[tuple[Any, Callable[[], Any], Callable[[Any]
     else:
         yield from fixed(getattr(holder, "__dict__", None), type(holder))
         yield from attributes(holder, *_slot_names(type(holder)))
+
+
+def _set_arguments(partial: Any, args: tuple[Any, ...]) -> None:
+    partial.__setstate__((partial.func, args, partial.keywords, vars(partial)))
 
 
 def _methods(kind: type) -> list[Any]:

@@ -43,16 +43,18 @@ def listed_guards(
 
 def _merged(name: str, found: Sequence[Found]) -> Sequence[Found]:
     """The levels of a U-Net need `h % 8 <= 3`, `h % 4 <= 1` and `h % 2 == 0`: one guard says so."""
-    parts = [
-        each
-        for each in found
-        if each.condition.names == (name,) and is_periodic(each.condition)
-        if each.condition.left.lone_factor != name and not each.need.is_branch
+    own = [
+        each for each in found if each.condition.names == (name,) and is_periodic(each.condition)
     ]
-    if len(parts) < 2 or all(is_remainder(part.condition) for part in parts):
-        return found
+    # Limits keep their own lines, unless they leave one value. So do the paths of a branch.
+    parts = [each for each in own if each.need.check or not each.need.is_branch]
+    values = Admitted(name, tuple(part.condition for part in parts)).values()
+    if values is None or len(values) > 1:
+        parts = [part for part in parts if part.condition.left.lone_factor != name]
+        if all(is_remainder(part.condition) for part in parts):
+            return found
     forms = Admitted(name).plain_forms(*(part.condition for part in parts))
-    if forms is None:
+    if forms is None or len(parts) < 2:
         return found
     first = parts[0]
     need = dataclasses.replace(

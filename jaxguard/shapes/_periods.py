@@ -86,6 +86,20 @@ def _sign_course(size: Polynomial) -> _Course | None:
     return _Course(course.period, course.bends | set(crossings))
 
 
+def period_of_rest(size: Polynomial) -> int | None:
+    """For a size that rises and falls like a remainder, the least step at which it is constant."""
+    course = _course(size)
+    if course is None or size.is_number:
+        return None
+    name = size.names[0]
+    for step in (n for n in range(2, course.period + 1) if course.period % n == 0):
+        multiples = Admitted(name, (Condition.of(Polynomial.of(name) % step, "==", 0),))
+        bounds = multiples.bounds(size)
+        if bounds and bounds[0] == bounds[1]:
+            return step
+    return None
+
+
 def is_periodic(condition: Condition) -> bool:
     """Whether it is about one name, in a way that `Admitted` can follow."""
     return len(condition.names) == 1 and _sign_course(condition.difference) is not None

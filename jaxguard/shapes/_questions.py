@@ -48,11 +48,13 @@ class Question:
         asker: After a `branch` outside JAX, the trace holds only where the equality is false. So it
             does for a `divisor` and zero. A `set` or a cache outside JAX met both sizes, which may
             or may not matter.
+        site: Where a branch asked.
     """
 
     equality: Condition
     source: Source | None
     asker: Asker
+    site: Site = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +66,7 @@ class Need:
         is_required: Whether the line is known to fail without it, unless by one of the `escapes`.
         escapes: What else might get past the line, such as a size of 1, which broadcasts.
         is_branch: Whether code outside JAX may have chosen a path by it.
-        check: The comparison that demands it, and the answer that it wants.
+        check: The comparison that asks for it, and the answer that it wants.
     """
 
     condition: Condition
@@ -115,7 +117,7 @@ class Questions:
         self.assumed = self._traced_with = assumed
         self.undecided: Undecided | None = None
         self._scope, self._checks = assumed.scope, checks or {}
-        self._asked: dict[tuple[Polynomial, Polynomial, Source | None, Asker], None] = {}
+        self._asked: dict[tuple[Polynomial, Polynomial, Source | None, Asker], Site] = {}
         self._denials: collections.deque[_Denial] = collections.deque(maxlen=_REMEMBERED)
         self._equal: dict[tuple[Polynomial, Polynomial], bool] = {}
         self._read: dict[int, tuple[Size, Polynomial]] = {}
@@ -132,8 +134,8 @@ class Questions:
         Of JAX's own, only those are kept that ask whether a size is zero.
         """
         return [
-            Question(self._equality(left, right), source, asker)
-            for left, right, source, asker in reversed(self._asked)
+            Question(self._equality(left, right), source, asker, site)
+            for (left, right, source, asker), site in reversed(self._asked.items())
             if asker in askers and self._may_be_equal(left, right)
         ]
 
@@ -319,7 +321,7 @@ class Questions:
     def _note(self, left: Polynomial, right: Polynomial, caller: FrameType, asker: Asker) -> None:
         key = (left, right, user_line(traceback.walk_stack(caller)), asker)
         self._asked.pop(key, None)
-        self._asked[key] = None
+        self._asked[key] = ((caller.f_code, caller.f_lasti),)
 
 
 _number: Callable[[Any], Polynomial] = functools.lru_cache(maxsize=256)(Polynomial.of)

@@ -41,6 +41,7 @@ CASES = {
     "einsum": (lambda x: jnp.einsum("...d,de", x, jnp.ones((4, 2))), ["b d"], ["d == 4"]),
     "stack": (lambda x, y: jnp.stack([x * 2, y]), ["m d", "n d"], ["m == n"]),
     "scan": (lambda x, y: lax.scan(lambda c, r: (c, r), 0, (x, y)), ["m", "n"], ["m == n"]),
+    "a limit, then equal": (programs.chain(["update", "scan"]), ["a b", "c 1"], ["a == c"]),
     "cond": (lambda x, y: lax.cond(True, lambda: x, lambda: y), ["m", "n"], ["m == n"]),
     "sum of sizes": (lambda x, y: jnp.tile(x, 2) * y, ["m", "n"], ["n == 2*m"]),
     "heads": (lambda x: x.reshape(x.shape[0], 4, -1), ["b d"], ["d % 4 == 0"]),

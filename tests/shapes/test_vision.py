@@ -37,6 +37,12 @@ def resnet(x):
     return x
 
 
+def resize_where_needed(x, skip):
+    if x.shape != skip.shape:
+        x = jax.image.resize(x, skip.shape, "nearest")
+    return x + skip
+
+
 def windows(x):
     x = layers.conv(x, 4, 4)
     return layers.patches(layers.patches(x, 2), 7)
@@ -60,6 +66,23 @@ MODELS = {
     "transposing unet": (
         lambda x: layers.unet(x, 3, up=layers.transposed),
         ["h % 8 == 0 suffices", "w % 8 == 0 suffices"],
+    ),
+    "stacking unet": (
+        lambda x: layers.unet(x, 2, join=lambda *pair: jnp.stack(pair).sum(0)),
+        ["h % 4 == 0", "w % 4 == 0"],
+    ),
+    "resizing unet": (
+        lambda x: layers.unet(x, 3, join=resize_where_needed),
+        ["h % 8 == 0 suffices", "w % 8 == 0 suffices"],
+    ),
+    # JAX wants a number for the padding of a strided convolution's derivative.
+    "gradient": (
+        jax.grad(lambda x: layers.residual(layers.residual(x)).sum()),
+        ["h % 4 == 0 suffices", "w % 4 == 0 suffices"],
+    ),
+    "gradient of patches": (
+        jax.grad(lambda x: layers.conv(x, 4, 4, "VALID").sum()),
+        ["h % 4 == 0 suffices", "w % 4 == 0 suffices"],
     ),
     "cropping unet": (lambda x: layers.unet(x, 3, join=layers.crop), []),
     "pool and dense": (lambda x: layers.dense(layers.pool(x), 196), ["(h//2)*(w//2) == 196"]),
@@ -168,6 +191,8 @@ class Head(nn.Module):
     [
         (nn.Dense(3), (2, 4), "b d", "d == 4"),
         (nn.Conv(3, (3, 3)), (2, 5, 5, 6), "b h w c", "c == 6"),
+        (nn.Conv(6, (3, 3), feature_group_count=3), (2, 5, 5, 6), "b h w c", "c == 6"),
+        (nn.Dense(3), (2, 137), "b d", "d == 137"),
         (nn.LayerNorm(), (2, 4), "b d", "d == 4"),
         (nn.MultiHeadDotProductAttention(2, qkv_features=4), (2, 3, 6), "b t d", "d == 6"),
         (Head(), (2, 6, 6, 3), "b h w 3", "(h//2)*(w//2) == 9"),
@@ -203,6 +228,7 @@ def closure(positions):
         lambda x: x + POSITIONS[: x.shape[0]],
         closure(POSITIONS),
         functools.partial(embed, {"embedding": Weights(POSITIONS)}),
+        functools.partial(lambda positions, x: x + positions[: x.shape[0]], POSITIONS),
         Embedding(POSITIONS),
     ],
 )
