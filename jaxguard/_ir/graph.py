@@ -100,8 +100,10 @@ class Graph:
 
     def named(self, *names: str) -> list[Operation]:
         """The operations with these names, in program order."""
-        found = itertools.chain.from_iterable(self._by_name.get(name, ()) for name in names)
-        return sorted(found, key=operator.attrgetter("order"))
+        runs = [self._by_name[name] for name in names if name in self._by_name]
+        if len(runs) == 1:
+            return runs[0].copy()
+        return sorted(itertools.chain(*runs), key=operator.attrgetter("order"))
 
     def values(self, *ops: str) -> list[Value]:
         """The values that these operations gave, in program order."""

@@ -103,12 +103,8 @@ class Dependence(Forward[Readers]):
             return [()] * len(operation.results)
         if isinstance(operation, Subgraph):
             return super().transfer(operation, operands)
-        if name in _ARITHMETIC and not self._proves:
-            first, second = operands
-            if first == second:
-                return [first]
-            if not (first and second) and not _may_be_mask(operation.inputs[bool(first)]):
-                return [first or second]
+        if not self._proves and (readers := _passed_on(operation, operands)):
+            return [readers]
         return self.primitive(operation, operands)
 
     def primitive(self, operation: Operation, operands: Sequence[Readers]) -> list[Readers]:
@@ -160,7 +156,7 @@ class Dependence(Forward[Readers]):
                 continue
             if op in ops.SUMS and operands[place]:
                 continue
-            if not self._proves and not _may_be_mask(inputs[place]):
+            if not self._proves and not _may_close(value, place, operands[1 - place]):
                 continue
             pattern = patterns[inputs[place]]
             if op in ops.SUMS:
@@ -273,6 +269,32 @@ def _reached(seeds: Mapping[Value, Readers], horizon: int) -> dict[Value, None]:
                 reached[user] = None
                 pending.append(user)
     return reached
+
+
+def _passed_on(operation: Operation, operands: Sequence[Readers]) -> Readers | None:
+    """What an elementwise operation may read, if that needs no look at any numbers."""
+    if operation.name == "select_n" and ops.is_scalar(operation.inputs[0]):
+        operands = operands[1:] if not operands[0] else ()
+    elif operation.name not in _ARITHMETIC:
+        return None
+    if len(operands) != 2:
+        return None
+    first, second = operands
+    if first == second:
+        return first
+    if (first and second) or _may_be_mask(operation.inputs[-1 if first else -2]):
+        return None
+    return first or second
+
+
+def _may_close(value: Value, place: int, partner: Readers) -> bool:
+    """Whether zeros in one operand can rule out anything that the other reads."""
+    if not _may_be_mask(value.inputs[place]):
+        return False
+    if value.op != "dot_general":
+        return True
+    contracted = value.params["dimension_numbers"][0][1 - place]
+    return any(axis in contracted for reach in partner for box in reach.may for axis, _ in box)
 
 
 def _may_be_mask(value: Value) -> bool:

@@ -204,7 +204,7 @@ def _pools(program: Program) -> Iterator[_Sum]:
 
 def _sums_of_squares(program: Program) -> Iterator[tuple[Value, int]]:
     for total in program.values("reduce_sum", "dot_general"):
-        if total.is_backward or not _adds_float16_squares(total):
+        if not _adds_float16_squares(total) or total.is_backward:
             continue
         # `jnp.sum` adds in float32, and then casts back.
         dtypes = [total.dtype, *(user.dtype for user in total.users if user.op == ops.CAST)]
