@@ -52,10 +52,14 @@ from .gradients import (
     unscale as unscale,
     value_and_grad as value_and_grad,
 )
-from .probes import ProbeKind as ProbeKind, ProbeReport as ProbeReport, probe as probe
+from .probes import (
+    ProbeKind as ProbeKind,
+    ProbeReport as ProbeReport,
+    find_nonfinite as find_nonfinite,
+    probe as probe,
+)
 from .recording import (
     Recorder as Recorder,
-    find_nonfinite as find_nonfinite,
     observe as observe,
     read_run as read_run,
 )

@@ -57,6 +57,10 @@ class TensorConflictKind(StrEnum):
         return self._ahead_of(other) >= 0 if type(other) is type(self) else NotImplemented
 
 
+class OriginKind(StrEnum):
+    NONFINITE = auto()
+
+
 class LoopKind(StrEnum):
     KEY_REUSE = auto()
     STALE_STATE = auto()

@@ -2,7 +2,7 @@
 
 import contextlib
 import linecache
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -62,3 +62,12 @@ def _short_location(source: Source) -> str:
     with contextlib.suppress(ValueError, FileNotFoundError):
         file = file.relative_to(Path.cwd())
     return f"{file}:{source.line} in {source.function}"
+
+
+def listed(names: Sequence[str], most: int = 3) -> str:
+    """
+    >>> listed("abcde")
+    'a, b, c and 2 more'
+    """
+    more = f" and {len(names) - most} more" if names[most:] else ""
+    return ", ".join(names[:most]) + more

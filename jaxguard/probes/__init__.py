@@ -2,6 +2,16 @@
 
 from jaxguard._core.kinds import ProbeKind
 from jaxguard.probes._findings import Experiment, Measured, Outcome, ProbeReport
+from jaxguard.probes._nonfinite.finding import NonfiniteOrigin, find_nonfinite
 from jaxguard.probes._probing import probe
 
-__all__ = ["Experiment", "Measured", "Outcome", "ProbeKind", "ProbeReport", "probe"]
+__all__ = [
+    "Experiment",
+    "Measured",
+    "NonfiniteOrigin",
+    "Outcome",
+    "ProbeKind",
+    "ProbeReport",
+    "find_nonfinite",
+    "probe",
+]

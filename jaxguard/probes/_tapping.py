@@ -142,7 +142,7 @@ class Tapping(Evaluator[V]):
         ]
         blanks: dict[int, Any] = {}
         for branch in branches:
-            blanks |= _blank_taps(branch)
+            blanks |= blank_taps(branch)
 
         def filled(branch: Any) -> Any:
             results, kept = branch()
@@ -180,7 +180,7 @@ class Tapping(Evaluator[V]):
         final, kept = lax.while_loop(
             lambda both: jnp.any(goes_on(both[0])),
             lambda both: turn(both[0]),
-            (initial, _blank_taps(turn, initial)),
+            (initial, blank_taps(turn, initial)),
         )
         self._kept |= kept
         return list(final)
@@ -203,7 +203,7 @@ class Tapping(Evaluator[V]):
         return list(results)
 
 
-def _blank_taps(jitted: Any, *args: Any) -> dict[int, Any]:
+def blank_taps(jitted: Any, *args: Any) -> dict[int, Any]:
     """Zeros in the place of the taps that are the second result of a jitted function."""
     traced = jitted.trace(*args)
     _, avals = traced.out_tree.unflatten(traced.jaxpr.out_avals)

@@ -1,9 +1,9 @@
 """Recording a run: conflicts, recompiles, value statistics, and where a NaN began."""
 
+from jaxguard.probes._nonfinite.finding import NonfiniteOrigin, find_nonfinite
 from jaxguard.recording._capture.observing import observe
 from jaxguard.recording._capture.recorder import Recorder
 from jaxguard.recording._kinds import DiffKind, RunKind, TraceFileKind
-from jaxguard.recording._replay.nonfinite import NonfiniteOrigin, find_nonfinite
 from jaxguard.recording._report.audit import Audit, GradientState
 from jaxguard.recording._report.comparison import Change, compare_runs
 from jaxguard.recording._report.conflicts import Conflict, Sighting

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxguard._core.body import Body
+from jaxguard._core.rendering import listed
 from jaxguard._ir.control import walk
+from jaxguard.probes._nonfinite.finding import first_origin
 from jaxguard.recording._capture.columns import assign_columns
 from jaxguard.recording._capture.harvest import Legend
 from jaxguard.recording._capture.updates import FedBack
-from jaxguard.recording._replay.nonfinite import first_origin
-from jaxguard.recording._report.wording import listed
 from jaxguard.recording._store.records import Column, Explanation, Lineage, Role, Statistic
 
 DEFAULT_BYTES = 2**28

@@ -18,13 +18,13 @@ from jaxguard._core.errors import GuardWarning
 from jaxguard._core.meta import TensorMeta, is_concrete_array
 from jaxguard._core.paths import named_leaves
 from jaxguard._core.source import caller_source
+from jaxguard.probes._nonfinite.finding import is_inspecting
 from jaxguard.recording._capture.columns import PROBES
 from jaxguard.recording._capture.journal import Journal
 from jaxguard.recording._capture.keeping import Keeper
 from jaxguard.recording._capture.measured_step import EagerStep, MeasuredStep, NnxStep
 from jaxguard.recording._capture.observing import ARRAYS, Site, received_meta, sightings
 from jaxguard.recording._capture.signatures import Convention, Signature, explain
-from jaxguard.recording._replay.nonfinite import is_inspecting
 from jaxguard.recording._store.records import Recompile
 
 _MOST_SIGNATURES = 16

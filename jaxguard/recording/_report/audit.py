@@ -6,10 +6,10 @@ from enum import StrEnum, auto
 from typing import Any
 
 from jaxguard._core.findings import Finding, Severity
+from jaxguard._core.rendering import listed
 from jaxguard.recording._kinds import RunKind
 from jaxguard.recording._report.onsets import Onset, explained, finest, names
 from jaxguard.recording._report.timeline import Timeline
-from jaxguard.recording._report.wording import listed
 from jaxguard.recording._store.records import Column, Lineage, Role
 from jaxguard.recording._store.summaries import ValueSummary
 

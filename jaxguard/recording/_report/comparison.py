@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxguard._core.findings import Finding, Severity
+from jaxguard._core.rendering import listed
 from jaxguard._core.report import Report
 from jaxguard.recording._kinds import DiffKind, RunKind
 from jaxguard.recording._report.audit import Audit, GradientState, has_died
 from jaxguard.recording._report.run import Run
 from jaxguard.recording._report.run_report import RunReport
-from jaxguard.recording._report.wording import listed
 from jaxguard.recording._store.summaries import ValueSummary
 
 NORM_FACTOR = 10.0

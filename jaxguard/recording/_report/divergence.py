@@ -8,9 +8,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxguard._core.findings import Severity
+from jaxguard._core.rendering import listed
 from jaxguard.recording._kinds import RunKind
 from jaxguard.recording._report.onsets import Onset, finest, names
-from jaxguard.recording._report.wording import listed
 from jaxguard.recording._store.records import Column, Lineage, Role, Statistic
 
 _GROWTH = np.log(30)

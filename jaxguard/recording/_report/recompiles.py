@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from jaxguard._core.findings import Finding, Severity
 from jaxguard._core.kinds import TensorConflictKind
+from jaxguard._core.rendering import listed
 from jaxguard.recording._kinds import RunKind
 from jaxguard.recording._report.conflicts import Conflict
-from jaxguard.recording._report.wording import listed
 from jaxguard.recording._store.records import Cause, Recompile
 
 _MOST_NOTES = 5

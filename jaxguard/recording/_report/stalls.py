@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxguard._core.rendering import listed
 from jaxguard.recording._kinds import RunKind
 from jaxguard.recording._report.onsets import Onset, finest, names
 from jaxguard.recording._report.spikes import parameter_gradients, total_norm
-from jaxguard.recording._report.wording import listed
 from jaxguard.recording._store.records import LARGEST_STEP, Column, Role, Statistic
 from jaxguard.recording._store.summaries import ValueSummary
 

@@ -1,21 +1,11 @@
 """Keeping messages and printed reports short, however many tensors a run has."""
 
 import collections
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from jaxguard._core.findings import Finding
 
-_MOST_NAMED = 3
 _MOST_OF_A_KIND = 10
-
-
-def listed(names: Sequence[str]) -> str:
-    """
-    >>> listed("abcde")
-    'a, b, c and 2 more'
-    """
-    more = f" and {len(names) - _MOST_NAMED} more" if names[_MOST_NAMED:] else ""
-    return ", ".join(names[:_MOST_NAMED]) + more
 
 
 def abridged(findings: Iterable[Finding]) -> tuple[list[Finding], str]:

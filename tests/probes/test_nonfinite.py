@@ -158,7 +158,7 @@ def until_negative(x):
         (lambda x: x + lax.psum(jnp.sqrt(x).sum(), "data"), "sqrt", (), 1),
         (masked_on_the_next_device, "sqrt", (), 1),
         (lambda x: lax.map(lambda v: 2 / v, x), "div", (1,), 0),
-        (lambda x: lax.cond(x[0] > 0, jnp.exp, jnp.log, x), "log", (), 0),
+        (lambda x: lax.cond(x[0] > 0, jnp.exp, jnp.log, x), "log", (), 1),
         (until_negative, "sqrt", (0,), 1),
     ],
     ids=["psum", "masked", "scan", "cond", "while"],
@@ -209,3 +209,52 @@ def test_a_value_is_followed_through_the_functions_own_references():
 def test_a_scope_named_like_a_transformation_is_no_backward_pass():
     (finding,) = jg.find_nonfinite(jax.named_scope("transpose")(jnp.log), -1.0).findings
     assert finding.phase == "forward"
+
+
+@pytest.mark.parametrize(
+    ("fn", "operation"),
+    [
+        # In each, an earlier origin lies in another row, which is dropped.
+        (lambda x: (jnp.stack([1 / x, jnp.sqrt(x)]) @ jnp.ones((4, 2)))[1], "sqrt"),
+        (lambda x: jnp.sort(jnp.stack([1 / x, jnp.sqrt(x)])).cumsum(1)[1], "sqrt"),
+        (lambda x: (1 / x).at[jnp.array([2])].add(jnp.sqrt(x)[2])[2:], "sqrt"),
+        (lambda x: jnp.take(1 / x, jnp.array([0, 9])), "gather"),
+        (lambda x: (jnp.log(x > 0) + jnp.sqrt(x))[2], "sqrt"),
+        (lambda x: (1e20 * x) @ (1e20 * x), "dot_general"),
+        (lambda x: jnp.abs(1j / x), "div"),
+        (lambda x: lax.cond(x[0] > 0, lambda: jnp.float32(jnp.nan), lambda: x[1] + 1), "constant"),
+    ],
+    ids=["matmul", "sort", "scatter", "gather", "log mask", "overflow", "complex", "returned"],
+)
+def test_entries_are_followed_one_by_one(fn, operation):
+    assert origin(fn, X).operation == operation
+
+
+def test_a_late_turn_is_found_among_more_turns_than_have_times():
+    def fn(x):
+        def inner(x):
+            return lax.while_loop(lambda s: s < x, lambda s: s + 1, 0.0)
+
+        def nested(x):
+            return lax.while_loop(lambda s: s < x, lambda s: s + 1 + inner(0.0), 0.0)
+
+        return lax.fori_loop(0, 50_000, lambda i, y: y + jnp.sqrt(nested(x) + 40_000 - i), 0.0)
+
+    found = origin(fn, 1.0)
+    assert (found.operation, found.turns) == ("sqrt", (40_002,))
+
+
+def test_an_addition_to_a_reference_overflows():
+    def fn(x):
+        total = jax.new_ref(jnp.full(2, 3e38))
+        jax.ref.addupdate(total, 1, x)
+        return total[...]
+
+    assert origin(fn, 3e38).operation == "addupdate"
+
+
+def test_the_documented_imports():
+    from jaxguard.recording import NonfiniteOrigin, RunKind, find_nonfinite
+
+    (found,) = find_nonfinite(jnp.log, -1.0).findings
+    assert isinstance(found, NonfiniteOrigin) and found.kind == RunKind.NONFINITE

@@ -1,1 +1,0 @@
-"""Running a call again, to find the operation that made a NaN."""
