@@ -4,6 +4,8 @@ import importlib
 import pkgutil
 import re
 import runpy
+import subprocess
+import sys
 from enum import StrEnum
 from pathlib import Path
 
@@ -48,3 +50,12 @@ def test_every_kind_is_listed_and_explained_where_its_link_leads():
     for kinds in (c for c in ours if c.__name__.endswith("Kind")):
         names = [f"`{kind}`" for kind in kinds]
         assert [name for name in names if name not in pages[", ".join(names)]] == []
+
+
+def test_the_readme_shows_what_its_first_command_prints():
+    readme = (ROOT / "README.md").read_text("utf-8")
+    command = [sys.executable, "-m", "jaxguard", "run", "examples/leaky_model.py"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    loss, finding = (done.stdout + done.stderr).split("\n\n")[0].split("\n", 1)
+    assert float(loss.removeprefix("loss ")) < 1
+    assert finding in readme

@@ -45,7 +45,7 @@ from jaxguard.checks.analyses.dependence.readers import Dependence
 from jaxguard.checks.analyses.dependence.regions import Reach, Region
 from jaxguard.checks.analyses.labels import LAST, MIDDLE, NEXT_TO_LAST, SAMPLES, Labels, Tail
 from jaxguard.checks.analyses.losses import Score, Scoring
-from jaxguard.checks.analyses.places import place, written_at
+from jaxguard.checks.analyses.places import place
 from jaxguard.checks.program import Program
 from jaxguard.checks.registry import RuleKind, Suspicion, rule
 
@@ -228,15 +228,13 @@ class _Inquiry:
         return f"the prediction at {position} reads its own label, {name or 'entry '}{index}"
 
     def _leak(self, sample: int, crossing: Value) -> Suspicion:
-        is_softmax = any(each.op == "exp" for each in search.chain(crossing))
+        terms = search.upstream(crossing, {"reduce_sum", "select_n", ops.CAST})
+        is_softmax = any(term.op == "exp" for term in terms)
         cause, remedy = _ATTENTION if is_softmax else _CAUSES.get(crossing.op, _ANY_CAUSE)
         return Suspicion(
             kind=RuleKind.LABEL_LEAK,
             message=self._reads(sample),
-            notes=(
-                f"{cause}, and so first lets an earlier position read a later one",
-                f"the prediction is scored at {written_at(self._score.value)}",
-            ),
+            notes=(f"{cause}, and is the first to let a position read a later one",),
             help=remedy,
             **place(crossing),
         )
