@@ -13,6 +13,7 @@ Role: TypeAlias = Literal["input", "output"]
 
 class NoteKind(StrEnum):
     DRAFT_VERSION = auto()
+    REQUANTIZED = auto()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ import jax
 from jaxguard._core.body import Body
 from jaxguard._core.errors import raise_findings
 from jaxguard._core.findings import Finding
-from jaxguard._core.tracing import trace
+from jaxguard._core.tracing import Trace, trace
 from jaxguard._ir.obstacles import first_use, without_dead_code
 from jaxguard.tosa._format.graph import Graph
 from jaxguard.tosa._format.writer import write_graph
@@ -48,11 +48,26 @@ def export(
     >>> validate(export(jax.nn.softmax, jax.numpy.ones((2, 3))))
     no findings
     """
-    target = resolve_target(target)
+    target, traced = resolve_target(target), trace_for_export(fn, args, kwargs, static_argnums)
+    return serialize(traced.body, target, traced.input_paths, traced.result_paths)
+
+
+def trace_for_export(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+    static_argnums: int | Sequence[int],
+) -> Trace:
     traced = trace(fn, args, kwargs, static_argnums)
     if any(isinstance(value, jax.core.Tracer) for value in traced.body.consts):
         raise TypeError("the function closes over a traced value: call export outside jit and grad")
-    graph, findings = lower(traced.body, target, traced.input_paths, traced.result_paths)
+    return traced
+
+
+def serialize(
+    body: Body, target: Target, input_paths: Sequence[str], result_paths: Sequence[str]
+) -> bytes:
+    graph, findings = lower(body, target, input_paths, result_paths)
     raise_findings(findings)
     return write_graph(graph)
 
@@ -75,11 +90,24 @@ def lower(
         return list(_outputs(lowering, lowering.run(body, operands), body, result_paths))
 
     fitting = [index for index, obstacle in enumerate(misfits) if not obstacle]
-    names = _tensor_names([*(input_paths[index] for index in fitting), *result_paths])
+    names = tensor_names([*(input_paths[index] for index in fitting), *result_paths])
     formals = [inputs[index] for index in fitting]
     lowering.builder.region("main", formals, main, names[: len(fitting)], names[len(fitting) :])
     graph = lowering.builder.graph()
-    return graph, lowering.obstacles.findings + _one_for_each_line(graph_findings(graph, target))
+    faults = _one_for_each_line(graph_findings(graph, target))
+    if "PRO-FP" not in target.profiles:
+        faults = list(map(_with_way_to_integers, faults))
+    return graph, lowering.obstacles.findings + faults
+
+
+def _with_way_to_integers(finding: Finding) -> Finding:
+    if "PRO-FP" not in finding.message:
+        return finding
+    remedy = (
+        "if the model is quantized statically, jaxguard.tosa.export_quantized replaces its floats,"
+        " and each rounded value then differs from JAX's by at most 1"
+    )
+    return dataclasses.replace(finding, help=remedy)
 
 
 def _outputs(
@@ -94,10 +122,10 @@ def _outputs(
             lowering.obstacles.add(dataclasses.replace(obstacle, path=path))
 
 
-def _tensor_names(paths: Sequence[str]) -> list[str]:
+def tensor_names(paths: Sequence[str]) -> list[str]:
     """Distinct names that also serve as file names, as Arm's tools need.
 
-    >>> _tensor_names(["batch['a/b'][0]", "result", "result"])
+    >>> tensor_names(["batch['a/b'][0]", "result", "result"])
     ['batch.a.b.0', 'result', 'result_']
     """
     names: dict[str, None] = {}

@@ -100,13 +100,14 @@ class _Slices:
         is_written = np.ones(grid, bool)
         for column, values in known.items():
             axis = self.indexed[column]
-            start = group_axes(np.broadcast_to(values, indices.shape[:-1]), *groups).astype(int)
+            whole: Any = np.broadcast_to(values, indices.shape[:-1])
+            start = group_axes(whole, *groups).astype(int)
             clamped = np.clip(start, 0, self.shape[axis] - sizes[axis])
             is_written &= clips | (clamped == start)
             covered = clamped[..., None, None] + np.arange(sizes[axis])
             cells = (cells[..., None] * self.shape[axis] + covered).reshape(*grid, -1)
         written = cells[is_written]
-        return len(np.unique(written)) == written.size
+        return len(np.unique(written)) == len(written.flat)
 
     def _index_groups(self, indices: Array) -> tuple[Sequence[int], list[int]]:
         others = [axis for axis in range(indices.ndim - 1) if axis not in self.index_batching]
@@ -140,7 +141,8 @@ def with_columns(eqn: JaxprEqn, parts: Sequence[Tensor], joined: Tensor) -> Tens
 
 
 def _constant_columns(parts: Sequence[Tensor], widths: Sequence[int]) -> dict[int, Any]:
-    columns, start = {}, 0
+    columns: dict[int, Any] = {}
+    start = 0
     for part, width in zip(parts, widths, strict=True):
         if part.is_constant:
             values = np.broadcast_to(part.value, (*part.shape[:-1], width))

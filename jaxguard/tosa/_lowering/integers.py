@@ -106,8 +106,8 @@ def rescale(builder: Builder, eqn: JaxprEqn, x: Tensor, *settings: Tensor) -> Te
     constants = [
         multiplier.ravel(),
         shift.ravel().astype(np.int8),
-        np.int32([input_zero_point]).astype(x.dtype),
-        np.int32([zero_point]).astype(dtype),
+        np.array([input_zero_point]).astype(x.dtype),
+        np.array([zero_point]).astype(dtype),
     ]
     # Channels come last. Several axes along which the scale varies become one.
     channels = [axis for axis, size in enumerate(multiplier.shape) if size > 1]

@@ -98,7 +98,7 @@ class Lowering(Evaluator[Tensor]):
         """Lower a JAX function of ours. `shapes` are the operands' in full, if they are not."""
         shapes = shapes or [x.shape for x in operands]
         types = tuple((shape, x.dtype) for shape, x in zip(shapes, operands, strict=True))
-        return self._inline(_trace(fn, types), operands)
+        return self._inline(trace_plainly(fn, types), operands)
 
     def in_full(self, tensors: Sequence[Tensor], atoms: Sequence[Any]) -> list[Tensor]:
         pairs = zip(tensors, atoms, strict=True)
@@ -251,7 +251,8 @@ def _no_such(what: str) -> Obstacle:
     )
 
 
-def _trace(fn: Callable[..., Any], types: tuple[Any, ...]) -> Body:
+def trace_plainly(fn: Callable[..., Any], types: tuple[Any, ...]) -> Body:
+    """Trace a function of ours on these shapes and dtypes, whatever the user's settings are."""
     with (
         jax.numpy_dtype_promotion("standard"),
         jax.numpy_rank_promotion("allow"),
@@ -263,4 +264,4 @@ def _trace(fn: Callable[..., Any], types: tuple[Any, ...]) -> Body:
 
 @functools.lru_cache(maxsize=4096)
 def _trace_rule(rule: Callable[..., Any], types: tuple[Any, ...], params: tuple[Any, ...]) -> Body:
-    return _trace(functools.partial(rule, **dict(params)), types)
+    return trace_plainly(functools.partial(rule, **dict(params)), types)

@@ -234,6 +234,14 @@ def _pool_by_slices(
 ) -> Array:
     x, windows = _fit(x, windows, fill, lambda window: False)
     for axis, window in enumerate(windows, start=1):
+        if window.size == window.stride > 1 and window.dilation == 1:
+            # Windows that tile the axis are the rows of a reshape, and need no strided slices.
+            rows = x.reshape(
+                math.prod(x.shape[:axis]), -1, window.size, math.prod(x.shape[axis + 1 :])
+            )
+            taps = [lax.index_in_dim(rows, at, 2) for at in range(window.size)]
+            x = functools.reduce(combine, taps).reshape(*x.shape[:axis], -1, *x.shape[axis + 1 :])
+            continue
         span, starts = window.travel(x.shape[axis]) + 1, range(0, window.reach, window.dilation)
         taps = [lax.slice_in_dim(x, at, at + span, window.stride, axis) for at in starts]
         x = functools.reduce(combine, taps)

@@ -46,6 +46,10 @@ def follow(
         return result
     if _is_8_bit(result):
         result = looked_up(builder, lookup.source, lookup.values)
+    zero_point = _zero_point(lookup.values) if result.dtype == np.int32 else None
+    if zero_point and np.array_equal(lookup.values + zero_point, CODES):
+        # One operator, where a cast and a subtraction would each store 32 bits.
+        result = _less_zero_point(builder, lookup.source, zero_point, result.dtype)
     return dataclasses.replace(result, lookup=lookup)
 
 
@@ -72,23 +76,30 @@ def looked_up(builder: Builder, source: Tensor, values: Any) -> Tensor:
         return Tensor(dtype, shape, source.name)
     if np.array_equal(bits, CODES ^ np.int8(-128)):
         # From uint8 to int8, or back. A compiler can fold a RESCALE into its neighbour.
-        constants = (np.int32([2**30]), np.int8([30]), np.int8([-128]), np.int8([0]))
-        return builder.emit(
-            "RESCALE",
-            [source, *map(Tensor.constant, constants)],
-            shape,
-            dtype,
-            scale32=True,
-            rounding_mode="SINGLE_ROUND",
-            per_channel=False,
-            input_unsigned=True,
-            output_unsigned=False,
-        )
+        return _less_zero_point(builder, source, -128, dtype, is_unsigned=True)
     low, high = bits.min(), bits.max()
     if np.array_equal(bits, CODES.clip(low, high)):
         bounds = {"min_val": low.tobytes(), "max_val": high.tobytes()}
         return builder.emit("CLAMP", [source], shape, dtype, **bounds)
     return builder.emit("TABLE", [source, Tensor.constant(bits)], shape, dtype)
+
+
+def _less_zero_point(
+    builder: Builder, source: Tensor, zero_point: int, dtype: Any, is_unsigned: bool = False
+) -> Tensor:
+    by_one = np.array([2**30], np.int32), np.array([30], np.int8)
+    zero_points = np.array([zero_point], np.int8), np.zeros(1, dtype)
+    return builder.emit(
+        "RESCALE",
+        [source, *map(Tensor.constant, (*by_one, *zero_points))],
+        source.shape,
+        dtype,
+        scale32=True,
+        rounding_mode="SINGLE_ROUND",
+        per_channel=False,
+        input_unsigned=is_unsigned,
+        output_unsigned=False,
+    )
 
 
 def _zero_point(values: Any) -> int | None:
