@@ -52,7 +52,7 @@ def bench_guards(layers):
     table, seconds = timed(lambda: jg.infer_shapes(counted, *trained, specs))
     print(f"\n{layers} layers: the guards are {', '.join(map(str, table.guards))}")
     print(
-        f"  {seconds:.2f} s, {sum(symbolic)} symbolic traces (at most {len(table.guards) + 2}),"
+        f"  {seconds:.2f} s, {sum(symbolic)} symbolic traces,"
         f" {symbolic.count(False)} concrete audits"
     )
     for shapes in [[(3, 9)] * 2, [(3, 9), (4, 9)], [(2, LONGEST + 1)] * 2]:

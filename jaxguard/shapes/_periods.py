@@ -218,7 +218,7 @@ def _staircase(name: str, values: Values, sizes: Values) -> Polynomial | None:
         if lowest <= highest:
             shift = highest - highest % width if highest % width <= highest - lowest else lowest
             whole, rest = divmod(shift, width)
-            stairs = (Polynomial.of(name) + rest) // width + whole
+            stairs: Polynomial = (Polynomial.of(name) + rest) // width + whole
             return stairs * height + int(sizes[0])
     return None
 
