@@ -97,7 +97,8 @@ class Mismatches:
         if not all(map(self._is_data, given)) or not self._holds_rows(made_by):
             return False
         if _shuffles_pixels_in_place(made_by):
-            return made_by.sizes[:2] in itertools.pairwise(meeting.second.value.shape)
+            height, width, *_ = made_by.sizes
+            return (height, width) in itertools.pairwise(meeting.second.value.shape)
         # A transpose would have given it those very axes.
         if not Counter(sizes_of(given)) <= Counter(sizes_of(made_by.factors)):
             return False

@@ -298,7 +298,9 @@ def blended(at: Value, first: Order, second: Order) -> Order:
     return Order(factors, first.made_by)
 
 
-def _strength(order: Order) -> tuple[bool, bool, bool]:
+def _strength(order: Order) -> tuple[bool, ...]:
     is_known = any(factor.origin not in (*_WEAK, Origin.JOINED) for factor in order.factors)
     is_merged_data = len(order.factors) > 1 and Origin.DATA in [f.origin for f in order.factors]
-    return is_known, is_merged_data, not has_copies(order.factors)
+    # Of two merges, that which went through the model says more than that of the labels.
+    is_predicted = is_merged_data and any(each.is_rows for each in dimensions(order.factors))
+    return is_known, is_merged_data, not has_copies(order.factors), is_predicted

@@ -227,11 +227,12 @@ def test_copies_keep_their_order_beside_noise(bug):
 
 @pair(KIND, severity="note")
 def test_separate_square_arguments_are_a_note(bug):
-    def error(w, x, y):
-        y = (y if bug else y.T).reshape(16)  # here
-        return x.swapaxes(0, 1).reshape(16, 3) @ w - y
+    def loss(w, x, actions, gains):
+        logits = x.swapaxes(0, 1).reshape(16, 3) @ w
+        gains = (gains if bug else gains.T).reshape(16)  # here
+        return cross_entropy(logits, actions.T.reshape(16)) * gains
 
-    return error, f32(3), f32(4, 4, 3), f32(4, 4)
+    return loss, f32(3, 2), f32(4, 4, 3), i32(4, 4), f32(4, 4)
 
 
 @pair(KIND)
