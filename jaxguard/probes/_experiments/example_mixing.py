@@ -14,7 +14,7 @@ import numpy as np
 from jaxguard._core.kinds import ProbeKind
 from jaxguard._ir.graph import reach
 from jaxguard._ir.nodes import Value
-from jaxguard.checks.analyses import ops
+from jaxguard.checks.analyses import losses, ops
 from jaxguard.checks.analyses.places import place
 from jaxguard.probes._changes import changed
 from jaxguard.probes._examples import Route, follow
@@ -41,6 +41,12 @@ def run(subject: Subject) -> tuple[str, list[Measured]]:
         raise NotApplicableError("it takes gradients, and in training examples may mix")
     predictions = _predictions(subject)
     batches = [batch for each in predictions for batch in _batches(subject, each)]
+    if not batches:
+        # A bare loss may be one to train with, where only a statistic may mix examples.
+        predictions = list(dict.fromkeys(x.prediction for x in losses.scores(subject.graph)))
+        batches = [batch for each in predictions for batch in _batches(subject, each)]
+        if any(batch.route.statistics for batch in batches):
+            raise NotApplicableError("it is a loss, and training may use a batch's statistics")
     if not batches:
         raise NotApplicableError("it makes no prediction for each of a batch's examples")
     if any(_is_in_training_mode(subject, batch) for batch in batches):
