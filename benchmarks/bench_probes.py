@@ -36,7 +36,11 @@ def example():
     is_real = np.arange(LENGTH + 1) <= np.array(LENGTHS)[:, None]
     tokens = (tokens * is_real).astype(np.int32)
     batch = {"inputs": tokens[:, :-1], "targets": tokens[:, 1:], "mask": is_real[:, 1:]}
-    return jax.jit(step, donate_argnums=(0, 1)), *jax.block_until_ready((params, tx.init(params))), batch
+    return (
+        jax.jit(step, donate_argnums=(0, 1)),
+        *jax.block_until_ready((params, tx.init(params))),
+        batch,
+    )
 
 
 def train():

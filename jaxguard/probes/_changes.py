@@ -7,13 +7,13 @@ import numpy as np
 from jaxguard.checks.analyses import ops
 
 
-def changed(array: Any, where: np.ndarray, gain: float = 1) -> np.ndarray:
+def changed(array: Any, where: np.ndarray, gain: float = 1, seed: int = 0) -> np.ndarray:
     """`array`, with another value in each entry that `where` selects along its leading axes.
 
     An integer becomes another one of the array's own, so that it stays a valid token. A float moves
     by about `gain` times the array's spread, and stays positive if all are.
     """
-    host, random = np.asarray(array), np.random.default_rng(0)
+    host, random = np.asarray(array), np.random.default_rng(seed)
     where = np.broadcast_to(
         where.reshape(where.shape + (1,) * (host.ndim - where.ndim)), host.shape
     )

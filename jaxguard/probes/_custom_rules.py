@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxguard._core import versions
-from jaxguard._core.files import is_plumbing_file, is_user_file
+from jaxguard._core.files import is_plumbing_file
 from jaxguard._core.findings import Source
 from jaxguard._core.source import function_source
 from jaxguard._ir.control import CUSTOM_RULES
@@ -39,7 +39,7 @@ _listener: ContextVar[Callable[[CustomCall], None] | None] = ContextVar("listene
 
 
 def may_have_custom_rules(graph: Graph) -> bool:
-    """Whether the jaxpr shows a trace of a rule that is not JAX's."""
+    """Whether the jaxpr shows a trace of a rule that may not be JAX's."""
     for scope in graph.scopes:
         if scope.control and scope.primitive in CUSTOM_RULES and not scope.library:
             _, _, place = versions.traced_function(scope.control.bodies[0].jaxpr).rpartition(" at ")
@@ -49,14 +49,16 @@ def may_have_custom_rules(graph: Graph) -> bool:
 
 
 def _is_from_a_rule(operation: Operation) -> bool:
+    """Under a jit or a loop a traceback shows that a rule ran, but no longer whose it was."""
     if operation.eqn is None or operation.scope.library:
         return False
-    is_inside_the_users = False
-    for eqn in (operation.eqn, *reversed(operation.scope.enclosing)):
-        for code, _ in versions.equation_frames(eqn):
-            if is_inside_the_users and code.co_name in versions.RULE_CALLERS:
-                return True
-            is_inside_the_users = is_inside_the_users or is_user_file(code.co_filename)
+    is_inside_jax = True
+    for code, _ in versions.equation_frames(operation.eqn):
+        if code.co_name in versions.RULE_CALLERS:
+            return not is_inside_jax
+        if code.co_name in versions.CUSTOM_RULE_FRAMES:
+            return True
+        is_inside_jax = is_inside_jax and is_plumbing_file(code.co_filename)
     return False
 
 

@@ -6,7 +6,7 @@ filler. Rows must differ in length, since a run that all share is as likely a pa
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -39,12 +39,14 @@ def paddings(subject: Subject, loss: Value) -> list[Padding]:
     contents = _contents(subject, loss)
     masks = list(_masks(subject)) if contents else []
     lengths = list(_lengths(subject))
+    leading = [subject.inputs[place].shape[:2] for place in contents]
     found = []
     for place in contents:
         content = np.asarray(subject.inputs[place])
         regions = [region for mask in masks for region in _filled(content, mask)]
         regions += [region for each in lengths for region in _filled_after(content, each)]
-        if not regions and len(contents) == 1:
+        # With no filler to show whose mask it is, no other input may have the same rows.
+        if not regions and leading.count(content.shape[:2]) == 1:
             regions = [region for mask in masks for region in _unfilled(content, mask)]
         if regions:
             # If two masks disagree, one of them lets some of the padding in.
@@ -57,8 +59,7 @@ def _contents(subject: Subject, loss: Value) -> list[int]:
     before_loss, found = ancestors([loss]), set()
 
     def given(value: Value) -> list[Value]:
-        earlier = reach([value], lambda each: () if each.dtype == bool else each.inputs)
-        return [each for each in earlier if each in subject.places]
+        return [each for each in reach([value], _content_operands) if each in subject.places]
 
     for lookup in filter(before_loss.__contains__, subject.lookups):
         if lookup.inputs[1] not in subject.activations:
@@ -74,9 +75,15 @@ def _contents(subject: Subject, loss: Value) -> list[int]:
             found.update(given(operand))
             hot = [x for x in reach([operand], _before_a_cast) if x.op == "eq"]
             found.update(value for test in hot for side in test.inputs for value in given(side))
-    trained = {slot.old for slot in subject.program.state if slot.new in subject.after_backward}
-    places = sorted(subject.places[value] for value in found - trained if value.shape)
+    places = sorted(subject.places[value] for value in found - subject.trained if value.shape)
     return [place for place in places if _is_varied(subject.inputs[place])]
+
+
+def _content_operands(value: Value) -> Sequence[Value]:
+    # A table that is no plain parameter may hold zeros for the padding token, to be relied on.
+    if value.op == "gather":
+        return value.inputs[:1]
+    return () if value.dtype == bool else value.inputs
 
 
 def _before_a_cast(value: Value) -> list[Value]:
@@ -94,7 +101,7 @@ def _is_varied(array: jax.Array) -> bool:
 def _masks(subject: Subject) -> Iterator[_Mask]:
     """The arguments and derived values that may be masks, with true for what is kept."""
     for value, array in zip(subject.graph.inputs, subject.inputs, strict=True):
-        if value.shape and value not in subject.weights and _is_number(value):
+        if value.shape and value not in subject.trained and _is_number(value):
             yield from _as_masks(np.asarray(array))
 
     drawn = descendants(subject.graph.values("random_bits")) | subject.after_callbacks

@@ -95,6 +95,11 @@ class Subject:
         return sorted(floats, key=lambda value: value.order)
 
     @functools.cached_property
+    def trained(self) -> set[Value]:
+        """The inputs that come back changed by a gradient: parameters, and an optimizer's state."""
+        return {slot.old for slot in self.program.state if slot.new in self.after_backward}
+
+    @functools.cached_property
     def awake(self) -> Inputs:
         """The inputs with noise in each weight that starts as zeros, and so hides what it reads."""
         random, inputs = np.random.default_rng(0), list(self.inputs)
@@ -161,9 +166,10 @@ class Subject:
         def read(inputs: Inputs) -> list[Any]:
             lockstep = Lockstep(True)
             for value in dict.fromkeys(values):
-                lockstep.tap(value)
-            lockstep.start(self.body, inputs)
-            kept = lockstep.kept
+                if value not in self.graph.outputs:
+                    lockstep.tap(value)
+            results = [result for (result,) in lockstep.start(self.body, inputs)]
+            kept = lockstep.kept | dict(zip(self.graph.outputs, results, strict=True))
             return [kept[value] for value in values]
 
         return jax.jit(read)

@@ -108,7 +108,16 @@ def _is_in_training_mode(subject: Subject, batch: _Batch) -> bool:
     drawn = descendants(subject.graph.values("random_bits"))
     if route.statistics and any(x.op in ops.MATMULS and x in drawn for x in route.axes):
         return True
-    return any(x.shape and x in subject.graph.outputs for x in _pooled(route))
+    # Running averages need not share their operations with the norm.
+    outputs = subject.graph.outputs
+    whole = follow(subject.graph.inputs[batch.place], batch.axis, ancestors(outputs))
+    stored = [x for x in _pooled(whole) if x.shape and x in outputs]
+    return bool(route.statistics) and any(_has_no_prediction(x, batch) for x in stored)
+
+
+def _has_no_prediction(result: Value, batch: _Batch) -> bool:
+    """A mean of the predictions for each class is a metric, and no layer's statistic."""
+    return batch.prediction not in ancestors([result])
 
 
 def _pooled(route: Route) -> set[Value]:
@@ -184,6 +193,7 @@ def _finding(subject: Subject, batch: _Batch, example: int, moved: int, size: fl
     runs = (_with_other_example(given, batch, each) for each in (example, moved))
     where = _row(prediction.shape, batch.axis, moved)
     blamed = first_crossing(subject.body, subject.graph, Trial(given, *runs), prediction, where)
+    blamed = blamed or min(batch.route.crossings, key=lambda x: x.order, default=None)
     # A reshape only moves entries, so what mixes them is whichever operation comes next.
     before = ancestors([blamed or prediction])
     scrambles = [reshape for reshape in batch.route.scrambles if reshape in before]

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxguard._core.findings import Severity
 from jaxguard._core.kinds import ProbeKind
 from jaxguard._ir.nodes import Value
 from jaxguard.checks.analyses import losses
@@ -26,6 +27,7 @@ from jaxguard.probes._tapping import has_equation
 
 # Well above what another order of a float32 sum gives.
 _LEAST_IN_A_LOSS, _LEAST_IN_A_GRADIENT = 1e-5, 1e-3
+_CLEAR_IN_A_LOSS, _CLEAR_IN_A_GRADIENT = 2e-4, 5e-3
 
 
 def run(subject: Subject) -> tuple[str, list[Measured]]:
@@ -45,8 +47,15 @@ def run(subject: Subject) -> tuple[str, list[Measured]]:
     loss_before, norms_before = with_contents({})
     findings: dict[Any, Measured] = {}
     for padding in found:
-        refilled = {padding.place: changed(given[padding.place], padding.where)}
-        loss_after, norms_after = with_contents(refilled)
+        # The effects of many positions may cancel by chance, but hardly twice.
+        fillings = [
+            {padding.place: changed(given[padding.place], padding.where, seed=seed)}
+            for seed in range(subject.runs(1, 3))
+        ]
+        refilled, (loss_after, norms_after) = max(
+            ((filling, with_contents(filling)) for filling in fillings),
+            key=lambda tried: _distance([loss_before], [tried[1][0]]),
+        )
         in_loss = _distance([loss_before], [loss_after])
         in_gradients = _distance(norms_before, norms_after)
         if in_loss > _LEAST_IN_A_LOSS:
@@ -166,7 +175,10 @@ def _finding(
     if in_gradients > _LEAST_IN_A_GRADIENT:
         effects.append(f"the gradients by {percent(in_gradients)}")
     path = subject.path(padding.place)
+    # Without gradients, a slight movement of the loss is all that a real leak may show.
+    is_slight = in_loss < _CLEAR_IN_A_LOSS and 0 < in_gradients < _CLEAR_IN_A_GRADIENT
     return Measured(
+        severity=Severity.NOTE if is_slight else Severity.WARNING,
         kind=ProbeKind.PADDING_LEAK,
         message=f"changing the padding of {path} moves {' and '.join(effects)}",
         size=in_loss if in_loss > _LEAST_IN_A_LOSS else in_gradients,

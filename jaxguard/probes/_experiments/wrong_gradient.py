@@ -23,11 +23,12 @@ from jaxguard._core.body import Body
 from jaxguard._core.findings import Source
 from jaxguard._core.kinds import ProbeKind
 from jaxguard._core.paths import leaf_path, named_arguments
+from jaxguard._core.source import function_source
 from jaxguard._ir import primitives
 from jaxguard._ir.control import walk
 from jaxguard._ir.graph import Graph
 from jaxguard._ir.obstacles import without_dead_code
-from jaxguard.checks.analyses import ops
+from jaxguard.checks.analyses import ops, search
 from jaxguard.checks.analyses.places import place
 from jaxguard.probes._custom_rules import CustomCall, catching, may_have_custom_rules
 from jaxguard.probes._findings import Measured, NotApplicableError, percent
@@ -37,6 +38,7 @@ from jaxguard.probes._tapping import CALLBACKS
 
 Arrays = list[Any]
 
+_NO_RULE = "it has no derivative rule of your own"
 _TOLERANCE = 0.03
 _LOOSE_TOLERANCE = 0.25  # For a solver that stops early, and a rule that rounds what it saves.
 _CALLS_TESTED = 2  # Of one rule on the same shapes: the layers of a model would repeat it.
@@ -57,6 +59,8 @@ class _Sums(NamedTuple):
     rule: Any
     excess: Any
     """The squares of that by which the rule's is larger."""
+    agreeing: Any
+    """How many entries agree, less a quarter of all."""
     nonlinear: Any
     """The squares of what the rule does other than in proportion to its cotangent."""
     not_identity: Any
@@ -73,7 +77,6 @@ class _Test(markers.Tag):
     """Marks the `_Sums` of one argument, and says what the jaxprs of both sides hold."""
 
     outlives_result: ClassVar[bool] = True
-    function: str
     argument: str
     rule: Source
     source: Source
@@ -85,7 +88,7 @@ class _Test(markers.Tag):
 
 def run(subject: Subject) -> tuple[str, list[Measured]]:
     if not may_have_custom_rules(subject.graph):
-        raise NotApplicableError("it has no derivative rule of your own")
+        raise NotApplicableError(_NO_RULE)
     tester = _Tester()
     # The new key makes jits trace their bodies again.
     with markers.listening(_Test, key=object()), catching(tester):
@@ -94,7 +97,7 @@ def run(subject: Subject) -> tuple[str, list[Measured]]:
         raise tester.failure
     if not tester.tested:
         has_rules = "its rules are for steps, collectives or callbacks"
-        raise NotApplicableError(has_rules if tester.calls else "it has no rule of your own")
+        raise NotApplicableError(has_rules if tester.calls else _NO_RULE)
 
     def measure(inputs: Inputs) -> list[Any]:
         reader = _Reader(True)
@@ -178,9 +181,10 @@ class _Comparison:
     def tests(self) -> list[tuple[_Test, _Sums]]:
         plain, custom = map(self._of_floats, (self.call.function.fun, self.call.function))
         given = [self.leaves[i] for i in self.places]
-        own = _primitives(Body.of(jax.make_jaxpr(plain)(given)))
+        function = Body.of(jax.make_jaxpr(plain)(given))
+        own = _primitives(function)
         # A rule for a step is a stand-in by its nature, and one for a collective moves a sum.
-        if not given or own & (_STEPS | _COLLECTIVES | CALLBACKS):
+        if not given or own & (_STEPS | _COLLECTIVES | CALLBACKS) or _has_a_jump(Graph(function)):
             return []
 
         # Zeros and ties lie on kinks, where any rule is right.
@@ -201,7 +205,6 @@ class _Comparison:
         found = []
         for i, made in enumerate(Graph(rule).outputs):
             test = _Test(
-                function=getattr(self.call.function, "__name__", "the function"),
                 argument=self._name(i),
                 rule=self.call.rule,
                 source=_line_in(self.call.rule, place(made)["source"]),
@@ -215,6 +218,8 @@ class _Comparison:
         return found
 
     def _name(self, i: int) -> str:
+        if function_source(self.call.function.fun) is None:  # A library has packed the arguments.
+            return "an argument"
         first, *rest = self.keys[self.places[i]]
         name, _ = named_arguments(self.call.function.fun, self.call.args, {})[first.idx]
         return leaf_path(name, tuple(rest))
@@ -277,6 +282,7 @@ def _measure(
         true=size,
         rule=claimed,
         excess=squares(jnp.maximum(abs(rule) - abs(reference), 0)),
+        agreeing=jnp.sum(counts * ((abs(rule - reference) < 1e-3 * abs(reference)) - 0.25)),
         nonlinear=squares(rescaled - rule) / (squares(rule) + 1e-30) * claimed,
         not_identity=nearest(lambda y: reference - y),
         not_passed_on=nearest(lambda y: jnp.where(rule == 0, 0, rule - y)),
@@ -289,13 +295,14 @@ def _is_wrong(test: _Test, sums: _Sums) -> bool:
     if not sums.gap > test.tolerance**2 * sums.true or sums.doubt > sums.disputed / 4:
         return False
     slight = 1e-4
+    is_bounded = sums.excess < slight * sums.rule or sums.agreeing > 0
     meant = (
         not sums.rule,  # It stops the gradient.
         sums.true < slight**2 * sums.rule,  # It stands in for a function that is flat.
         sums.not_identity < slight * sums.true,  # It reverses or scales what passes through.
         sums.nonlinear > slight * sums.rule,  # It clips, normalises or filters its cotangent.
         test.may_pass_on and sums.not_passed_on < slight * sums.rule,  # Straight through.
-        test.has_limit and sums.excess < slight * sums.rule,  # It bounds a steep derivative.
+        test.has_limit and is_bounded,  # It bounds a steep derivative.
     )
     return not any(meant)
 
@@ -304,8 +311,8 @@ def _finding(test: _Test, sums: _Sums) -> Measured:
     size = math.sqrt(sums.gap / sums.true)
     return Measured(
         kind=ProbeKind.WRONG_GRADIENT,
-        message=f"the rule of {test.function} gives {test.argument} a gradient that is "
-        f"{percent(size)} off from the function's own",
+        message=f"the rule `{test.rule.function}` gives {test.argument} a gradient that is "
+        f"{percent(size)} off from that of its function",
         size=size,
         source=test.source,
         operation=test.operation,
@@ -330,6 +337,22 @@ def _primitives(body: Body) -> set[str]:
         if name == ops.CAST and ops.is_float(dtypes[0]) and ops.is_integer(dtypes[1]):
             found.add("floor")
     return found
+
+
+def _has_a_jump(graph: Graph) -> bool:
+    """Whether a comparison becomes a number, other than to mask one as `x * (x > 0)` does."""
+    for choice in graph.values("select_n"):
+        if (
+            choice.is_live
+            and ops.is_float(choice.dtype)
+            and all(map(ops.is_literal, choice.inputs[1:]))
+        ):
+            return True
+    for test in graph.values("lt", "le", "gt", "ge"):
+        for use in search.uses(test) if ops.is_float(test.inputs[0].dtype) else ():
+            if use.op in ops.SUMS or (use.op == "mul" and any(map(ops.is_literal, use.inputs))):
+                return True
+    return False
 
 
 def _pulled(fn: Callable[[Arrays], Arrays], arrays: Arrays, cotangents: Arrays) -> Arrays:
