@@ -12,7 +12,7 @@ from jax import lax
 from jaxguard._core.body import Body
 from jaxguard._ir.graph import Graph
 from jaxguard.checks.analyses.dependence import regions
-from jaxguard.checks.analyses.dependence.patterns import Patterns
+from jaxguard.checks.analyses.dependence.folding import Patterns
 from jaxguard.checks.analyses.dependence.readers import Dependence
 
 SHAPE = B, T, D = 2, 6, 2

@@ -11,8 +11,9 @@ from jaxguard._ir.links import Axis, is_array_axis
 from jaxguard._ir.nodes import Value
 from jaxguard.checks.analyses import losses, ops, search
 from jaxguard.checks.analyses.dependence import moves, regions
-from jaxguard.checks.analyses.dependence.moves import Grid, Moves
-from jaxguard.checks.analyses.dependence.patterns import MOVES, Nature, Patterns
+from jaxguard.checks.analyses.dependence.folding import Patterns
+from jaxguard.checks.analyses.dependence.moves import MOVES, Grid, Moves
+from jaxguard.checks.analyses.dependence.patterns import Nature
 from jaxguard.checks.analyses.dependence.readers import Dependence, Readers
 from jaxguard.checks.analyses.dependence.regions import Reach, Region
 

@@ -2,15 +2,16 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxguard._ir import links as ir
+from jaxguard._ir import links as ir, primitives
 from jaxguard._ir.links import Axis
-from jaxguard._ir.nodes import Value
+from jaxguard._ir.nodes import Result, Value
+from jaxguard._ir.primitives import Kind
 from jaxguard.checks.analyses import ops
 
 Numbers: TypeAlias = NDArray[Any]
@@ -23,6 +24,10 @@ Lookup: TypeAlias = Callable[[int, Grid], Numbers]
 MISSING = -1
 """The position of what comes from elsewhere, such as padding."""
 WRITES = ops.SCATTERS | {"dynamic_update_slice"}
+ENTRYWISE = (ops.ELEMENTWISE | {"merge"}) - {"carry", "exit"}
+MOVES = primitives.of_kind(Kind.LAYOUT) | {"scan_in", "scan_out", "shard", "unshard"}
+MOVES |= {"gather", "dynamic_slice", "scatter", "dynamic_update_slice"}
+"""Each entry of their result is one entry of one operand."""
 _ORIGIN = np.zeros((), int)
 
 
@@ -47,6 +52,26 @@ def sources(link: Link) -> tuple[Axis, ...]:
 
 def targets(link: Link) -> tuple[Axis, ...]:
     return link.targets if isinstance(link, ir.Regrouped) else (link.target,)
+
+
+def moved_operands(value: Value) -> Sequence[int]:
+    """The operands whose entries the result holds. The others are indices or padding."""
+    if value.op in ops.JOINS:
+        return range(len(value.inputs))
+    if value.op in WRITES:
+        return (0, 2) if value.op in ops.SCATTERS else (0, 1)
+    return (0,)
+
+
+def signature(value: Value) -> Hashable:
+    """What is equal for two values that are computed in the same way from their operands."""
+    key = [value.op, value.shape, value.dtype, *value.params.values()]
+    key += [operand.shape for operand in value.inputs]
+    if type(value) is Result:  # Those of a split differ in nothing but their place.
+        key.append(value.operation.results.index(value))
+    if value.scope.mesh_axes:
+        key += value.scope.mesh_axes.items()
+    return tuple(key)
 
 
 class Moves:
@@ -75,6 +100,10 @@ class Moves:
             if not axes.isdisjoint(sources(link)):
                 reached.update(targets(link))
         return frozenset(axis for axis in reached if self.sizes.get(axis, 1) != 1)
+
+    def carried_from(self, axes: Sequence[frozenset[Axis]]) -> frozenset[Axis]:
+        """`carried`, given some axes of each operand."""
+        return frozenset[Axis]().union(*(self.carried(*each) for each in enumerate(axes)))
 
     def back(self, operand: int, at: Grid, lookup: Lookup) -> tuple[Grid, Numbers]:
         """The positions of an operand that those of the result hold, and whether they hold any."""

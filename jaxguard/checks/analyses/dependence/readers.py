@@ -13,34 +13,27 @@ from typing import TypeAlias
 
 from jaxguard._ir import primitives
 from jaxguard._ir.links import Axis
-from jaxguard._ir.nodes import Operation, Scope, Subgraph, Value
+from jaxguard._ir.nodes import Operation, Subgraph, Value
 from jaxguard._ir.primitives import Kind
 from jaxguard._ir.solver import Forward
-from jaxguard.checks.analyses import losses, ops, search
-from jaxguard.checks.analyses.dependence import gates, moves, regions
-from jaxguard.checks.analyses.dependence.patterns import (
-    MOVES,
-    Nature,
-    Pattern,
-    Patterns,
-    moved_operands,
-    signature,
-)
-from jaxguard.checks.analyses.dependence.regions import EVERYWHERE, Box, Reach, Region
+from jaxguard.checks.analyses import losses, ops
+from jaxguard.checks.analyses.dependence import cancelling, gates, moves, regions, turns
+from jaxguard.checks.analyses.dependence.folding import Patterns
+from jaxguard.checks.analyses.dependence.moves import ENTRYWISE, MOVES, moved_operands, signature
+from jaxguard.checks.analyses.dependence.patterns import IRREGULAR, Nature, Pattern
+from jaxguard.checks.analyses.dependence.regions import EVERYWHERE, Reach, Region
 from jaxguard.checks.analyses.dependence.spreading import Spreader
 
 Readers: TypeAlias = tuple[Reach, ...]
 """A `Reach` for each of the chosen entries, or none at all if the value reads none of them."""
 
-_ENTRYWISE = (ops.ELEMENTWISE | {"merge"}) - {"carry", "exit"}
 _GATED = ops.SUMS | ops.CHOICES | {"mul", "div", "exp", "exp2", "logistic"}
 _ARITHMETIC = ops.SUMS | {"mul", "div", "max", "min"}
 _FLAGS = ops.COMPARISONS | {"is_finite", "and", "or", "xor", "not"}
-_TRANSPARENT = _ENTRYWISE - _GATED - _FLAGS
+_TRANSPARENT = ENTRYWISE - _GATED - _FLAGS
 _SUMMING = ops.MATMULS | ops.SHARD_SUMS | {"reduce_sum", "reduce_window_sum", "reduce_prod"}
 _SUMMING |= {"cumsum", "cumprod", "cumlogsumexp", "scatter-add"}
 _SURE = _SUMMING | MOVES | primitives.of_kind(Kind.COLLECTIVE) - {"pmax", "pmin"}
-_SCALINGS = frozenset({"mul", "select_n", "div", ops.CAST}) | ops.RESHAPES
 
 # After this many turns of a loop, what has kept growing is taken to go on in the same way.
 _TURNS_FOR_INDUCTION = 3
@@ -78,7 +71,7 @@ class Dependence(Forward[Readers]):
     def through(self, value: Value, operand: Value, sample: int) -> Reach:
         """The entries of `value` that read a chosen entry by way of one of its operands."""
         reach = self.reach(operand, sample)
-        if value.op in _ENTRYWISE or not reach.may:
+        if value.op in ENTRYWISE or not reach.may:
             return reach
         indices = {place: self.patterns[each] for place, each in enumerate(value.inputs)}
         return Spreader(value, indices).spread(list(value.inputs).index(operand), reach)
@@ -93,7 +86,7 @@ class Dependence(Forward[Readers]):
 
     def entered(self, carry: Operation, initial: Readers) -> Readers:
         self._turns[carry] = 0
-        return tuple(_in_first_turn(reach, carry.scope) for reach in initial)
+        return tuple(turns.in_first(reach, carry.scope) for reach in initial)
 
     def transfer(self, operation: Operation, operands: Sequence[Readers]) -> Sequence[Readers]:
         name = operation.name
@@ -114,7 +107,9 @@ class Dependence(Forward[Readers]):
         if value.op == "carry":
             return self._carried_on(value, *operands)
         if value.op == "exit":
-            return _left(value, operands, functools.reduce(self.join, operands))
+            # A loop of unknown length may also give its initial value, or depend on its test.
+            handed_on = functools.reduce(self.join, operands)
+            return tuple(turns.after_last(reach, value.params["loop"]) for reach in handed_on)
 
         if value.op in ops.COMPARISONS and self.patterns[value].number is not None:
             return ()  # A test for padding gives the same for all ordinary tokens.
@@ -122,13 +117,13 @@ class Dependence(Forward[Readers]):
         # Layers repeat, so each distinct question is answered once.
         patterns = self._consulted(value, operands)
         cancelled = _cancelled(value, operands) if self._proves else None
-        shape = value.shape if value.op in _ENTRYWISE else signature(value)
+        shape = value.shape if value.op in ENTRYWISE else signature(value)
         op = value.op, value.op == "eq" and losses.is_one_hot(value)
         key = op, shape, value.dtype, cancelled, *patterns.items(), *operands
         if key not in self._known:
             samples = range(max(map(len, operands)))
             each = [[x[sample] if x else Reach() for x in operands] for sample in samples]
-            if value.op in _ENTRYWISE:
+            if value.op in ENTRYWISE:
                 found = [self._entrywise(value, reaches, patterns, cancelled) for reaches in each]
             else:
                 spreader = Spreader(value, patterns)
@@ -150,26 +145,26 @@ class Dependence(Forward[Readers]):
         if op not in ops.SUMS and op not in ops.MATMULS and op not in ("mul", "div"):
             return {}
 
-        consulted = {}
-        for place in (0,) if op == "div" else (0, 1):
-            if not operands[1 - place] or inputs[0] is inputs[1]:
-                continue
-            if op in ops.SUMS and operands[place]:
-                continue
-            if not self._proves and not _may_close(value, place, operands[1 - place]):
-                continue
-            pattern = patterns[inputs[place]]
-            if op in ops.SUMS:
-                matters = pattern.mask_axes or pattern.nature is Nature.NOISE
-            elif op == "dot_general" and pattern.nature is Nature.FLOATS:
-                # Frozen weights look like an adjacency matrix, but only that sums over positions.
-                contracted = value.params["dimension_numbers"][0][1 - place]
-                matters = not _agree_along(operands[1 - place], contracted)
-            else:
-                matters = not pattern.is_plain
-            if matters:
-                consulted[place] = pattern
-        return consulted
+        places = (0,) if op == "div" else (0, 1)  # A divisor closes nothing.
+        return {i: patterns[inputs[i]] for i in places if self._can_close(value, i, operands)}
+
+    def _can_close(self, value: Value, place: int, operands: Sequence[Readers]) -> bool:
+        """Whether the numbers of one of two operands can stop what the other one reads."""
+        partner, is_sum = operands[1 - place], value.op in ops.SUMS
+        if not partner or value.inputs[0] is value.inputs[1]:
+            return False
+        if is_sum and operands[place]:
+            return False  # A bias that reads the entries itself is no mask.
+        if not self._proves and not _may_close(value, place, partner):
+            return False
+
+        pattern = self.patterns[value.inputs[place]]
+        if is_sum:
+            return bool(pattern.mask_axes) or pattern.nature is Nature.NOISE
+        if value.op == "dot_general" and pattern.nature is Nature.FLOATS:
+            # Frozen weights look like an adjacency matrix, but only that sums over positions.
+            return not _agree_along(partner, value.params["dimension_numbers"][0][1 - place])
+        return not pattern.is_plain
 
     def _entrywise(
         self,
@@ -186,7 +181,7 @@ class Dependence(Forward[Readers]):
         if op == "div" and cancelled:
             reaches = [reaches[0], reaches[1].doubted]
         elif isinstance(cancelled, frozenset):
-            reaches = _apart(reaches, cancelled, sizes)
+            reaches = cancelling.apart(reaches, cancelled, sizes)
 
         passed = []
         for place, reach in enumerate(reaches):
@@ -206,7 +201,7 @@ class Dependence(Forward[Readers]):
 
     def _chosen(self, value: Value, reaches: Sequence[Reach], which: Pattern) -> Reach:
         predicate, *cases = reaches
-        if which.nature in (Nature.CHANCE, Nature.CHOICE, Nature.ORDINARY):
+        if which.nature in IRREGULAR:
             # Dropout leaves a path open, but a token that is replaced is meant to be gone.
             joined = regions.union([predicate.doubted, *cases])
             return joined if ops.is_float(value.dtype) else joined.doubted
@@ -243,20 +238,19 @@ class Dependence(Forward[Readers]):
 
     def _carried_on(self, carry: Value, initial: Readers, following: Readers) -> Readers:
         loop, earlier = carry.scope, self._facts[carry]
-        entering = tuple(_in_first_turn(reach, loop) for reach in initial)
-        later = self.join(entering, tuple(_in_next_turn(reach, loop) for reach in following))
+        entering = tuple(turns.in_first(reach, loop) for reach in initial)
+        later = self.join(entering, tuple(turns.in_next(reach, loop) for reach in following))
         later = self.join(earlier, later)
         if later == earlier or not earlier:
             return later
 
         self._turns[carry] += 1
-        turns = self._turns[carry]
-        if turns > _MOST_TURNS:
+        if self._turns[carry] > _MOST_TURNS:
             return tuple(Reach(EVERYWHERE, reach.sure) for reach in earlier)
         # A mask that changes from turn to turn may close what has been open so far.
-        if turns < _TURNS_FOR_INDUCTION or loop in self._gates.varying:
+        if self._turns[carry] < _TURNS_FOR_INDUCTION or loop in self._gates.varying:
             return later
-        return tuple(_to_the_end(*pair, loop) for pair in zip(earlier, later, strict=True))
+        return tuple(turns.to_the_end(*pair, loop) for pair in zip(earlier, later, strict=True))
 
 
 def _reached(seeds: Mapping[Value, Readers], horizon: int) -> dict[Value, None]:
@@ -330,138 +324,10 @@ def _not_overwritten(spreader: Spreader, reach: Reach) -> Reach:
     )
 
 
-def _cancelled(value: Value, operands: Sequence[Readers]) -> Hashable:
-    """How one operand may undo the other, if it can.
-
-    For a division that is whether the divisor cancels. For a difference it is the axes along which
-    one operand is a summary of the other, as a mean is, and so cannot undo it.
-    """
-    if value.op == "div":
-        return bool(operands[1]) and _is_normalised_again(value)
-    if value.op not in ops.SUMS or not all(operands):
-        return None
-    # `x + stop_gradient(y - x)` is `y`.
-    undoing = ("neg", "stop_gradient")
-    if value.op != "sub" and not any(operand.op in undoing for operand in value.inputs):
-        return None
-    for whole, summary in (value.inputs, value.inputs[::-1]):
-        if _is_softmax_shift(value, summary):
-            return None
-        axes = _spanned_axes(whole) - _spanned_axes(summary)
-        if axes and ops.original(whole) in search.chain(summary):
-            return axes
-    return frozenset()
-
-
-def _is_softmax_shift(difference: Value, term: Value) -> bool:
-    if term.shape == difference.shape and term.op != "broadcast_in_dim":
-        return False
-    later = search.downstream(difference, {"select_n", "exp"})
-    return any(value.op == "exp" for value in later) and search.is_maximum(term)
-
-
-def _spanned_axes(value: Value) -> frozenset[Axis]:
-    """The axes along which it is no mere broadcast."""
-    while value.op in (ops.CAST, "stop_gradient"):
-        value = value.inputs[0]
-    sizes: Iterable[tuple[int, int]] = enumerate(value.shape)
-    if value.op == "broadcast_in_dim":
-        sizes = zip(value.params["broadcast_dimensions"], value.inputs[0].shape, strict=True)
-    return frozenset(axis for axis, size in sizes if size != 1)
-
-
-def _apart(
-    reaches: Sequence[Reach], summarised: frozenset[Axis], sizes: Mapping[Axis, int]
-) -> list[Reach]:
-    """The two operands of a difference, neither sure where the other may cancel it."""
-
-    def rest(reach: Reach, other: Reach) -> Reach:
-        overlap = regions.meet(reach.sure, other.may)
-        doubtful = frozenset(box for box in overlap if summarised <= dict(box).keys())
-        return regions.bounded(reach.may, regions.without(reach.sure, doubtful, sizes))
-
-    first, second = reaches
-    return [rest(first, second), rest(second, first)]
-
-
-def _is_normalised_again(quotient: Value) -> bool:
-    """Whether it is masked and then divided by its own sum, which removes its first divisor."""
-    if ops.original(quotient.inputs[1]).op != "reduce_sum":
-        return False
-    for scaled in search.downstream(quotient, _SCALINGS):
-        for total in scaled.users:
-            if total.op != "reduce_sum" or total.is_backward:
-                continue
-            for divisor in search.downstream(total, ops.COPIES | {"add", "max"}):
-                if any(x.op == "div" and x.inputs[1] is divisor for x in divisor.users):
-                    return True
-    return False
-
-
-def _first_turn(loop: Scope) -> int:
-    is_reversed = loop.eqn is not None and loop.eqn.params.get("reverse")
-    return (loop.trips or 1) - 1 if is_reversed else 0
-
-
-def _is_counted(loop: Scope) -> bool:
-    return bool(loop.trips) and moves.count({loop: loop.trips}, [loop]) <= gates.LONGEST_AXIS
-
-
-def _during(reach: Reach, loop: Scope, turns: int) -> Reach:
-    when = regions.normalised([frozenset({(loop, turns)})], {loop: loop.trips or 1})
-    return Reach(regions.meet(reach.may, when), regions.meet(reach.sure, when))
-
-
-def _in_first_turn(reach: Reach, loop: Scope) -> Reach:
-    if not _is_counted(loop):
-        return reach.doubted
-    return _during(reach, loop, 1 << _first_turn(loop))
-
-
-def _in_next_turn(reach: Reach, loop: Scope) -> Reach:
-    if not _is_counted(loop):
-        return reach.doubted
-    every_turn = (1 << (loop.trips or 1)) - 1
-
-    def delayed(region: Region) -> Iterable[Box]:
-        for box in region:
-            turns = dict(box).get(loop, every_turn)
-            following = turns >> 1 if _first_turn(loop) else (turns << 1) & every_turn
-            if following:
-                yield box - {(loop, turns)} | {(loop, following)}
-
-    return regions.bounded(delayed(reach.may), delayed(reach.sure))
-
-
-def _to_the_end(earlier: Reach, later: Reach, loop: Scope) -> Reach:
-    """`later`, with each box that has grown by a turn lasting for all the turns after it."""
-    every_turn = (1 << (loop.trips or 1)) - 1
-
-    def extended(old: Region, new: Region, *, is_sure: bool) -> Iterable[Box]:
-        for box in new:
-            turns = dict(box).get(loop)
-            # What was there for one turn only is passing through, as along a delay line.
-            if turns is None or box in old or (is_sure and not turns & (turns >> 1)):
-                yield box
-                continue
-            after = (1 << turns.bit_length()) - 1 if _first_turn(loop) else -(turns & -turns)
-            lasting = after & every_turn
-            rest = box - {(loop, turns)}
-            yield rest if lasting == every_turn else rest | {(loop, lasting)}
-
-    may = extended(earlier.may, later.may, is_sure=False)
-    return regions.bounded(may, extended(earlier.sure, later.sure, is_sure=True))
-
-
-def _left(exit_: Value, operands: Sequence[Readers], joined: Readers) -> Readers:
-    """What a carry holds after the last turn."""
-    loop: Scope = exit_.params["loop"]
-    if not _is_counted(loop):
-        return tuple(reach.doubted for reach in joined)
-
-    def outside(region: Region) -> Iterable[Box]:
-        return (frozenset(side for side in box if side[0] is not loop) for box in region)
-
-    last = 1 << ((loop.trips or 1) - 1 - _first_turn(loop))
-    final = [_during(reach, loop, last) for reach in operands[0]]
-    return tuple(regions.bounded(outside(reach.may), outside(reach.sure)) for reach in final)
+def _cancelled(value: Value, operands: Sequence[Readers]) -> bool | frozenset[Axis] | None:
+    """For a division, whether its divisor cancels. For a sum, its `summarised_axes`."""
+    if value.op == "div" and operands[1]:
+        return cancelling.is_normalised_again(value)
+    if value.op in ops.SUMS and all(operands):
+        return cancelling.summarised_axes(value)
+    return None

@@ -40,7 +40,7 @@ from collections.abc import Collection, Iterator, Mapping
 from jaxguard._ir.nodes import Value
 from jaxguard.checks.analyses import labels, losses, ops, search
 from jaxguard.checks.analyses.dependence import moves, patterns, regions
-from jaxguard.checks.analyses.dependence.patterns import Patterns
+from jaxguard.checks.analyses.dependence.folding import Patterns
 from jaxguard.checks.analyses.dependence.readers import Dependence
 from jaxguard.checks.analyses.dependence.regions import Reach, Region
 from jaxguard.checks.analyses.labels import LAST, MIDDLE, NEXT_TO_LAST, SAMPLES, Labels, Tail
