@@ -78,18 +78,6 @@ class Program:
         """The leaves of those parts."""
         return [slot for subtree in self.subtrees for slot in subtree.slots.values()]
 
-    def is_trained(self, value: Value) -> bool:
-        """Whether an input comes back updated, or has its gradient among the results."""
-        return value in self._trained
-
-    @functools.cached_property
-    def _trained(self) -> set[Value]:
-        trained = {slot.old for slot in self.state if slot.is_update}
-        for place, result in enumerate(self.graph.outputs):
-            if result.is_backward:
-                trained.update(self.namesakes(place, bare=True))
-        return trained
-
     @functools.cached_property
     def carries(self) -> list[Slot]:
         """What the loops carry."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from jaxguard._ir.counters import literal
 from jaxguard._ir.nodes import Phase, Value
-from jaxguard.checks.analyses import ops, search
+from jaxguard.checks.analyses import ops, parameters, search
 from jaxguard.checks.analyses.lineage import Slot
 from jaxguard.checks.program import Program
 
@@ -36,7 +36,7 @@ class Training:
 
     def is_parameter(self, leaf: Value) -> bool:
         """Whether it is trained and the loss reads it, unlike a moment."""
-        return search.is_read(leaf) and self.is_trained(leaf)
+        return leaf in self.updated and parameters.is_parameter(self.updated[leaf])
 
     def gradients(self, result: Value) -> frozenset[Value]:
         """The results of backward passes that an optimizer has made `result` from."""

@@ -4,7 +4,7 @@ Most values are activations, and all of those have the one pattern `ORDINARY`. A
 only where constants, positions or masks shape the numbers.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 
 from jaxguard._core import versions
 from jaxguard._ir import primitives
@@ -47,7 +47,7 @@ class Patterns(Forward[Pattern]):
 
     Args:
         assumed: The patterns of some arguments, in place of what their types tell.
-        is_trained: Whether an argument is a parameter that is trained.
+        trained: The arguments that are parameters which the step trains.
         is_thorough: Without it, every matmul and sum of floats is ordinary. That is quick, and
             overlooks zeros, so it serves only to tell what may be read.
     """
@@ -55,13 +55,13 @@ class Patterns(Forward[Pattern]):
     def __init__(
         self,
         assumed: Mapping[Value, Pattern] | None = None,
-        is_trained: Callable[[Value], bool] = lambda _: False,
+        trained: Container[Value] = (),
         *,
         is_thorough: bool = True,
     ) -> None:
         super().__init__(assumed)
         self._is_thorough = is_thorough
-        self._is_trained = is_trained
+        self._trained = trained
         self._known: dict[Hashable, Pattern] = {}
 
     def needs(self, operation: Operation) -> Sequence[Value]:
@@ -126,7 +126,7 @@ class Patterns(Forward[Pattern]):
             return discrete(axes)
         if value.op != "input":
             return ORDINARY
-        if not self._is_trained(value):
+        if value not in self._trained:
             return Pattern(Nature.FLOATS, axes)
         # A mask that is kept among the parameters has an axis of queries and one of keys.
         return Pattern(Nature.TRAINED, axes) if len(axes) > 1 else ORDINARY

@@ -110,7 +110,7 @@ class _Inquiry:
         assumed = dict.fromkeys(self._masks, patterns.ONES)
         if argument is not None and ops.is_integer(argument.dtype):
             assumed[argument] = patterns.tokens(argument)
-        self._patterns = Patterns(assumed, program.is_trained)
+        self._patterns = Patterns(assumed, program.trained)
         self._dependence = self._follow()
 
     def _follow(self, cut_off: Collection[Value] = ()) -> Dependence:
