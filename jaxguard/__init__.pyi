@@ -6,6 +6,7 @@ from . import (
     recording as recording,
     shapes as shapes,
     staging as staging,
+    testing as testing,
     tosa as tosa,
 )
 from ._core.errors import (

@@ -57,6 +57,13 @@ class TensorConflictKind(StrEnum):
         return self._ahead_of(other) >= 0 if type(other) is type(self) else NotImplemented
 
 
+class AssertionKind(StrEnum):
+    NOT_CAUSAL = auto()
+    NOT_INDEPENDENT = auto()
+    NOT_IGNORED = auto()
+    MISMATCH = auto()
+
+
 class OriginKind(StrEnum):
     NONFINITE = auto()
 

@@ -57,7 +57,8 @@ def routes(structure: Any) -> list[Route]:
 
 def follow(tree: Any, route: Route) -> Any:
     for kind, key, index in route:
-        tree = tree[key] if type(tree) is kind else _child(tree, index)
+        is_plain = type(tree) is kind
+        tree = tree[key] if is_plain else _child(tree, index)
     return tree
 
 
