@@ -1,7 +1,8 @@
 """The parts of a program that each device runs by itself: a `shard_map`, or a `pmap`."""
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from typing import Any
 
@@ -64,11 +65,11 @@ class DeviceMap:
             return False
         return self.axis in axes_of(value)
 
-    def sources(self, value: Value) -> list[Value]:
+    def sources(self, value: Value) -> Sequence[Value]:
         """The operands from which `value` may have its differences between the devices."""
-        if value in self.entries or self.equalizes(value):
+        if value in self.entries or (value.op in _EQUALIZING and self.equalizes(value)):
             return []
-        return [*value.inputs, *value.implicit]
+        return [*value.inputs, *value.implicit] if value.implicit else value.inputs
 
 
 def axes_of(collective: Value) -> tuple[Axis, ...]:
@@ -107,6 +108,7 @@ def _of_the_whole(program: Program, pmap: versions.PmapCall) -> list[DeviceMap]:
     return [DeviceMap(axis, size, True, False, entries, exits)]
 
 
+@functools.lru_cache(maxsize=256)  # Most leaves have one of a few specs.
 def _dimension(spec: Any, axis: Axis) -> int | None:
     entries = getattr(spec, "partitions", spec)
     return next((i for i, names in enumerate(entries) if axis in mesh_axes(names)), None)
@@ -148,7 +150,7 @@ class Examples:
 
 def is_key(value: Value) -> bool:
     """Whether it has the type of a random key, new or old."""
-    if value.dtype is None:
+    if value.dtype is None or ops.is_float(value.dtype):
         return False
     return jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key) or value.dtype == np.uint32
 

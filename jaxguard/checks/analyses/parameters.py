@@ -9,6 +9,7 @@ from jaxguard.checks.analyses import ops, search
 from jaxguard.checks.analyses.lineage import Slot
 
 _HANDING_ON = ops.COPIES | ops.PICKS | {"carry"}
+_GATHERING = ops.JOINS | {"unshard", "scan_out"}
 _REARRANGING = ops.ENTRYWISE | ops.CHOICES | ops.PICKS | ops.JOINS | {"reduce_sum"}
 _REARRANGING |= primitives.of_kind(Kind.COLLECTIVE)
 
@@ -27,13 +28,21 @@ def is_parameter(slot: Slot) -> bool:
     return any(value.is_backward for value in search.reach([slot.new], _update_operands))
 
 
-def _update_operands(value: Value) -> Iterator[Value]:
-    """An optimizer keeps a gradient's size, where a model that acts on an environment does not."""
+def _update_operands(value: Value) -> list[Value]:
     if value.phase is not Phase.PLAIN or value.op == "carry":
-        return
-    size = ops.size(value.shape)
-    gathers = value.op in ops.JOINS or value.op in ("unshard", "scan_out")
-    for operand in (each for each in value.inputs if ops.is_float(each.dtype)):
-        own = ops.size(operand.shape)
-        if own == size or gathers or (own > size and value.op in _REARRANGING):
-            yield operand
+        return []
+    return [x for x in value.inputs if ops.is_float(x.dtype) and _may_be_a_gradient(x, value)]
+
+
+def _may_be_a_gradient(operand: Value, result: Value) -> bool:
+    """An optimizer keeps a gradient's size, where a model that acts on an environment does not."""
+    if operand.shape == result.shape or result.op in _GATHERING:
+        return True
+    if not operand.shape:
+        return ops.size(result.shape) == 1
+    size, own = ops.size(result.shape), ops.size(operand.shape)
+    if own >= size:
+        return own == size or result.op in _REARRANGING
+    # The members of a `vmap` share the `pmean` of their gradients.
+    sources = search.upstream(operand, ops.ENTRYWISE) if result.op in ops.ENTRYWISE else ()
+    return result.is_mapped and any(source.op in ops.SHARD_SUMS for source in sources)

@@ -12,6 +12,7 @@ from tests.checks.helpers import KEY, alarms, clean, f32, findings, i32, on_shar
 
 KIND = "mean_of_means"
 W, X, MASK = f32(3), f32(8, 5, 3), f32(8, 5)
+SPECS = P(), P("data"), P("data")
 
 
 def _errors(w, x):
@@ -40,7 +41,7 @@ def _over_devices(loss, **options):
     def step(w, *batch):
         return w - lax.pmean(jax.grad(loss)(w, *batch), "data")
 
-    return on_shards(step, (P(), P("data"), P("data")), P(), **options)
+    return on_shards(step, SPECS, P(), **options)
 
 
 @pair(KIND)
@@ -211,6 +212,23 @@ def _divided_afterwards(w, x, mask):
     return w - lax.pmean(grad / mask.sum(), "data")
 
 
+def _local_sgd(w, x, mask):
+    return lax.pmean(w - 0.1 * jax.grad(_mean)(w, x, mask), "data")
+
+
+def _weighed_inside(w, x, mask):
+    def loss(w):
+        mean, count = _mean(w, x, mask), mask.sum()
+        return mean * count / lax.pmean(count, "data"), (-mean, lax.pmean(mean, "data"))
+
+    grad, reported = jax.grad(loss, has_aux=True)(w)
+    return w - lax.pmean(grad, "data"), reported
+
+
+def _stepping(tx):
+    return lambda w, state, *batch: tx.step(_mean, w, state, *batch), W, jax.eval_shape(tx.init, W)
+
+
 def _guarded(weighted):
     tx = jg.guard(optax.sgd(0.1), every=4, weighted=weighted)
 
@@ -244,6 +262,18 @@ PROGRAMS = {
     "indexed stacks": (
         True,
         lambda: (lambda w, x, m: sum(jax.grad(_mean)(w, x[i], m[i]) for i in (0, 1)), *STACKS),
+    ),
+    "local SGD": (False, lambda: (jax.pmap(_local_sgd, "data"), *PMAPPED)),
+    "weighed inside": (False, lambda: (jax.pmap(_weighed_inside, "data"), *PMAPPED)),
+    "tx.step": (False, lambda: (*_stepping(jg.guard(optax.sgd(0.1), every=2)), X, MASK)),
+    "grad of a shard_map": (
+        True,
+        lambda: (
+            jax.grad(on_shards(lambda *a: lax.pmean(_mean(*a), "data"), SPECS, P())),
+            W,
+            X,
+            MASK,
+        ),
     ),
     "a weighted guard": (False, lambda: _guarded(True)),
     "microbatched": (False, lambda: (jg.microbatched(_mean, size=4), W, X, MASK)),
@@ -289,5 +319,5 @@ def test_what_a_training_step_only_reports_gets_a_note():
         grad = jax.grad(lambda w: jnp.sum(_errors(w, x) * mask))(w)
         return w - grad / lax.psum(mask.sum(), "data"), lax.pmean(_mean(w, x, mask), "data")
 
-    (finding,) = findings(on_shards(step, (P(), P("data"), P("data")), P()), W, X, MASK)
+    (finding,) = findings(on_shards(step, SPECS, P()), W, X, MASK)
     assert (finding.kind, finding.severity) == (KIND, "note")

@@ -159,6 +159,13 @@ def _agent(reduce):
     return lambda *state: lax.scan(turn, state, length=3)
 
 
+def _members(axes):
+    def step(params, x):
+        return _descend(params, lax.pmean(jax.grad(_loss)(params, x), axes))
+
+    return jax.vmap(step, axis_name="member"), _copies(_copies(WEIGHTS)), np.stack([ROWS, -ROWS])
+
+
 def _langevin(params, x, key):
     key, noise = jax.random.split(key)
     loss, grads = jax.value_and_grad(_loss)(params, x)
@@ -218,6 +225,8 @@ PMAPS = {
     "shapes alone": (True, lambda: (_unsynced, {"w": f32(2, 3, 4), "b": f32(2, 4)}, f32(2, 5, 3))),
     "agents apart": (True, lambda: (_agent(lambda g: g), *_copies((WEIGHTS, ROWS[0])), SEEDS)),
     "agents": (False, lambda: (_agent(_mean), *_copies((WEIGHTS, ROWS[0])), SEEDS)),
+    "a mean over members only": (True, lambda: _members("member")),
+    "members": (False, lambda: _members(("member", "data"))),
     "an ensemble": (False, lambda: (_unsynced, _ensemble(), ROWS)),
     "chains": (False, lambda: (_langevin, _copies(WEIGHTS), ROWS, SEEDS)),
     "a sweep": (False, lambda: (_sweep, _copies(WEIGHTS), ROWS, np.float32([0.1, 0.2]))),

@@ -138,7 +138,7 @@ class _Step:
             elif user.op in ops.CHOICES:
                 if value is not user.inputs[0]:
                     yield user
-            elif user.op in _LINEAR and (user.op != ops.CAST or ops.is_float(user.dtype)):
+            elif user.op in _LINEAR and ops.is_float(user.dtype) and not _is_step(user, value):
                 yield user
 
     def _scales(self, product: Value, value: Value) -> bool:
@@ -159,6 +159,13 @@ class _Step:
     def _is_by_one(self, remainder: Value) -> bool:
         low, high, _ = self.program.ranges[remainder.inputs[1]]
         return low == high == 1
+
+
+def _is_step(total: Value, term: Value) -> bool:
+    """Whether `term` moves a parameter. Averaging models, as local SGD does, is another matter."""
+    if total.op not in ops.SUMS or not total.shape or total.phase is not Phase.PLAIN:
+        return False
+    return any(parameters.readers(ops.other_operand(total, term)))
 
 
 def _is_sum(slot: Slot) -> bool:
@@ -202,7 +209,9 @@ class _Averaging:
             return
         loss = self._loss_terms(self._found)
         parts = self._parts(loss, self._loss_terms)
-        in_gradient = parts is not None and parts.meeting.is_forward
+        # A metric may be averaged inside the loss function too.
+        is_inside = parts is not None and parts.meeting.is_forward
+        in_gradient = is_inside and bool(self._cotangents(self._found))
         if not in_gradient and (gradient := self._gradient_parts(loss)):
             parts, in_gradient = gradient, True
         if parts is None or not (in_gradient or parts.meeting.is_live):
@@ -263,9 +272,12 @@ class _Averaging:
         return None
 
     def _gradient_terms(self, found: MaskedMean) -> list[Value]:
-        """What is computed from the cotangent that the count divides."""
-        if not found.mean.is_forward:
-            return list(search.reach([found.mean], self._step.terms))
+        """The gradient of the mean, and the sums of it."""
+        starts = self._cotangents(found) if found.mean.is_forward else [found.mean]
+        return list(search.reach(starts, self._step.terms))
+
+    def _cotangents(self, found: MaskedMean) -> list[Value]:
+        """Where the backward pass divides by the count, unless the loss was weighed before."""
         # Where the weights are divided first, the cotangent is multiplied by them.
         weights = search.downstream(found.division, ops.COPIES)
         starts = [x for each in weights for x in each.users if x.op == "mul" and x.is_backward]
@@ -273,8 +285,7 @@ class _Averaging:
         own = [x for x in divided if _count_behind(x) is found.count.value]
         # Remat counts again, and what it repeats has the same traceback.
         starts += own or [x for x in divided if _is_repeat(x, found.division)]
-        starts = [x for x in starts if any(map(self._step.is_equal_weight, _seeds(x)))]
-        return list(search.reach(starts, self._step.terms))
+        return [x for x in starts if all(map(self._step.is_equal_weight, _seeds(x)))]
 
     def _parts(
         self, terms: list[Value], terms_of: Callable[[MaskedMean], list[Value]]
@@ -347,11 +358,10 @@ def _ends_the_loss(value: Value) -> bool:
 
 
 def _seeds(product: Value) -> Iterable[Value]:
-    """The cotangent that a count divides, as constants and state if that is all that it is."""
+    """What the backward pass has made the cotangent of, which a count then divides."""
     cotangent = product.inputs[0] if product.op == "div" else max(product.inputs, key=_order)
     steps = search.reach([cotangent], lambda value: value.inputs if value.is_backward else ())
-    outside = [value for value in steps if not value.is_backward]
-    return outside or [cotangent]
+    return [value for value in steps if not value.is_backward]
 
 
 def _order(value: Value) -> int:
