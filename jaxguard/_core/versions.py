@@ -15,7 +15,16 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 import jax
 from jax import api_util
 from jax.extend import linear_util, source_info_util
-from jax.extend.core import ClosedJaxpr, DebugInfo, Jaxpr, JaxprEqn, Primitive, Var, find_top_trace
+from jax.extend.core import (
+    ClosedJaxpr,
+    DebugInfo,
+    Jaxpr,
+    JaxprEqn,
+    Literal,
+    Primitive,
+    Var,
+    find_top_trace,
+)
 from jax.interpreters import mlir, partial_eval
 from jaxlib import _jax, lapack, xla_client
 
@@ -506,6 +515,24 @@ def pmap_calling(leaves: Sequence[Any]) -> PmapCall | None:
             specs = cached.in_specs_flat, cached.out_specs
             return PmapCall(names["dyn_args_flat"], cached.mesh.shape, *specs)
     return None
+
+
+def is_inside_a_jitted_call() -> bool:
+    """Whether JAX's own Python for a call of a jit, a `pmap` or a compiled function is running."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return any(is_jax_file(x) and x.endswith(("pjit.py", "pmap.py", "stages.py")) for x in files)
+
+
+def staged_equation(x: Any) -> Any:
+    """What gave `x` in the trace that jit is making: its `primitive`, `params` and `in_tracers`.
+
+    It is `None` for an argument, a constant, or a value of another transformation.
+    """
+    return x.parent if isinstance(x, partial_eval.DynamicJaxprTracer) else None
+
+
+def is_staged_literal(x: Any) -> bool:
+    return isinstance(x, partial_eval.DynamicJaxprTracer) and isinstance(x.val, Literal)
 
 
 def is_optax_placeholder(params: Any) -> bool:

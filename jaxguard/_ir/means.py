@@ -4,14 +4,18 @@ The count differs from one part of a batch to the next, so such means do not ave
 The checker reports where they are averaged all the same, and `gradients` weighs them.
 """
 
-from collections.abc import Iterator, Sequence
+import dataclasses
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
+
+import jax
 
 from jaxguard._ir import primitives
 from jaxguard._ir.graph import reach
 from jaxguard._ir.nodes import Value
 from jaxguard._ir.primitives import CAST, Kind
 
+_DEEPEST_COUNT = 24  # Past it two counts are not compared, and so are taken to differ.
 _SAME_ENTRIES = primitives.IDENTITIES | {CAST, "broadcast_in_dim", "reshape", "squeeze"}
 _SAME_ENTRIES |= {"transpose", "scan_in", "scan_out", "shard", "unshard"}
 _FLOORS = frozenset({"max", "min", "add", "clamp", "mul", "div"})
@@ -40,7 +44,8 @@ class Count(NamedTuple):
     data: frozenset[Value]
 
 
-class MaskedMean(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class MaskedMean:
     """`mean` is `division` itself, unless the entries are divided first and summed afterwards."""
 
     division: Value
@@ -62,19 +67,37 @@ def masked_mean(division: Value) -> MaskedMean | None:
 
 def count_of(denominator: Value) -> Count | None:
     """What `denominator` counts, if it is a multiple of the sum of a mask that the data decide."""
-    sums: list[Value] = []
-    value: Value | None = denominator
-    while value is not None:
-        if value.op in _TOTALS:
-            sums.append(value)
-        is_step = value.op in _TOTALS or value.op in _SAME_ENTRIES
-        value = value.inputs[0] if is_step else _unfloored(value)
+    sums = [step for step in steps_to(denominator) if step.op in _TOTALS]
     local = [each for each in sums if each.op == "reduce_sum"]
     if not local:
         return None
     mask = local[-1].inputs[0]
-    data = _mask_data(mask)
+    data = mask_data(mask)
     return Count(sums[0], tuple(sums), mask, data) if data else None
+
+
+def steps_to(denominator: Value) -> Iterator[Value]:
+    """`denominator`, and back from it through sums, casts, constant factors and floors."""
+    value: Value | None = denominator
+    while value is not None:
+        yield value
+        is_step = value.op in _TOTALS or value.op in _SAME_ENTRIES
+        value = value.inputs[0] if is_step else _unfloored(value)
+
+
+def spelling(count: Value, depth: int = _DEEPEST_COUNT) -> Hashable:
+    """What is equal for two counts that are computed alike from the same inputs."""
+    value = count
+    while value.op in (CAST, "broadcast_in_dim", "reshape", "squeeze"):
+        value = value.inputs[0]
+    if value.op == "constant" and not value.shape and not isinstance(value.data, jax.Array):
+        return complex(value.data)
+    if not value.inputs or not depth or len(value.operation.results) > 1:
+        return value
+    params = () if value.op == "reduce_sum" and not value.shape else str(value.params)
+    # The budget is shared out, so that the work stays small however the operands branch.
+    operands = (spelling(x, (depth - 1) // len(value.inputs)) for x in value.inputs)
+    return value.op, params, *operands
 
 
 def _unfloored(value: Value) -> Value | None:
@@ -95,7 +118,7 @@ def _is_constant(value: Value) -> bool:
     return _copied(value).op == "constant"
 
 
-def _mask_data(mask: Value) -> frozenset[Value]:
+def mask_data(mask: Value) -> frozenset[Value]:
     """The data behind a mask or weights. There are none if it is no mask, or has a fixed count."""
     data: set[Value] = set()
     for value in reach([mask], _mask_operands):
@@ -174,7 +197,7 @@ def _sums_under(mean: Value, division: Value, count: Count) -> bool:
     for value in reach([mean], factors):
         if _rank(value) <= _rank(count.value):
             continue
-        if not count.data.isdisjoint(_mask_data(value)):
+        if not count.data.isdisjoint(mask_data(value)):
             has_mask = True
         elif not factors(value) and value.op != "constant":
             has_terms = True

@@ -42,6 +42,8 @@ class WindowState(NamedTuple):
     Attributes:
         window_origin: What the sums were gathered under, in a row for each device: whether the
             guard was weighted, the device's index, and the number of devices.
+        window_unit: The count that a weight of 1 stands for, where `tx.step` weighs masked means
+            for a guard that is not weighted. Otherwise 0.
     """
 
     window_sums: PyTree
@@ -50,6 +52,7 @@ class WindowState(NamedTuple):
     window_value: jax.Array
     window_leaves: jax.Array
     window_origin: Any = None
+    window_unit: Any = None
 
 
 class HistoryState(NamedTuple):

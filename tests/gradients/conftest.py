@@ -18,6 +18,7 @@ def log(caplog):
         return caplog.messages
 
     watcher._variables.clear()
+    watcher._search.wanted.clear()
     messages()
     caplog.clear()
     return messages

@@ -10,6 +10,7 @@ import optax
 import pytest
 
 import jaxguard as jg
+from jaxguard.gradients._guard import alarms
 from tests.gradients.helpers import counting_compiles
 from tests.integration.helpers import python
 
@@ -55,6 +56,29 @@ def test_it_is_logged_while_a_fast_donating_loop_still_runs(caplog, log):
 
     run(jg.guard(optax.sgd(1.0)), until_logged(), donating)
     assert caplog.records
+
+
+@pytest.mark.parametrize("donated", [(), (0,)])
+def test_a_loop_over_flat_leaves_is_logged_while_it_runs(donated, caplog, log):
+    tx = jg.guard(optax.sgd(1.0))
+    leaves, treedef = jax.tree.flatten((jax.tree.map(jnp.array, ONES), tx.init(ONES)))
+    lookalike = jnp.full(9, 4, jnp.int32)  # It has the alarm's type, and no stamp.
+
+    @jax.jit(donate_argnums=donated)
+    def step(leaves):
+        params, state = treedef.unflatten(leaves)
+        return jax.tree.leaves(tx.apply(POISON, state, params))
+
+    deadline = time.monotonic() + 20
+    while not caplog.records and time.monotonic() < deadline:
+        leaves = step(leaves)
+    assert caplog.records and lookalike.shape == treedef.unflatten(leaves)[1].history.alarm.shape
+    assert all(text.endswith("not finite at params['b']") for text in log())
+
+
+def test_nothing_is_searched_for_where_jit_builds_the_state(log):
+    run(jg.guard(optax.sgd(1.0)), [ONES])
+    assert not alarms._watcher._search.wanted
 
 
 def test_the_same_run_again_is_logged_again_and_warn_false_is_silent(log):

@@ -62,8 +62,29 @@ def test_a_loss_that_is_not_finite_leaves_the_scale_alone(bad):
 def test_without_the_loss_the_scale_returns_after_a_run_of_any_length():
     for length in range(1, 50):
         inputs = np.where((np.arange(60) - 3) % 60 < length, np.nan, 1).astype("f")
-        after = history(in_two_halves, inputs).window_loss_scale[3 + length + 1 :]
+        after = np.asarray(history(in_two_halves, inputs).window_loss_scale)[3 + length + 1 :]
         assert (after >= 2**12).all(), length
+
+
+@pytest.mark.parametrize("share", [0.05, 0.3])
+def test_scattered_bad_batches_do_not_wear_the_scale_down(share):
+    inputs = np.where(np.random.default_rng(0).random(20_000) < share, np.nan, 1).astype("f")
+    status = history(in_two_halves, inputs)
+    assert np.median(status.window_loss_scale[-5000:]) >= 2**12
+    assert status.steps[-1] == np.isfinite(inputs).sum()
+
+
+def test_no_window_is_applied_with_gradients_that_bad_data_made_underflow():
+    def train(params, state, x):
+        loss_fn = lambda w: half_loss(w, x) * 2.0**-26  # noqa: E731
+        return DYNAMIC.apply(jg.value_and_grad(loss_fn, state)(params)[1], state, params)
+
+    for length in range(1, 40):
+        inputs = np.where((np.arange(60) - 3) % 60 < length, np.nan, 1).astype("f")
+        inputs[length + 4] = np.nan  # The try at the trusted scale meets bad data too.
+        status = jax.device_get(history(train, inputs))
+        assert (status.grad_norm[status.updated] == 2.0**-26).all(), length
+        assert status.steps[-1] >= np.isfinite(inputs).sum() - 2
 
 
 @pytest.mark.parametrize("train", [in_two_halves, in_one_call])

@@ -66,6 +66,8 @@ SEPARABLE = {
     "where": lambda w, x, m: jnp.mean(w * x[:, 0], where=m > 0),
     "average": lambda w, x, m: jnp.average(w * x[:, 0], weights=m),
     "a ratio of means": lambda w, x, m: (w * x[:, 0] * m).mean() / m.mean() + w**2,
+    "a squared norm": lambda w, x, m: jnp.linalg.norm(w * x) ** 2 / len(x),
+    "a squared root": lambda w, x, m: jnp.square(2 * jnp.sqrt(jnp.mean((w * x) ** 2))),
     "vmap": lambda w, x, m: jax.vmap(lambda row: jnp.linalg.norm(w * row))(x).mean(),
     "lax.map": lambda w, x, m: jax.lax.map(lambda row: (w * row).max(), x).mean(),
     "scan": lambda w, x, m: over_time(w, x),
@@ -87,6 +89,8 @@ INSEPARABLE = {
     "a count that the parameters move": lambda w, x, m: (w * x).sum() / jnp.exp(w * x).sum(),
     "two counts": lambda w, x, m: (w * m).sum() / m.sum() + (w * x).sum() / (x > 0).sum(),
     "root": lambda w, x, m: jnp.sqrt(jnp.mean((w * x) ** 2)),
+    "a norm": lambda w, x, m: jnp.linalg.norm(w * x) / len(x),
+    "a shifted minimum": lambda w, x, m: (w * x - (1 - x.min())).mean(),
     "maximum": lambda w, x, m: (w * x).max(),
     "contrastive": lambda w, x, m: -jnp.diag(jax.nn.log_softmax(w * x @ x.T)).mean(),
     "centred": lambda w, x, m: (w * x[:, 0] * (m - m.mean())).mean(),
@@ -127,6 +131,10 @@ def test_aux_values_are_those_of_the_full_batch(size, weight):
             "length": len(x),
             "largest": x.argmin(1).max(),
             "smallest": x.min(0),
+            "one less the smallest": 1 - x.min(),
+            "falling": -2 * jnp.exp(x.max(0)),
+            "too large": x.max() > 1,
+            "none": ~(x > 1).any(),
             "any": (x > 1).any(),
             "all": (x < 1).all(),
             "step": step + 1,
@@ -146,6 +154,45 @@ def test_aux_values_are_those_of_the_full_batch(size, weight):
 def test_rows_that_would_be_joined_in_another_order_are_refused(aux):
     with refused("inseparable_batch"):
         jg.microbatched(lambda w, x: (w * x.mean(), aux(x)), size=3, has_aux=True)(1.0, X)
+
+
+@pytest.mark.parametrize(
+    "aux", [lambda x: x.var(0), lambda x: x - x.mean(0), lambda x: x.max() - x.min()]
+)
+def test_aux_values_from_a_microbatchs_own_statistics_are_refused(aux):
+    with refused("inseparable_batch"):
+        jg.microbatched(lambda w, x: (w * x.mean(), aux(x)), size=3, has_aux=True)(1.0, X)
+
+
+def test_a_batch_norms_outputs_are_joined_but_its_variance_is_refused():
+    def loss_fn(w, x):
+        mean, variance = x.mean(0), x.var(0)
+        y = w * (x - mean) / jnp.sqrt(variance + 1)
+        return jnp.mean(y**2), {"y": y, "share": (y > 0).mean(), "mean": mean, "variance": variance}
+
+    with refused("inseparable_batch") as caught:
+        jg.microbatched(loss_fn, size=3, has_aux=True)(1.0, X)
+    assert [finding.path for finding in caught.value.findings] == ["aux['variance']"]
+
+
+def test_a_weight_for_a_summed_loss_is_refused():
+    with refused("inseparable_batch"):
+        jg.microbatched(lambda w, x: (w * x).sum(), size=3, weight=len)(1.0, X)
+
+
+@pytest.mark.parametrize("rows", [2, 5])
+def test_a_positional_raw_key_is_known_by_its_use(rows):
+    def loss_fn(w, x, labels, key):
+        return w * (x * labels).mean(), jax.random.uniform(key, x.shape)
+
+    fn, labels = jg.microbatched(loss_fn, size=1, has_aux=True), jnp.arange(rows, dtype="uint32")
+    (_, noise), grad = fn(1.0, jnp.ones(rows), labels, jax.random.PRNGKey(0))
+    assert len(set(noise.tolist())) == rows and np.isclose(grad, labels.mean())
+
+
+def test_positional_data_that_looks_like_a_key_needs_its_rows():
+    with pytest.raises(ValueError, match=r"batch\[0\] has 7, batch\[1\] has 2"):
+        jg.microbatched(lambda w, x, y: w * x.mean() * y[0], size=3)(1.0, X, jnp.uint32([1, 2]))
 
 
 def test_aux_values_that_no_microbatch_can_give_are_named_or_chosen():

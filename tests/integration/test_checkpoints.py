@@ -138,7 +138,7 @@ def test_a_cut_checkpoint_is_refused():
     assert refusal(tx.restore, saved, PARAMS) == ["state.inner_state[0].nu['w']"]
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_every_stored_layout_still_opens(version):
     """Never rewrite the files. Each holds one applied window, one skipped, and one microbatch."""
     with np.load(Path(__file__).with_name(f"guard_state_v{version}.npz")) as file:
@@ -160,6 +160,7 @@ def in_first_layout(state):
     """As the first release saved it, for a state whose leaves are all trained."""
     saved = flax.serialization.to_state_dict(state)
     del saved["history"]["last_loss"], saved["history"]["alarm"], saved["window"]["window_origin"]
+    del saved["window"]["window_unit"]
     return saved
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -23,7 +23,7 @@ from jaxguard.gradients._devices import (
     sharded_like,
     sharding_of,
 )
-from jaxguard.gradients._differentiation.counts import Counter, counter
+from jaxguard.gradients._differentiation.losses import Counter, counter
 from jaxguard.gradients._differentiation.objective import (
     Objective,
 )
@@ -31,6 +31,7 @@ from jaxguard.gradients._differentiation.separability import Dependence, Form, S
 from jaxguard.gradients._leaves import PyTree, dtype_of
 from jaxguard.gradients._models import Variables
 
+_KEY_WORDS = (2, 4)  # Of a threefry key, and of an rbg key.
 _KINDS_THAT_MOVE = primitives.Kind.IDENTITY, primitives.Kind.LAYOUT, primitives.Kind.INDEXING
 _MOVES = primitives.of_kind(*_KINDS_THAT_MOVE) | {"scan_in", "carry", "exit", "shard"}
 
@@ -53,11 +54,15 @@ class Batch:
     key_places: list[int]
 
     @classmethod
-    def of(cls, args: tuple[PyTree, ...], kwargs: Mapping[str, Any]) -> "Batch":
+    def of(
+        cls, args: tuple[PyTree, ...], kwargs: Mapping[str, Any], keys: Container[int] = ()
+    ) -> "Batch":
+        """`keys` are the places of positional arrays that are shared all the same."""
         leaves, treedef = jax.tree.flatten((args, kwargs))
         positional = named_leaves(args, "batch")
         names = [path for path, _ in (*positional, *named_leaves(kwargs, "keywords"))]
         row_places = [index for index, (_, x) in enumerate(positional) if _has_rows(x)]
+        row_places = [index for index in row_places if index not in keys]
         lengths = {leaves[index].shape[0] for index in row_places}
         if len(lengths) != 1 or 0 in lengths:
             found = ", ".join(f"{names[i]} has {leaves[i].shape[0]}" for i in row_places)
@@ -161,11 +166,33 @@ def _may_be_key(x: Any) -> bool:
     )
 
 
+def read_batch(objective: Objective, size: int) -> tuple[Batch, "Reading"]:
+    """The loss function's arguments as a batch. A raw key among them is known by its use."""
+    args, kwargs = objective.model.args, objective.model.kwargs
+    arrays = {i: x for i, x in enumerate(jax.tree.leaves(args)) if _has_rows(x)}
+    raw = {i for i, x in arrays.items() if x.dtype == "uint32" and x.shape[-1] in _KEY_WORDS}
+    lengths = {len(x) for i, x in arrays.items() if i not in raw}
+    unlike = {i for i in raw if lengths and len(arrays[i]) not in lengths}
+    # A batch may have as many rows as a key has words. Taken whole, it can be traced either way.
+    unclear = {i for i in raw - unlike if lengths and arrays[i].ndim == 1}
+    keys = unlike
+    if unclear:
+        whole = Batch.of(args, kwargs, unlike | unclear)
+        keys = unlike | (unclear - Reading(objective, whole, len(whole)).data_places)
+
+    batch = Batch.of(args, kwargs, keys)
+    reading = Reading(objective, batch, min(size, len(batch)))
+    if data := unlike & reading.data_places:
+        Batch.of(args, kwargs, keys - data)  # It names the arrays whose lengths differ.
+    return batch, reading
+
+
 class Reading:
     """What the loss function's jaxpr says about cutting its batch.
 
     Attributes:
         generators: For each of the batch's possible keys, the generator that it is a key of.
+        data_places: The places of those that are used, but not as keys.
     """
 
     def __init__(self, objective: Objective, batch: Batch, size: int) -> None:
@@ -174,6 +201,8 @@ class Reading:
         keys = self._graph.inputs[: len(batch.key_places)]
         names = [batch.names[index] for index in batch.key_places]
         self.generators = list(map(key_implementation, keys, names))
+        uses = zip(batch.key_places, keys, self.generators, strict=True)
+        self.data_places = {i for i, key, generator in uses if key.is_live and generator is None}
 
     def _traced(self, rows: int) -> tuple[Graph, PyTree]:
         """The graph from the keys, rows, changing variables and parameters to the loss and aux."""
@@ -238,6 +267,15 @@ class Reading:
             "average the microbatches all the same, pass weight=lambda *batch: 1",
         )
 
+    def require_mean(self) -> None:
+        """Refuse a weight for a loss that is a sum over the rows, and so a mean over nothing."""
+        if self.size < len(self._batch) and self._result(0)[0].combination == "sum":
+            raise refusal(
+                GradientKind.INSEPARABLE_BATCH,
+                "the loss is a sum over the batch's rows, but weight= says that it is a mean",
+                "divide the loss by its count, or leave weight= out to get the whole batch's sum",
+            )
+
     def aux_choices(self, wanted: PyTree, is_weighted: bool) -> list[tuple[str, int]]:
         """For each leaf of the aux, how it is combined, and along which axis if it is joined."""
         choices = jax.tree.leaves(
@@ -269,12 +307,41 @@ class Reading:
 
     def _combination(self, place: int, is_weighted: bool) -> str | None:
         value, loss = self._result(place)[0], self._result(0)[0]
+        if self._compared and self._compared[0].outputs[place] in self._by_own_statistics:
+            return None
         # The weight is the loss's count, so it serves whatever is divided by the same.
         if is_weighted and value.form is Form.RATIO and value.count == loss.count:
             return "mean"
         if is_weighted and self._graph.outputs[place] is self._graph.outputs[0]:
             return "mean"
         return ROW_MEAN if value.combination == "mean" else value.combination
+
+    @functools.cached_property
+    def _by_own_statistics(self) -> set[Value]:
+        """The values that differ from the batch's since they use a microbatch's mean or maximum.
+
+        A model that normalizes by microbatch does have these outputs. But the statistics of its
+        normalized rows, such as a variance, are not the whole batch's.
+        """
+        assert self._compared is not None
+        graph, analysis = self._compared
+
+        def later(value: Value) -> list[Value]:
+            return value.users
+
+        def has_rows(value: Value) -> bool:
+            return bool(analysis.batch_axes(value))
+
+        of_the_loss = set(reach(graph.outputs[:1], lambda value: value.inputs))
+        live = (value for value in reach(graph.outputs, lambda value: value.inputs))
+        uses = [x for x in live if has_rows(x) and any(map(analysis.is_statistic, x.inputs))]
+        foreign = [
+            x for x in uses if not all(y in of_the_loss for y in x.inputs if not has_rows(y))
+        ]
+        normalized = of_the_loss.intersection(reach(uses, later))
+        statistics = [x for x in normalized if x.shape and analysis.is_statistic(x)]
+        summaries = reach(statistics, lambda value: [x for x in value.users if not has_rows(x)])
+        return {*reach(foreign, later), *summaries} - {graph.outputs[0]}
 
     def require_own_draws(self) -> None:
         """Refuse noise for each row that would be the same in every microbatch."""

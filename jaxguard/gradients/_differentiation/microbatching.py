@@ -18,8 +18,14 @@ from jaxguard.gradients._accumulation import (
     screened_weight,
 )
 from jaxguard.gradients._devices import axis_tuple, compiled_when_eager, true_along
-from jaxguard.gradients._differentiation.batches import ROW_MEAN, Batch, Reading, own_key, stacked
-from jaxguard.gradients._differentiation.counts import Counter
+from jaxguard.gradients._differentiation.batches import (
+    ROW_MEAN,
+    Batch,
+    own_key,
+    read_batch,
+    stacked,
+)
+from jaxguard.gradients._differentiation.losses import Counter
 from jaxguard.gradients._differentiation.objective import (
     Objective,
     ScaleInUse,
@@ -76,9 +82,10 @@ def microbatched(
     def value_and_grad(params: PyTree, /, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
         scale, model = ScaleInUse(state), model_of(params, args, kwargs, state)
         objective = Objective.of(model, loss_fn, has_aux, scale.value, axis_tuple(axis_name))
-        batch = Batch.of(model.args, model.kwargs)
-        reading = Reading(objective, batch, min(size, len(batch)))
+        batch, reading = read_batch(objective, size)
         reading.require_own_draws()
+        if weight is not None:
+            reading.require_mean()
         count = reading.own_count() if weight is None else None
         is_sum = weight is None and count is None and reading.is_loss_a_sum()
         choices = reading.aux_choices(aux, is_weighted=(weight or count) is not None)

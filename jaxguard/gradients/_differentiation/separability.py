@@ -17,13 +17,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxguard._ir import primitives
+from jaxguard._ir import means, primitives
+from jaxguard._ir.counters import literal
 from jaxguard._ir.graph import Graph
 from jaxguard._ir.nodes import Operation, Subgraph, Value
 from jaxguard._ir.primitives import Kind
 from jaxguard._ir.solver import Forward
 
-_DEEPEST_COUNT = 24  # Past it two counts are not compared, and so are taken to differ.
 _MOVES = primitives.of_kind(Kind.IDENTITY, Kind.LAYOUT) | {
     "scan_in",
     "scan_out",
@@ -32,6 +32,8 @@ _MOVES = primitives.of_kind(Kind.IDENTITY, Kind.LAYOUT) | {
 }
 _LINEAR = _MOVES | primitives.SUMS | primitives.SHARD_SUMS | {"neg", "reduce_sum", "cumsum"}
 _PRODUCTS = primitives.MATMULS | {"mul"}
+_RISING = frozenset({"add", "max", "min", "floor", "ceil", "sqrt", "tanh", "logistic"})
+_RISING |= {"exp", "exp2", "expm1", "log", "log1p"}
 _LOOKUPS = frozenset({"gather", "dynamic_slice"})
 _REORDERING = frozenset({"sort", "rev", "cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"})
 
@@ -46,6 +48,8 @@ class Form(Enum):
     """A sum over the rows."""
     RATIO = auto()
     """One such sum over another, as a masked mean is."""
+    ROOT = auto()
+    """The square root of a sum over the rows, as a norm is. Its `degree` is that of the sum."""
     MAX = auto()
     MIN = auto()
     OTHER = auto()
@@ -76,6 +80,7 @@ class Dependence:
         count: For a `RATIO`, what tells its denominator from others.
         mixes: Whether rows that meet it are no longer computed as they would be in a larger batch.
             A batch norm's statistics are let through, since taking them by microbatch is usual.
+        is_rescaled: For a `MAX` or a `MIN`, whether it is only a monotone function of one.
         traits: What else has to be known of it.
     """
 
@@ -83,6 +88,7 @@ class Dependence:
     degree: int = 0
     count: Hashable = None
     mixes: bool = False
+    is_rescaled: bool = False
     traits: Trait = Trait.NONE
 
     @property
@@ -130,6 +136,10 @@ class Separability(Forward[Dependence]):
     def batch_axes(self, value: Value) -> list[int]:
         pairs = zip(value.shape, self._twins[value].shape, strict=True)
         return [axis for axis, (size, twin) in enumerate(pairs) if size != twin]
+
+    def is_statistic(self, value: Value) -> bool:
+        """Whether it sums up what the rows hold."""
+        return self[value].form not in (Form.ZERO, Form.SHARED, Form.ROWS)
 
     def join(self, first: Dependence, second: Dependence) -> Dependence:
         if Form.ROWS in (first.form, second.form):
@@ -188,7 +198,7 @@ class Separability(Forward[Dependence]):
         if value.op == "div" and operands[0].form is Form.TOTAL:
             count = self._count(value.inputs[1])
             if self[count].form is Form.TOTAL and self[count].degree == operands[0].degree:
-                spelling = _spelling(count, _DEEPEST_COUNT)
+                spelling = means.spelling(count)
                 self.counts[spelling] = count
                 return Dependence(Form.RATIO, count=spelling, mixes=True)
         result = _combined(value, operands)
@@ -247,7 +257,8 @@ def _constant(data: Any, twin: Any) -> Dependence:
 def _rows(name: str, operands: Sequence[Dependence]) -> Dependence:
     """What an operation gives that keeps the batch axis."""
     # Taking off the largest of all entries only keeps an exponential in range.
-    mixes = any(each.mixes for each in operands if name != "sub" or each.form is not Form.MAX)
+    shifts = [x for x in operands if name == "sub" and x.form is Form.MAX and not x.is_rescaled]
+    mixes = any(each.mixes for each in operands if each not in shifts)
     scaled = (Form.SHARED, Form.ROWS)
     degrees = [each.degree if each.form in scaled else 0 for each in operands]
     if name == "div":
@@ -290,10 +301,20 @@ def _combined(value: Value, operands: Sequence[Dependence]) -> Dependence:
     if name == primitives.CAST:
         is_rounding = _is_float(value.inputs[0]) and not _is_float(value)
         is_linear = not is_rounding and value.dtype != bool
-        return operands[0] if is_linear or not forms & {Form.TOTAL, Form.RATIO} else _OTHER
+        if value.dtype == bool and value.inputs[0].dtype != bool and forms & _EXTREMES.keys():
+            return _OTHER  # Zero may lie between the smallest and the largest.
+        return (
+            operands[0] if is_linear or not forms & {Form.TOTAL, Form.RATIO, Form.ROOT} else _OTHER
+        )
     for form, names in _EXTREMES.items():
         if forms == {form} and name in _MOVES.union(names):
-            return Dependence(form)
+            return Dependence(form, is_rescaled=any(each.is_rescaled for each in operands))
+    if not forms.isdisjoint(_EXTREMES):
+        return _of_an_extreme(value, operands)
+    if Form.ROOT in forms:
+        return _of_a_root(value, operands)
+    if name == "sqrt" and forms == {Form.TOTAL}:
+        return Dependence(Form.ROOT, operands[0].degree)
     if name in _LINEAR:
         return _added(operands)
     if forms <= {Form.ZERO, Form.SHARED} and not any(each.degree for each in operands):
@@ -309,6 +330,50 @@ def _combined(value: Value, operands: Sequence[Dependence]) -> Dependence:
     if name in _PRODUCTS and any(is_shared):
         factor, other = operands if is_shared[0] else reversed(operands)
         return _scaled(other, factor.degree)
+    return _OTHER
+
+
+def _of_an_extreme(value: Value, operands: Sequence[Dependence]) -> Dependence:
+    """A rising function of a maximum is a maximum again, and a falling one is a minimum."""
+    varying = [i for i, each in enumerate(operands) if each.form not in (Form.ZERO, Form.SHARED)]
+    if len(varying) > 1 or any(each.degree for each in operands):
+        return _OTHER
+    (place,) = varying
+    if not (slope := _slope(value, place)):
+        return _OTHER
+    is_maximum = (operands[place].form is Form.MAX) == (slope > 0)
+    return Dependence(Form.MAX if is_maximum else Form.MIN, is_rescaled=True)
+
+
+def _slope(value: Value, place: int) -> float:
+    """A number with the sign of the slope along one operand, or 0 if that may change."""
+    name = value.op
+    if name in _RISING:
+        return 1
+    if name in ("neg", "not"):
+        return -1
+    if name in ("sub", "gt", "ge"):
+        return -1 if place else 1
+    if name in ("lt", "le"):
+        return 1 if place else -1
+    if name == "mul" or (name == "div" and not place):
+        return literal(value.inputs[1 - place]) or 0
+    return 0
+
+
+def _of_a_root(value: Value, operands: Sequence[Dependence]) -> Dependence:
+    """Its square is a sum again, also after it was scaled."""
+    name, root = value.op, next(each for each in operands if each.form is Form.ROOT)
+    if name in primitives.IDENTITIES | {"broadcast_in_dim", "reshape", "squeeze", "abs"}:
+        return root
+    exponent = literal(value.inputs[1]) if name == "pow" else value.params.get("y")
+    is_product = name == "mul" and len(set(map(means.spelling, value.inputs))) == 1
+    if name == "square" or exponent == 2 or is_product:
+        return Dependence(Form.TOTAL, root.degree)
+    if name == "mul" or (name == "div" and operands[0] is root):
+        factor = operands[1] if operands[0] is root else operands[0]
+        if factor.form is Form.SHARED:
+            return Dependence(Form.ROOT, root.degree + 2 * factor.degree * (-1) ** (name == "div"))
     return _OTHER
 
 
@@ -340,17 +405,3 @@ def _sum_of(first: Dependence, second: Dependence) -> Dependence:
 
 def _is_float(value: Value) -> bool:
     return bool(jnp.issubdtype(value.dtype, jnp.inexact))
-
-
-def _spelling(value: Value, depth: int) -> Hashable:
-    """What is equal for two counts that are computed alike from the same inputs."""
-    while value.op in (primitives.CAST, "broadcast_in_dim", "reshape", "squeeze"):
-        value = value.inputs[0]
-    if value.op == "constant" and not value.shape and not isinstance(value.data, jax.Array):
-        return complex(value.data)
-    if not value.inputs or not depth or len(value.operation.results) > 1:
-        return value
-    params = () if value.op == "reduce_sum" and not value.shape else str(value.params)
-    # The budget is shared out, so that the work stays small however the operands branch.
-    operands = (_spelling(x, (depth - 1) // len(value.inputs)) for x in value.inputs)
-    return value.op, params, *operands

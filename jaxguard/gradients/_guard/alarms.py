@@ -1,7 +1,8 @@
 """Logging a run that stalls, with no callback in its step and no wait for the device.
 
 The step keeps its latest alarm in the state. The host copies that vector now and then, as jit hands
-the state back, and a thread reads the copies once the device has made them.
+the state back, and a thread reads the copies once the device has made them. If the loop only
+passes leaves and builds no state, the thread finds the vector among JAX's live arrays by its stamp.
 """
 
 import atexit
@@ -11,7 +12,9 @@ import itertools
 import logging
 import threading
 import time
-from collections.abc import Hashable, Iterator
+import weakref
+import zlib
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -20,7 +23,9 @@ import numpy as np
 
 from jaxguard._core import versions
 from jaxguard._core.meta import is_concrete_array
+from jaxguard._core.paths import leaf_path
 from jaxguard._core.rendering import printable
+from jaxguard.gradients._leaves import Keys
 from jaxguard.gradients.state import (
     GuardState,
     HistoryState,
@@ -38,8 +43,11 @@ _PATIENCE_WHILE_SCALING = 8  # A dynamic scale starts high, and finds its level 
 # than one window in 33 is lost, however long the run was healthy before.
 _DEBT_OF_A_SKIP, _ALARMING_DEBT = 32, 256
 _FEWEST_SCATTERED_SKIPS = 16
+_DEBT_BITS = 10  # The bits above them hold the stamp.
 
+_LARGEST_ALARM = 2**20  # With a row for each device or member. A larger array is data.
 _MOST_NAMES = 8
+_OTHER_REASONS = "no weight, too low a loss scale, or no finite loss or clip="
 _COMPLAINTS = {
     LeafFault.NOT_FINITE: "the gradient was not finite at",
     LeafFault.TOO_LARGE: "the gradient's square would overflow (set clip=) at",
@@ -73,17 +81,35 @@ class Alarm(NamedTuple):
 _CURRENT, _NUMBERS = 2, len(Alarm._fields)
 
 
-def no_alarm(leaves: int) -> jax.Array:
-    return jnp.zeros(_NUMBERS + leaves, jnp.int32)
+def no_alarm(paths: Sequence[Keys]) -> jax.Array:
+    vector = np.zeros(_length(paths), np.int32)
+    vector[0] = _stamp(paths) << _DEBT_BITS
+    return jnp.asarray(vector)
 
 
-def next_alarm(history: HistoryState, spikes: Any, is_spike: Any, adapts_scale: bool) -> jax.Array:
+def _length(paths: Sequence[Keys]) -> int:
+    return _NUMBERS + max(len(paths), 1)
+
+
+def _names(paths: Sequence[Keys]) -> list[str]:
+    return [leaf_path("params", keys) for keys in paths]
+
+
+def _stamp(paths: Sequence[Keys]) -> int:
+    """What tells the alarm of a guard with these leaves from other arrays of its shape."""
+    return 1 << 20 | zlib.crc32(repr(_names(paths)).encode()) % (1 << 20)
+
+
+def next_alarm(
+    history: HistoryState, spikes: Any, is_spike: Any, adapts_scale: bool, paths: Sequence[Keys]
+) -> jax.Array:
     """The alarm after a call that left this `history`. It recurs as counts double."""
     last = Alarm(*history.alarm[:_NUMBERS])
     in_a_row = history.consecutive_skips
     skipped = history.last_outcome == Outcome.SKIPPED.value
     repaid = (history.last_outcome == Outcome.UPDATED.value).astype(jnp.int32)
-    debt = last.debt + jnp.where(skipped & (in_a_row == 1), _DEBT_OF_A_SKIP, -repaid)
+    debt = last.debt & ((1 << _DEBT_BITS) - 1)
+    debt += jnp.where(skipped & (in_a_row == 1), _DEBT_OF_A_SKIP, -repaid)
     debt = jnp.clip(debt, 0, 2 * _ALARMING_DEBT)
 
     # No loss scale mends these two, so they are told at once.
@@ -95,13 +121,14 @@ def next_alarm(history: HistoryState, spikes: Any, is_spike: Any, adapts_scale: 
     keeps_losing = (debt >= _ALARMING_DEBT) & (skips >= due_at)
 
     counts = history.skipped_nonfinite, history.skipped_empty, spikes, history.applied_steps
-    numbers = jnp.stack(Alarm(debt, history.invalid_weights, in_a_row, *counts))
+    stamped = debt | _stamp(paths) << _DEBT_BITS
+    numbers = jnp.stack(Alarm(stamped, history.invalid_weights, in_a_row, *counts))
     raised = jnp.concatenate([numbers, history.leaf_faults.astype(jnp.int32)])
     is_current = np.arange(len(raised)) < _CURRENT
     return jnp.where(is_current | (skipped & (has_stalled | keeps_losing)), raised, history.alarm)
 
 
-def _messages(vector: Any, leaf_names: Any) -> Iterator[tuple[Hashable, str]]:
+def _messages(vector: Any, names: Sequence[str]) -> Iterator[tuple[Hashable, str]]:
     """What one guard's alarm has to say, each under a key that stays until there is news."""
     alarm, faults = Alarm(*vector[:_NUMBERS].tolist()), vector[_NUMBERS:]
     if alarm.invalid_weights:
@@ -112,13 +139,13 @@ def _messages(vector: Any, leaf_names: Any) -> Iterator[tuple[Hashable, str]]:
         )
     if not alarm.in_a_row:
         return
-    reasons, names = [], decoded_names(leaf_names)
+    reasons = []
     for fault, complaint in _COMPLAINTS.items():
         if leaves := list(itertools.compress(names, faults == fault)):
             more = f" and {len(leaves) - _MOST_NAMES} more" * (len(leaves) > _MOST_NAMES)
             reasons.append(f"{complaint} {printable(', '.join(leaves[:_MOST_NAMES]))}{more}")
     spiked, or_spike = (f", {alarm.spikes} spikes", "a spike, ") if alarm.spikes else ("", "")
-    reason = "; ".join(reasons) or f"there was {or_spike}no weight, or no finite loss or clip="
+    reason = "; ".join(reasons) or f"there was {or_spike}{_OTHER_REASONS}"
     yield (
         vector[_CURRENT:].tobytes(),
         f"jaxguard: skipped {alarm.in_a_row} window(s) in a row ({alarm.nonfinite} not finite"
@@ -128,11 +155,52 @@ def _messages(vector: Any, leaf_names: Any) -> Iterator[tuple[Hashable, str]]:
 
 
 class _Sighting(NamedTuple):
-    """A state's alarm and names, and the keys of what has been logged in its run."""
+    """A state's alarm and names, and the keys of what has been logged in its run.
+
+    An array that only has an alarm's type has no `leaf_names`.
+    """
 
     alarm: Any
     leaf_names: Any
     logged: set[Hashable]
+
+
+class _Search:
+    """Finds the alarms of steps that were traced, and whose states jit does not build on the host.
+
+    Attributes:
+        wanted: By stamp, the length of such an alarm and the names of its leaves.
+    """
+
+    def __init__(self) -> None:
+        self.wanted: dict[int, tuple[int, list[str]]] = {}
+        self._met: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def call_off(self, alarm: Any) -> None:
+        """A state with this alarm is being built. If jit does that, it will at every call."""
+        stamps = [x for x, (n, _) in list(self.wanted.items()) if alarm.shape[-1:] == (n,)]
+        for stamp in stamps if stamps and versions.is_inside_a_jitted_call() else ():
+            self.wanted.pop(stamp, None)
+
+    def forget_arrays(self) -> None:
+        """Leave alone all that exist by now."""
+        self._met.update((id(x), x) for x in _live_integers())
+
+    def candidates(self) -> Iterator[jax.Array]:
+        """The arrays with the type of a wanted alarm, each of them once."""
+        lengths = {(length,) for length, _ in list(self.wanted.values())}
+        for x in _live_integers():
+            if x.shape[-1:] in lengths and x.size <= _LARGEST_ALARM and id(x) not in self._met:
+                self._met[id(x)] = x
+                yield x
+
+
+def _live_integers() -> Iterator[jax.Array]:
+    # Holding on to the arrays would keep their memory from the next step.
+    for reference in list(map(weakref.ref, jax.live_arrays())):
+        x = reference()
+        if x is not None and x.dtype == np.int32:
+            yield x
 
 
 class _Watcher:
@@ -144,6 +212,7 @@ class _Watcher:
     # A few states in a row are copied each period, so that all guards of a step are seen.
     _COPIES, _PERIOD = 8, 0.5
     _POLL = 0.05
+    _LARGEST_SHARE_OF_SEARCHES = 0.005
     _LONGEST_WAIT_AT_EXIT = 2.0
 
     def __init__(self) -> None:
@@ -151,6 +220,7 @@ class _Watcher:
         self._passed_over: collections.deque[_Sighting] = collections.deque(maxlen=self._COPIES)
         # `nnx.jit` builds no state: it writes into the variables that hold one.
         self._variables: collections.deque[_Sighting] = collections.deque(maxlen=16)
+        self._search = _Search()
         self._logged: set[Hashable] = set()
         self._allowance, self._period_end, self._last_seen = 0, 0.0, 0.0
         self._wake, self._thread_lock = threading.Event(), threading.Lock()
@@ -159,7 +229,14 @@ class _Watcher:
 
     def start_run(self) -> None:
         """A new run may repeat an old one's alarms word for word, and they are news again."""
+        if self._logged:
+            self._search.forget_arrays()
         self._logged, self._period_end = set(), 0.0
+
+    def look_for(self, paths: Sequence[Keys]) -> None:
+        """A step with these leaves is being traced. It may hand back leaves, and no state."""
+        self._search.wanted[_stamp(paths)] = _length(paths), _names(paths)
+        self._rouse()
 
     def see(self, state: GuardState) -> None:
         """Anything may stand for a state's parts here: tracers, shapes, specs or `None`."""
@@ -170,6 +247,8 @@ class _Watcher:
                 self._variables.append(sighting)
                 self._rouse()
             return
+        if self._search.wanted:
+            self._search.call_off(alarm)
         self._last_seen = now = time.monotonic()
         if now > self._period_end:
             self._allowance, self._period_end = self._COPIES, now + self._PERIOD
@@ -196,7 +275,7 @@ class _Watcher:
         thread.join(2 * self._LONGEST_WAIT_AT_EXIT)
 
     def _run(self) -> None:
-        variables_due = 0.0
+        variables_due = search_due = 0.0
         while time.monotonic() < self._deadline:
             is_ending, now = self._deadline < np.inf, time.monotonic()
             # The last states of a loop are followed by none that would show their alarms.
@@ -207,48 +286,64 @@ class _Watcher:
                 copied = [self._copy(sighting) for sighting in list(self._variables)]
                 # A variable's array may be donated right now. Then it is tried again soon.
                 variables_due = now + self._PERIOD * all(copied)
+            if self._search.wanted and (is_ending or now > search_due):
+                search_due = now + self._copy_what_is_found()
             self._log_what_is_ready()
             if is_ending and not self._copies:
                 return
-            is_busy = self._copies or self._passed_over or self._variables
+            is_busy = self._copies or self._passed_over or self._variables or self._search.wanted
             self._wake.wait(self._POLL if is_busy else None)
             self._wake.clear()
+
+    def _copy_what_is_found(self) -> float:
+        """Search once, and give the seconds until the next search."""
+        start = time.thread_time()
+        copied = [self._copy(_Sighting(x, None, self._logged)) for x in self._search.candidates()]
+        spent = time.thread_time() - start
+        # While a donating step runs, its old alarm is gone and its new one is not there yet.
+        has_succeeded = bool(copied) and all(copied)
+        return max(self._PERIOD * has_succeeded, spent / self._LARGEST_SHARE_OF_SEARCHES)
 
     def _copy(self, sighting: _Sighting) -> bool:
         """Start copying this process's part of the alarm. `False` if it has been donated."""
         arrays = jax.tree.leaves(sighting[:2])
-        if len(arrays) != 2 or not all(map(is_concrete_array, arrays)):
+        expected = 1 if sighting.leaf_names is None else 2
+        if len(arrays) != expected or not all(map(is_concrete_array, arrays)):
             return True
-        alarm, names = arrays
+        alarm, *names = arrays
         try:
             shards = [shard.data for shard in alarm.addressable_shards if shard.replica_id == 0]
+            own_names = names[0].addressable_data(0) if names else None
             with jax.transfer_guard("allow"):
-                *parts, names = jax.device_put(
-                    [*shards, names.addressable_data(0)], may_alias=False
-                )
+                parts, own_names = jax.device_put((shards, own_names), may_alias=False)
         except (RuntimeError, ValueError):
             return False
-        self._copies.extend(_Sighting(part, names, sighting.logged) for part in parts)
+        self._copies.extend(_Sighting(part, own_names, sighting.logged) for part in parts)
         return True
 
     def _log_what_is_ready(self) -> None:
         while self._copies and self._copies[0].alarm.is_ready():
             # A step that failed tells its own caller, and `tree.map` can make nonsense of a state.
             with contextlib.suppress(RuntimeError, TypeError, ValueError, AttributeError):
-                _log(self._copies[0])
+                self._log(self._copies[0])
             self._copies.popleft()
 
-
-def _log(copy: _Sighting) -> None:
-    with jax.transfer_guard("allow"):
-        alarm, leaf_names = jax.device_get((copy.alarm, copy.leaf_names))
-    # Under vmap and pmap there is a row for each member.
-    for vector in alarm.reshape(-1, alarm.shape[-1]):
-        for news, message in _messages(vector, leaf_names):
-            key = hash(leaf_names.tobytes()), news
-            if key not in copy.logged:
-                copy.logged.add(key)
-                _logger.warning(message)
+    def _log(self, copy: _Sighting) -> None:
+        with jax.transfer_guard("allow"):
+            alarm, leaf_names = jax.device_get((copy.alarm, copy.leaf_names))
+        # Under vmap and pmap there is a row for each member.
+        for vector in alarm.reshape(-1, alarm.shape[-1]):
+            stamp = int(vector[0]) >> _DEBT_BITS
+            if leaf_names is not None:
+                names = decoded_names(leaf_names)
+            elif wanted := self._search.wanted.get(stamp):
+                names = wanted[1]
+            else:
+                return
+            for news, message in _messages(vector, names):
+                if (stamp, news) not in copy.logged:
+                    copy.logged.add((stamp, news))
+                    _logger.warning(message)
 
 
 def _holds_array(box: Any) -> bool:
@@ -257,7 +352,7 @@ def _holds_array(box: Any) -> bool:
 
 
 _watcher = _Watcher()
-start_run = _watcher.start_run
+start_run, watch_leaves = _watcher.start_run, _watcher.look_for
 
 
 def watch_states() -> None:

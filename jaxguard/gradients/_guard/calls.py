@@ -19,6 +19,7 @@ from jaxguard._core.paths import leaf_path
 from jaxguard._core.source import caller_source
 from jaxguard.gradients import _devices
 from jaxguard.gradients._accumulation import require_weight
+from jaxguard.gradients._differentiation.losses import require_own_weight
 from jaxguard.gradients._differentiation.objective import ScaleInUse
 from jaxguard.gradients._guard import alarms
 from jaxguard.gradients._guard.optimizer import Frame, Optimizer
@@ -223,6 +224,8 @@ class Guard:
         if settings.accumulates:
             refuse_objectives(extra)
         plan = self.plan(floats)
+        if settings.warn and versions.is_staging():
+            alarms.watch_leaves(plan.paths)
         self._require_fitting(state, plan, floats, has_params)
         self._require_read(plan, floats, extra, is_chained=not applies)
 
@@ -255,6 +258,7 @@ class Guard:
         gradients = gradients.marked(params, unwanted)
         used = {keys: x for keys, x in gradients.proper().items() if keys not in unwanted}
         _require_own_gradients(self.settings, used)
+        require_own_weight(call.weight, used.values(), self.settings.axis_names)
         present = [gradients.get(keys) is not None for keys in paths]
         batch = Microbatch(list(map(used.get, paths)), present, call.weight, call.value)
         return stepped(call.frame, call.optimizer, state, batch, call.every, call.flush)
@@ -285,7 +289,7 @@ class Guard:
             build = functools.partial(initial_state, self.settings, self._inner, plan)
             known[key] = jax.eval_shape(build, floats)
         remedy = "use a state made for these parameters, by a guard with these settings"
-        if state.history.alarm is None:
+        if state.history.alarm is None or (state.window and state.window.window_unit is None):
             remedy = "pass a state of an earlier release through tx.restore(state, params)"
         if self.settings.axis_names:
             remedy += "; under shard_map its specs are tx.state_specs; tx.restore changes its mesh"

@@ -3,7 +3,7 @@
 import dataclasses
 import numbers
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,8 @@ from jaxguard._core.kinds import GradientKind
 from jaxguard.gradients._leaves import dtype_of, is_traced, require_scalar
 from jaxguard.gradients.state import LossScaleState, SpikeState
 
-# A scale that has fallen by this factor may have followed bad data, and not an overflow.
-_DOUBTFUL_FALL = 16
+# A scale that has been halved this often may have followed bad data, and not an overflow.
+_DOUBTFUL_HALVINGS = 4
 
 _LEVEL_WINDOWS = 16
 _SPREAD_WINDOWS = 128
@@ -29,6 +29,20 @@ _LEAST_LOSS_RISE = 0.1
 _LOG_NORM, _LOSS, _LOG_LOSS = _SERIES = range(3)
 # Marks a field of a pytree dataclass that is no array, and so part of a compiled program's key.
 STATIC = {"static": True}
+
+
+class Evidence(NamedTuple):
+    """What a window says of its loss scale. An empty one, or a spike, says nothing.
+
+    Attributes:
+        is_faint: Whether it is finite, but may have underflowed.
+        in_a_row: How many windows were skipped just before it.
+    """
+
+    is_finite: jax.Array
+    overflowed: jax.Array
+    is_faint: jax.Array
+    in_a_row: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,33 +65,43 @@ class DynamicLossScale:
                 f"{self} needs minimum <= initial <= maximum, and growth_interval >= 1"
             )
 
-    def adapt(
-        self, state: LossScaleState, is_finite: jax.Array, overflowed: jax.Array
-    ) -> LossScaleState:
-        """The state after a window. An empty one, or a spike, is neither finite nor overflowed.
+    def adapt(self, state: LossScaleState, window: Evidence) -> LossScaleState:
+        """The state after a window.
 
         Gradients do not say whether an overflow or bad data spoilt them. So after a long fall the
-        scale that was trusted before it gets another try, which costs one window if it fails.
+        scale that was trusted before it gets another try, which costs a few windows if it fails.
         """
+        is_finite, overflowed, is_faint, in_a_row = window
         scale, trusted = state.loss_scale, state.trusted_scale
-        is_doubtful = scale * _DOUBTFUL_FALL <= trusted
         streak = state.good_windows + is_finite.astype(jnp.int32)
         grows = streak >= self.growth_interval
-
         next_scale = jnp.where(grows, scale * 2, scale)
         next_scale = jnp.where(overflowed, jnp.minimum(scale / 2, trusted), next_scale)
-        no_scale_helps = overflowed & (scale <= self.minimum)
-        goes_back = is_doubtful & (is_finite | no_scale_helps)
-        next_scale = jnp.where(goes_back, trusted, next_scale)
 
-        # During the other try, the scale that has just worked is the one to fall back to.
-        proven = jnp.where(is_doubtful, scale, jnp.maximum(scale, trusted))
+        # A scale that is too high fails every time. Failures with good windows between them prove
+        # nothing, and may have cost some trust before, so the try then aims a step higher.
+        is_scattered = is_finite & (in_a_row < _DOUBTFUL_HALVINGS)
+        aim = jnp.where(is_scattered & (2 * trusted <= self.initial), 2 * trusted, trusted)
+        no_scale_helps = overflowed & (scale <= self.minimum)
+        is_doubtful = is_far_below_trusted(state)
+        next_scale = jnp.where(is_doubtful & (is_finite | no_scale_helps), aim, next_scale)
+
+        # During the try after a run, the scale that has just worked is the one to fall back to.
+        proven = jnp.where(is_doubtful & ~is_scattered, scale, jnp.maximum(scale, trusted))
+        # A faint window proves too little for that. Trust still wanes, so that the tries end.
+        proven = jnp.where(is_faint, trusted / 2, proven)
         return LossScaleState(
             loss_scale=jnp.clip(next_scale, self.minimum, self.maximum),
             window_loss_scale=scale,
             good_windows=jnp.where(overflowed | grows, 0, streak),
             trusted_scale=jnp.where(is_finite, proven, trusted),
         )
+
+
+def is_far_below_trusted(state: LossScaleState) -> jax.Array:
+    """Whether a dynamic scale may have followed bad data."""
+    is_far: jax.Array = state.loss_scale * 2**_DOUBTFUL_HALVINGS <= state.trusted_scale
+    return is_far
 
 
 @dataclasses.dataclass(frozen=True)

@@ -26,10 +26,13 @@ from jaxguard._ir.primitives import Kind
 from jaxguard.gradients._devices import by_platform, computed_once, disguised
 from jaxguard.gradients._guard.alarms import next_alarm
 from jaxguard.gradients._guard.plan import Plan
-from jaxguard.gradients._guard.settings import Settings
+from jaxguard.gradients._guard.settings import Evidence, Settings, is_far_below_trusted
 from jaxguard.gradients._leaves import PyTree, checked_scalar
 from jaxguard.gradients._norm import Rescaling, Squares
 from jaxguard.gradients.state import HistoryState, LeafFault, LossScaleState, Outcome, SpikeState
+
+# 16 times float16's smallest normal number, since the gradients of activations are smaller still.
+_FAINT = 2.0**-10
 
 
 class Ledger(NamedTuple):
@@ -60,6 +63,7 @@ class Verdict(NamedTuple):
     """Whether a window can be applied, and what turns its sums into the clipped mean.
 
     Attributes:
+        is_faint: Whether it is finite, but was taken at a loss scale that is too low for it.
         restarts: Whether the optimizer's last update was not finite, so that its state may not be.
         spikes: The statistics with this window in them.
     """
@@ -67,6 +71,7 @@ class Verdict(NamedTuple):
     is_sound: jax.Array
     is_empty: jax.Array
     is_spike: jax.Array
+    is_faint: jax.Array
     restarts: jax.Array
     norm: jax.Array
     leaf_faults: jax.Array
@@ -75,9 +80,9 @@ class Verdict(NamedTuple):
 
 
 def judged(
-    settings: Settings, plan: Plan, ledger: Ledger, totals: Totals, squares: Squares
+    settings: Settings, plan: Plan, ledger: Ledger, totals: Totals, squares: Squares, entries: int
 ) -> Verdict:
-    """`squares` are those of the trained leaves' sums."""
+    """`squares` are those of the trained leaves' sums, which have this many `entries`."""
     dtype = squares.shrunk.dtype
     is_empty = totals.divisor == 0
     divisor = checked_scalar(jnp.where(is_empty, 1, totals.divisor), "weight", dtype, divisor=True)
@@ -103,6 +108,10 @@ def judged(
     is_finite = ~is_empty & ~faults.any() & jnp.isfinite(to_mean.second) & jnp.isfinite(divisor)
     if totals.value is not None:
         is_finite &= jnp.isfinite(totals.value)
+    is_faint = jnp.zeros_like(is_finite)
+    if settings.dynamic_scale and ledger.scaling:
+        is_faint = is_finite & _may_have_underflowed(ledger.scaling, norm, entries)
+        is_finite &= ~is_faint
     is_spike, spikes = jnp.zeros_like(is_finite), ledger.spikes
     if settings.spikes and spikes:
         is_spike, measured = settings.spikes.judge(spikes, norm, _loss(ledger, totals))
@@ -110,7 +119,13 @@ def judged(
 
     restarts = (ledger.history.leaf_faults == LeafFault.UPDATE_NOT_FINITE.value).any()
     is_sound, restarts = map(computed_once, (totals.is_due & is_finite & ~is_spike, restarts))
-    return Verdict(is_sound, is_empty, is_spike, restarts, norm, faults, to_mean, spikes)
+    return Verdict(is_sound, is_empty, is_spike, is_faint, restarts, norm, faults, to_mean, spikes)
+
+
+def _may_have_underflowed(scaling: LossScaleState, norm: jax.Array, entries: int) -> jax.Array:
+    """Whether bad data has driven the scale down to where float16 loses a typical entry."""
+    typical: jax.Array = norm * scaling.loss_scale.astype(norm.dtype) / max(entries, 1) ** 0.5
+    return is_far_below_trusted(scaling) & (typical < _FAINT)
 
 
 def recorded(
@@ -141,25 +156,27 @@ def recorded(
         leaf_faults=jnp.where(withheld, LeafFault.UPDATE_NOT_FINITE.value, verdict.leaf_faults),
         last_loss=_loss(ledger, totals),
     )
-    scaling = ledger.scaling and _next_scaling(settings, ledger.scaling, totals, verdict)
+    scaling = ledger.scaling and _next_scaling(settings, ledger, totals, verdict)
     closed = _chosen(totals.is_due, Ledger(history, scaling, verdict.spikes), ledger)
-    return with_alarm(settings, closed, verdict.is_spike)
+    return with_alarm(settings, plan, closed, verdict.is_spike)
 
 
-def with_alarm(settings: Settings, ledger: Ledger, is_spike: jax.Array) -> Ledger:
+def with_alarm(settings: Settings, plan: Plan, ledger: Ledger, is_spike: jax.Array) -> Ledger:
     if not settings.warn:
         return ledger
     history = ledger.history
     spikes = (
         ledger.spikes.skipped_spikes if ledger.spikes else jnp.zeros_like(history.skipped_empty)
     )
-    alarm = next_alarm(history, spikes, is_spike, settings.dynamic_scale is not None)
+    alarm = next_alarm(history, spikes, is_spike, settings.dynamic_scale is not None, plan.paths)
     return ledger._replace(history=history._replace(alarm=alarm))
 
 
 def _next_scaling(
-    settings: Settings, scaling: LossScaleState, totals: Totals, verdict: Verdict
+    settings: Settings, ledger: Ledger, totals: Totals, verdict: Verdict
 ) -> LossScaleState:
+    scaling = ledger.scaling
+    assert scaling is not None
     with jax.named_scope(markers.GUARD_SCALE_SCOPE):  # By this the checker knows the scale.
         scaling = scaling._replace(loss_scale=scaling.loss_scale + 0)
     if settings.dynamic_scale is None:
@@ -169,7 +186,9 @@ def _next_scaling(
     overflowed = (verdict.leaf_faults == LeafFault.NOT_FINITE.value).any()
     if totals.value is not None:  # The scale has no part in the forward pass.
         overflowed &= jnp.isfinite(totals.value)
-    return settings.dynamic_scale.adapt(scaling, verdict.is_sound, overflowed)
+    is_finite, in_a_row = verdict.is_sound | verdict.is_faint, ledger.history.consecutive_skips
+    evidence = Evidence(is_finite, overflowed, verdict.is_faint, in_a_row)
+    return settings.dynamic_scale.adapt(scaling, evidence)
 
 
 def _loss(ledger: Ledger, totals: Totals) -> jax.Array:

@@ -43,6 +43,7 @@ _OPTIONAL = (
     ("history", "alarm"),
     ("scaling", "trusted_scale"),
     ("window", "window_origin"),
+    ("window", "window_unit"),
     ("spikes",),
     ("average_params",),
 )
@@ -74,7 +75,7 @@ def initial_state(settings: Settings, inner: Any, plan: Plan, params: PyTree) ->
         last_grad_norm=real,
         leaf_faults=jnp.zeros(plan.slots, jnp.int8),
         last_loss=real,
-        alarm=no_alarm(plan.slots),
+        alarm=no_alarm(plan.paths),
     )
     return GuardState(
         inner_state=inner_state,
@@ -104,6 +105,7 @@ def _empty_window(
         window_value=zero,
         window_leaves=jnp.zeros(plan.slots, bool),
         window_origin=per_device(jnp.zeros(3, jnp.int32), axes, home),
+        window_unit=zero,
     )
 
 
@@ -212,6 +214,7 @@ def _resumed(
         window_sums=jax.tree.map(in_first_row, window.window_sums),
         window_weight=window.window_weight * factor,
         window_value=window.window_value * factor,
+        window_unit=window.window_unit / factor,
     )
 
 

@@ -1,5 +1,6 @@
 """`guard`: one wrapper that makes any Optax optimizer safe to accumulate, clip and skip with."""
 
+import dataclasses
 import numbers
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Literal
@@ -16,6 +17,7 @@ from jaxguard._core.errors import refusal
 from jaxguard._core.kinds import GradientKind
 from jaxguard.gradients._accumulation import Addition, accumulated, divisor_of
 from jaxguard.gradients._devices import axis_tuple, tracked_axes, true_along, untracked_axes
+from jaxguard.gradients._differentiation.losses import step_weight
 from jaxguard.gradients._differentiation.objective import (
     Evaluation,
     Objective,
@@ -148,7 +150,8 @@ class GuardedTransformation(optax.GradientTransformationExtraArgs):  # type: ign
                 each device's own, and the loss that comes back is the weighted mean of all.
             params: A tree of arrays, an Equinox model, or NNX models.
             state: What `init` or the last call gave, or an `nnx.Optimizer` around this guard.
-            weight: What the loss is a mean over, or a function of `*args` that gives it.
+            weight: What the loss is a mean over, or a function of `*args` that gives it. A guard
+                that is not `weighted` takes none, and weighs a masked mean by its own count.
             has_aux: Whether `loss_fn` gives a pair. The last result is then `(loss, aux)`.
             flush: Whether to close the window after this microbatch.
             extra: Keywords for the inner optimizer. It gets the window's mean loss as `value`.
@@ -245,6 +248,8 @@ def trained_once(
     scale = plain.state.scaling.loss_scale if plain.state.scaling else None
     objective = Objective.of(model, loss_fn, has_aux, scale, guard.settings.axis_names, is_free)
     _require_whole_gradients(objective)
+    if guard.settings.accumulates or guard.settings.axis_names:
+        call = dataclasses.replace(call, weight=step_weight(objective, call.weight))
     paths = [keys for keys, flag in zip(owners, is_free, strict=True) if flag]
 
     # A recorder has to be shown each gradient whole.
@@ -305,8 +310,8 @@ def _adding_inside(
     assert window is not None
     before = dict(zip(frame.plan.paths, frame.plan.listed(window.window_sums), strict=True))
     with jax.named_scope(markers.GUARD_SCOPE):
-        weight = weighed(frame.settings, state.history, call.weight)
-        addition = next_addition(frame.settings, window, weight).over(objective.scale)
+        weight = weighed(frame.settings, state.history, call.weight, window)
+        addition = next_addition(window, weight).over(objective.scale)
         # With an axis_name a sum is this device's row of a stack.
         sums = [before.get(keys) for keys in paths]
         sums = jax.tree.map(lambda x: x[0], sums) if frame.settings.axis_names else sums
@@ -334,7 +339,7 @@ def _over_devices(call: Call, state: GuardState, loss: jax.Array) -> jax.Array:
     settings = call.frame.settings
     if not settings.axis_names:
         return loss
-    own, total, _ = weighed(settings, state.history, call.weight)
+    own, total, *_ = weighed(settings, state.history, call.weight)
     addition = Addition.weighted(own, jnp.zeros_like(total), total)
     summed = lax.psum(addition.term(loss, total.dtype), settings.axis_names)
     mean: jax.Array = summed / jnp.where(total == 0, 1, divisor_of(total))

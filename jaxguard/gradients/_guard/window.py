@@ -16,6 +16,7 @@ from jaxguard.gradients._devices import (
     branch,
     by_platform,
     compiled_when_eager,
+    known_size,
     made_varying,
     varying_axes,
 )
@@ -49,19 +50,38 @@ class Microbatch(NamedTuple):
 
 
 class Weighed(NamedTuple):
-    """A microbatch's weight on this device and on all, and the history that has counted it."""
+    """A microbatch's weight on this device and on all, and the history that has counted it.
+
+    Attributes:
+        is_given: If not, it is 1 on each device.
+        unit: The `window_unit` after it, if it changes that.
+    """
 
     own: jax.Array
     total: jax.Array
     history: HistoryState
+    is_given: bool
+    unit: jax.Array | None = None
 
 
-def weighed(settings: Settings, history: HistoryState, weight: Any) -> Weighed:
+def weighed(
+    settings: Settings, history: HistoryState, weight: Any, window: WindowState | None = None
+) -> Weighed:
     own, invalid = screened_weight(1 if weight is None else weight, history.last_grad_norm.dtype)
     own, invalid = made_varying((own, invalid.astype(jnp.int32)), settings.axis_names)
     total, invalid = lax.psum((own, invalid), settings.axis_names)
     history = without_outcome(history)._replace(invalid_weights=history.invalid_weights + invalid)
-    return Weighed(own, total, history)
+    if weight is None or settings.weighted or window is None:
+        return Weighed(own, total, history, weight is not None)
+
+    # This is a masked mean's own count. Other microbatches of the window may have none and weigh
+    # 1, so counts are measured against the last that opened a window.
+    has_unit = (window.window_microbatches > 0) & (window.window_unit > 0)
+    unit = jnp.where(has_unit, window.window_unit, total / lax.axis_size(settings.axis_names))
+    divisor = jnp.where(unit > 0, unit, 1)
+    # A total that rounds to just under 1 would change the scale of the sums.
+    total = jnp.where(has_unit, total / divisor, jnp.round(total / divisor))
+    return Weighed(own / divisor, total, history, True, unit)
 
 
 def without_outcome(history: HistoryState) -> HistoryState:
@@ -69,9 +89,9 @@ def without_outcome(history: HistoryState) -> HistoryState:
     return history._replace(last_outcome=outcome)
 
 
-def next_addition(settings: Settings, window: WindowState, weight: Weighed) -> Addition:
+def next_addition(window: WindowState, weight: Weighed) -> Addition:
     is_open = window.window_microbatches > 0
-    if not settings.weighted:
+    if not weight.is_given:
         return Addition(is_open)
     before = jnp.where(is_open, window.window_weight, 0)
     return Addition.weighted(weight.own, before, before + weight.total)._replace(is_open=is_open)
@@ -87,7 +107,7 @@ def extended(
 ) -> WindowState:
     """The window with one more microbatch, which `sums` hold already."""
     settings, is_open = frame.settings, window.window_microbatches > 0
-    addition = next_addition(settings, window, weight)
+    addition = next_addition(window, weight)
     total_value = addition.earlier(window.window_value)
     if value is not None:
         total_value += _over_devices(settings, addition.term(value, total_value.dtype))
@@ -100,6 +120,7 @@ def extended(
         window_value=total_value,
         window_leaves=(is_open & window.window_leaves) | present,
         window_origin=jnp.where(is_open, window.window_origin, _origin(settings)),
+        window_unit=window.window_unit if weight.unit is None else weight.unit,
     )
 
 
@@ -178,8 +199,8 @@ def closed_if_due(
 def _added(
     frame: Frame, history: HistoryState, window: WindowState, batch: Microbatch
 ) -> tuple[HistoryState, WindowState]:
-    weight = weighed(frame.settings, history, batch.weight)
-    addition = next_addition(frame.settings, window, weight)
+    weight = weighed(frame.settings, history, batch.weight, window)
+    addition = next_addition(window, weight)
     pairs = zip(frame.plan.listed(window.window_sums), batch.gradients, strict=True)
     sums = [None if total is None else addition.add(total, x) for total, x in pairs]
     return weight.history, extended(frame, window, weight, sums, batch.present, batch.value)
@@ -365,7 +386,7 @@ def _closed_over_devices(
 
     def wait() -> tuple[Ledger, Optimized, jax.Array]:
         no = jnp.zeros_like(totals.is_due)
-        return with_alarm(settings, ledger, no), before, no
+        return with_alarm(settings, frame.plan, ledger, no), before, no
 
     return branch(totals.is_due, close, wait)
 
@@ -377,9 +398,14 @@ def _trained(frame: Frame, sums: Sequence[Any]) -> tuple[list[jax.Array], list[A
     return [sums[i] for i in frame.plan.trained], [frame.shard_axes[i] for i in frame.plan.trained]
 
 
+def _judged(frame: Frame, ledger: Ledger, totals: Totals, squares: Squares) -> Verdict:
+    entries = sum(known_size(frame.params[index]) for index in frame.plan.trained)
+    return judged(frame.settings, frame.plan, ledger, totals, squares, entries)
+
+
 @compiled_when_eager
 def _judged_now(frame: Frame, ledger: Ledger, totals: Totals, sums: Sequence[Any]) -> Verdict:
-    return judged(frame.settings, frame.plan, ledger, totals, leaf_squares(*_trained(frame, sums)))
+    return _judged(frame, ledger, totals, leaf_squares(*_trained(frame, sums)))
 
 
 @compiled_when_eager
@@ -389,7 +415,7 @@ def _judged_when_due(frame: Frame, ledger: Ledger, totals: Totals, sums: Sequenc
         cpu=lambda: _if_due(totals, leaves, lambda: stored_cpu_squares(leaves)),
         accelerator=lambda: _if_due(totals, leaves, lambda: accelerator_squares(leaves, axes)),
     )
-    return judged(frame.settings, frame.plan, ledger, totals, squares)
+    return _judged(frame, ledger, totals, squares)
 
 
 @compiled_when_eager
@@ -402,7 +428,7 @@ def _judged_with_additions(
         cpu=lambda: _if_due(totals, leaves, lambda: stored_cpu_squares(leaves)),
         accelerator=lambda: accelerator_squares(leaves, axes),
     )
-    return judged(frame.settings, frame.plan, ledger, totals, squares)
+    return _judged(frame, ledger, totals, squares)
 
 
 def _if_due(totals: Totals, leaves: list[jax.Array], measure: Callable[[], Squares]) -> Squares:
