@@ -50,15 +50,17 @@ class Labels:
 def sample(score: losses.Score, patterns: Patterns) -> Labels | None:
     """Follow some labels back through cuts and reshapes, as far as constants say where they go."""
     chain = list(losses.label_chain(score.labels))
-    shifts = [(place, axis) for place, value in enumerate(chain) for axis in _shifted_axes(value)]
+    cuts = [(place, *each) for place, value in enumerate(chain) for each in _lopsided(value)]
+    shifts = [(place, axis) for place, axis, drops_start in cuts if drops_start]
+    known = shifts or [(place, axis) for place, axis, _ in cuts]
     picks = [place for place, value in enumerate(chain) if value.op in ops.PICKS]
-    start = shifts[0][0] if shifts else next(iter(picks), len(chain) - 1)
+    start = known[0][0] if known else next(iter(picks), len(chain) - 1)
     cut = chain[start]
     if not all(isinstance(size, int) and size for size in cut.shape):
         return None
 
-    # Without a shift nothing says which axis is time, so the samples lie on the diagonal.
-    axes = [axis for place, axis in shifts if place == start] or range(len(cut.shape))
+    # Without a cut nothing says which axis is time, so the samples lie on the diagonal.
+    axes = [axis for place, axis in known if place == start] or range(len(cut.shape))
     places: Grid = {axis: _spaced(cut.shape[axis]) for axis in axes}
     origin, at = _followed(chain[start:], places, patterns)
     rejoined = [value for value in chain[:start] if value.op in ("concatenate", "pad")]
@@ -78,15 +80,15 @@ def _spaced(size: int) -> moves.Numbers:
     return np.maximum([0, size // 2, size - 2, size - 1], 0)
 
 
-def _shifted_axes(value: Value) -> Iterator[int]:
-    """The axes of which a slice drops more at the start than at the end."""
+def _lopsided(value: Value) -> Iterator[tuple[int, bool]]:
+    """The axes of which a slice drops more at one end, and whether that is the start."""
     if value.op != "slice":
         return
     limits = zip(value.params["start_indices"], value.params["limit_indices"], strict=True)
     for axis, (start, limit) in enumerate(limits):
         dropped_end = value.inputs[0].shape[axis] - limit
-        if isinstance(dropped_end, int) and start > dropped_end and value.shape[axis] != 1:
-            yield axis
+        if isinstance(dropped_end, int) and start != dropped_end and value.shape[axis] != 1:
+            yield axis, start > dropped_end
 
 
 def _followed(chain: Sequence[Value], at: Grid, patterns: Patterns) -> tuple[Value, Grid]:

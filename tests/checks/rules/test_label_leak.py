@@ -219,6 +219,28 @@ def test_labels_that_are_not_shifted(bug):
 
 
 @pair(KIND)
+def test_inputs_and_labels_that_are_swapped(bug):
+    def loss(table, tokens):
+        inputs, labels = (tokens[:, :-1], tokens[:, 1:])[:: -1 if bug else 1]
+        return xent(model(causal, table, inputs), labels).mean()  # here
+
+    return jax.grad(loss), f32(V, D), i32(B, T + 1)
+
+
+@pair(KIND)
+def test_loss_inside_a_reversed_scan(bug):
+    def loss(table, tokens):
+        def cell(state, pair):
+            state = jnp.tanh(state + table[pair[0]])
+            return state, xent(state @ table.T, pair[1])
+
+        pairs = tokens[:-1], tokens[1:]
+        return lax.scan(cell, jnp.zeros((B, D)), pairs, reverse=bug)[1].mean()  # here
+
+    return jax.grad(loss), f32(V, D), i32(T + 1, B)
+
+
+@pair(KIND)
 def test_padding_that_is_read_from_the_tokens(bug):
     def loss(table, tokens):
         mask = (tokens != 0)[:, None] & (bug | jnp.tri(T, dtype=bool))
@@ -388,6 +410,66 @@ RIGHT = {
     "talking heads": (next_token(heads_mixed_after_the_softmax), TOKENS),
     "global maximum": (next_token(lambda h: jnp.exp(h - h.max()).cumsum(1)), TOKENS),
 }
+
+
+def vae_with_a_learned_scale(table, tokens, key):
+    def mix(h):
+        code = h.mean(1, keepdims=True)
+        return causal(h + (code + jnp.exp(code) * random.normal(key, code.shape)))
+
+    return next_token(mix)(table, tokens)
+
+
+def forecast_from_an_autoencoder(table, series):
+    z = attend(series @ table[:D])
+    return jnp.square(z[:, :-1] @ table[:D] - series[:, 1:]).mean() + jnp.square(z - series).mean()
+
+
+def autoencoder_without_its_warm_up(table, series):
+    decoded = convolved(series @ table[:D], (2, 2))[:, :T]
+    return jnp.square(decoded[:, 2:] - series[:, 2:]).mean()
+
+
+def both_directions(table, tokens):
+    forward, backward = (recurrent(table[tokens], reverse) @ table.T for reverse in (False, True))
+    return (xent(forward[:, :-1], tokens[:, 1:]) + xent(backward[:, 1:], tokens[:, :-1])).mean()
+
+
+RIGHT |= {
+    "VAE with a learned scale": (vae_with_a_learned_scale, TOKENS, KEY),
+    "forecast from an autoencoder": (forecast_from_an_autoencoder, f32(B, T, D)),
+    "autoencoder without its warm-up": (autoencoder_without_its_warm_up, f32(B, T, D)),
+    "both directions": (both_directions, TOKENS),
+}
+
+
+def decays(h):
+    total = lax.cumsum(h[..., 0], 1, reverse=True)
+    return (jnp.exp(total[:, None] - total[:, :, None]) * jnp.tri(T)) @ h
+
+
+def softmax_over_time(h):
+    weights = jax.nn.softmax(h, 1)
+    return (weights * h).cumsum(1) / weights.cumsum(1)
+
+
+def triangle(h):
+    return jnp.tril(h @ h.mT)
+
+
+CAUSAL = {
+    "differences of sums": decays,
+    "a divisor that cancels": softmax_over_time,
+    "a mild fill": lambda h: added(h, -50 * (1 - jnp.tri(T))),
+    "a scattered fill": lambda h: (
+        jax.nn.softmax((h @ h.mT).at[:, *np.triu_indices(T, 1)].add(-1e9)) @ h
+    ),
+    "a mask in an einsum": lambda h: jnp.einsum("bqk,qk->bqk", h @ h.mT, jnp.tri(T)) @ h,
+    "a product of triangles": lambda h: (lambda a: a @ a @ h)(triangle(h)),
+    "a triangle from a loop": lambda h: lax.fori_loop(0, 2, lambda _, a: 2 * a, triangle(h)) @ h,
+    "flipped twice": lambda h: recurrent(h[:, ::-1], True)[:, ::-1],
+}
+RIGHT |= {name: (next_token(mix), TOKENS) for name, mix in CAUSAL.items()}
 
 
 @pytest.mark.parametrize("name", RIGHT)

@@ -4,10 +4,13 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from jaxguard._ir.links import Axis
 from jaxguard._ir.nodes import Value
+from jaxguard._ir.primitives import Kind
 from jaxguard.checks.analyses import ops, search
 from jaxguard.checks.analyses.dependence import regions
 from jaxguard.checks.analyses.dependence.regions import Reach
 
+_INTO_EXP = frozenset({"select_n", "sub", "exp"})
+_TOTALS = frozenset({"reduce_sum", "cumsum", "dot_general"})
 _SCALINGS = frozenset({"mul", "select_n", "div", ops.CAST}) | ops.RESHAPES
 
 
@@ -21,19 +24,30 @@ def summarised_axes(total: Value) -> frozenset[Axis] | None:
     if total.op != "sub" and not any(term.op in undoing for term in total.inputs):
         return None
     for whole, summary in (total.inputs, total.inputs[::-1]):
-        if _is_softmax_shift(total, summary):
-            return None
-        axes = _spanned_axes(whole) - _spanned_axes(summary)
-        if axes and ops.original(whole) in search.chain(summary):
+        if axes := _summarises(summary, whole):
             return axes
     return frozenset()
 
 
-def _is_softmax_shift(difference: Value, term: Value) -> bool:
-    if term.shape == difference.shape and term.op != "broadcast_in_dim":
+def is_softmax_shift(difference: Value) -> bool:
+    """Whether it takes a summary off logits, such as their maximum, which the softmax undoes."""
+    if difference.op != "sub":
         return False
-    later = search.downstream(difference, {"select_n", "exp"})
-    return any(value.op == "exp" for value in later) and search.is_maximum(term)
+    whole, term = difference.inputs
+    if not _spanned_axes(whole) - _spanned_axes(term):
+        return False
+    if not any(value.op == "exp" for value in search.downstream(difference, _INTO_EXP)):
+        return False
+    return search.is_maximum(term) or bool(_summarises(term, whole))
+
+
+def _summarises(summary: Value, whole: Value) -> frozenset[Axis]:
+    axes = _spanned_axes(whole) - _spanned_axes(summary)
+    steps = list(search.chain(summary)) if axes else []
+    if ops.original(whole) not in steps:
+        return frozenset()
+    between = steps[: steps.index(ops.original(whole))]
+    return axes if any(step.kind is Kind.REDUCTION for step in between) else frozenset()
 
 
 def _spanned_axes(value: Value) -> frozenset[Axis]:
@@ -66,7 +80,7 @@ def is_normalised_again(quotient: Value) -> bool:
         return False
     for scaled in search.downstream(quotient, _SCALINGS):
         for total in scaled.users:
-            if total.op != "reduce_sum" or total.is_backward:
+            if total.op not in _TOTALS or total.is_backward:
                 continue
             for divisor in search.downstream(total, ops.COPIES | {"add", "max"}):
                 if any(x.op == "div" and x.inputs[1] is divisor for x in divisor.users):

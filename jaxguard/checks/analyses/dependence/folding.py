@@ -65,13 +65,12 @@ class Patterns(Forward[Pattern]):
         self._known: dict[Hashable, Pattern] = {}
 
     def needs(self, operation: Operation) -> Sequence[Value]:
-        if operation.name in _RANDOM or operation.name == "exit" or _is_coin(operation):
+        if operation.name in _RANDOM or _is_coin(operation):
             return ()
         if operation.name in _SUMMARIES and not self._is_thorough:
             return ()
         if operation.name == "carry":
-            # Only what a loop passes on unchanged keeps its pattern.
-            return operation.inputs[:1] if operation.inputs[1] is operation else ()
+            return () if counter_of(operation.results[0]) else operation.inputs[:1]
         return operation.inputs
 
     def transfer(self, operation: Operation, operands: Sequence[Pattern]) -> list[Pattern]:
@@ -86,8 +85,8 @@ class Patterns(Forward[Pattern]):
     def _pattern(self, value: Value, operands: Sequence[Pattern]) -> Pattern:
         if not operands:
             return self._shared(self._source(value))
-        if value.op == "carry":
-            return operands[0]
+        if value.op in ("carry", "exit"):
+            return self._shared(_looped(value, operands[0]))
         if value.op in ENTRYWISE:
             key = entrywise.signature(value), *operands
         elif operands == [ORDINARY] and ops.is_float(value.dtype):
@@ -152,6 +151,15 @@ def _generated_axes(value: Value) -> frozenset[Axis] | None:
     return None
 
 
+def _looped(value: Value, known: Pattern) -> Pattern:
+    """The pattern of a carry given its initial value's, or of an exit given the last turn's."""
+    if value.op == "carry" and value.inputs[1] is value:
+        return known
+    # A loop may do anything to a mask that it carries.
+    is_activation = ops.is_float(value.dtype) and not known.is_masked
+    return ORDINARY if is_activation else discrete(own_axes(value))
+
+
 def _derive(value: Value, operands: Sequence[Pattern]) -> Pattern:
     if value.op in ENTRYWISE:
         return entrywise.derive(value, operands)
@@ -167,7 +175,7 @@ def _derive(value: Value, operands: Sequence[Pattern]) -> Pattern:
         # The order of noise, or the place of its maximum, is a random choice.
         is_choice = value.op in _COMBINATIONS and not is_float
         return CHANCE if is_choice else NOISE
-    if not is_float:
+    if not is_float or value.op in ops.SCATTERS:  # A scatter can add a mask.
         return discrete(own_axes(value))
     if value.op in _COMBINATIONS:
         return _combined(value, operands)
@@ -178,16 +186,18 @@ def _combined(value: Value, operands: Sequence[Pattern]) -> Pattern:
     """A sum or a matmul is ordinary, unless it is a mask or the zeros of one may outlast it."""
     if all(operand.nature in (Nature.FIXED, Nature.DISCRETE) for operand in operands):
         return discrete(own_axes(value))
-    for place, operand in enumerate(operands):
-        # One-hot tokens are no mask, and a convolution fills its padding in.
-        is_masked = operand.nature is Nature.MIXED and not operand.is_plain
-        if not is_masked or len(operand.mask_axes) < 2 or value.op == "conv_general_dilated":
-            continue
-        # Attention sums its mask's keys away. Mixing its heads leaves both of the mask's axes.
-        left = Moves(value).carried(place, operand.mask_axes)
-        if len(left) > 1:
-            return discrete(left)
-    return ORDINARY
+    # One-hot tokens are no mask, and a convolution fills its padding in.
+    masked = [x if x.is_masked and x.nature is not Nature.DISCRETE else ORDINARY for x in operands]
+    if value.op == "conv_general_dilated" or set(masked) == {ORDINARY}:
+        return ORDINARY
+
+    # Attention sums its mask's keys away. Mixing its heads leaves both of the mask's axes, and so
+    # does a product of two triangular matrices.
+    layout = Moves(value)
+    left = [layout.carried(place, operand.mask_axes) for place, operand in enumerate(masked)]
+    if all(operand.has_flags for operand in masked):
+        left = [frozenset[Axis]().union(*left)]
+    return next((discrete(axes) for axes in left if len(axes) > 1), ORDINARY)
 
 
 def _moved(value: Value, operands: Sequence[Pattern]) -> Pattern:

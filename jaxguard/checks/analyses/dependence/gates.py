@@ -31,8 +31,8 @@ AS_WEIGHTS = _FOR_SURE | {Nature.FLOATS: _ORDINARY}
 
 
 def is_zero(numbers: Numbers) -> Numbers:
-    """Also what would underflow in float32."""
-    return np.asarray(np.abs(numbers) < 1e-37)
+    """Also a weight that float32 cannot tell from zero beside one of 1, as `exp(-50)`."""
+    return np.asarray(np.abs(numbers) < 1e-8)
 
 
 def sinks(numbers: Numbers) -> Numbers:

@@ -82,6 +82,21 @@ class Pattern:
             return self.moves.carried_from(parts)
         return frozenset[Axis]().union(*parts)
 
+    @functools.cached_property
+    def has_flags(self) -> bool:
+        """Whether flags shape it, as they do a mask and not a table of sines."""
+        if self.value is None or self.value.dtype == bool:
+            return bool(self.mask_axes)
+        places = range(len(self.operands))
+        if self.operands and self.value.op not in ENTRYWISE:
+            places = moved_operands(self.value)  # type: ignore[assignment]
+        return any(self.operands[place].has_flags for place in places)
+
+    @property
+    def is_masked(self) -> bool:
+        """Whether it may be zero for some pairs of positions."""
+        return not self.is_plain and len(self.mask_axes) > 1
+
     def numbers(self, at: Grid, stand_ins: Mapping[Nature, float]) -> Numbers:
         """Its numbers at these positions. A nature without a stand-in gives NaN."""
         value = self.value

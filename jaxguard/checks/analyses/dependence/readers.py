@@ -2,7 +2,7 @@
 
 "Surely" means for ordinary numbers: there is a path that no constant mask closes, that no data can
 close, and along which nothing is subtracted or normalised away again. Dropout leaves a path open.
-Added noise, a maximum, a comparison and an index that data decides make it doubtful.
+Noise, a maximum, a comparison and an index that data decides make it doubtful.
 One cancellation is not seen: the score of the only entry that a softmax leaves open has no effect.
 """
 
@@ -151,16 +151,16 @@ class Dependence(Forward[Readers]):
     def _can_close(self, value: Value, place: int, operands: Sequence[Readers]) -> bool:
         """Whether the numbers of one of two operands can stop what the other one reads."""
         partner, is_sum = operands[1 - place], value.op in ops.SUMS
-        if not partner or value.inputs[0] is value.inputs[1]:
+        if not partner or (value.op == "mul" and ops.squared(value)):
             return False
-        if is_sum and operands[place]:
-            return False  # A bias that reads the entries itself is no mask.
         if not self._proves and not _may_close(value, place, partner):
             return False
 
         pattern = self.patterns[value.inputs[place]]
-        if is_sum:
-            return bool(pattern.mask_axes) or pattern.nature is Nature.NOISE
+        if pattern.nature is Nature.NOISE:
+            return value.op not in ops.MATMULS
+        if is_sum:  # A bias that reads the entries itself is no mask.
+            return bool(pattern.mask_axes) and not operands[place]
         if value.op == "dot_general" and pattern.nature is Nature.FLOATS:
             # Frozen weights look like an adjacency matrix, but only that sums over positions.
             return not _agree_along(partner, value.params["dimension_numbers"][0][1 - place])
@@ -178,7 +178,7 @@ class Dependence(Forward[Readers]):
             return self._chosen(value, reaches, patterns[0])
         if op in _FLAGS and not losses.is_one_hot(value):
             return regions.union(reaches).doubted
-        if op == "div" and cancelled:
+        if cancelled is True:
             reaches = [reaches[0], reaches[1].doubted]
         elif isinstance(cancelled, frozenset):
             reaches = cancelling.apart(reaches, cancelled, sizes)
@@ -188,10 +188,10 @@ class Dependence(Forward[Readers]):
             pattern = patterns.get(1 - place, patterns.get(-1))
             if pattern is None or not reach.may:
                 passed.append(reach)
-            elif op not in ops.SUMS:
-                passed.append(self._gates.apply(reach, pattern, gates.is_zero, sizes))
             elif pattern.nature is Nature.NOISE:
                 passed.append(reach.doubted)
+            elif op not in ops.SUMS:
+                passed.append(self._gates.apply(reach, pattern, gates.is_zero, sizes))
             else:
                 closed = gates.lifts if (op, place) == ("sub", 0) else gates.sinks
                 may, sure = self._gates.apply(reach, pattern, closed, sizes)
@@ -325,9 +325,11 @@ def _not_overwritten(spreader: Spreader, reach: Reach) -> Reach:
 
 
 def _cancelled(value: Value, operands: Sequence[Readers]) -> bool | frozenset[Axis] | None:
-    """For a division, whether its divisor cancels. For a sum, its `summarised_axes`."""
+    """True if the second operand cancels later on. Or else, for a sum, its `summarised_axes`."""
     if value.op == "div" and operands[1]:
         return cancelling.is_normalised_again(value)
     if value.op in ops.SUMS and all(operands):
+        if cancelling.is_softmax_shift(value):
+            return True
         return cancelling.summarised_axes(value)
     return None

@@ -9,7 +9,7 @@ import collections
 import functools
 import itertools
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -63,9 +63,9 @@ def lowest(chosen: int) -> int:
     return (chosen & -chosen).bit_length() - 1
 
 
-def start(region: Region) -> int:
+def start(region: Region, ignored: Container[Axis] = ()) -> int:
     """The least sum of positions that one of its entries has."""
-    return min(sum(lowest(chosen) for _, chosen in box) for box in region)
+    return min(sum(lowest(chosen) for axis, chosen in box if axis not in ignored) for box in region)
 
 
 def entry(index: Mapping[Axis, int]) -> Region:

@@ -35,9 +35,9 @@ report = jg.check(jax.grad(loss), jnp.ones((50, 8)), jnp.zeros((4, 17), int))
 
 import functools
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from jaxguard._ir.nodes import Value
+from jaxguard._ir.nodes import Scope, Value
 from jaxguard.checks.analyses import labels, losses, ops, search
 from jaxguard.checks.analyses.dependence import moves, patterns, regions
 from jaxguard.checks.analyses.dependence.folding import Patterns
@@ -49,6 +49,7 @@ from jaxguard.checks.analyses.places import place
 from jaxguard.checks.program import Program
 from jaxguard.checks.registry import RuleKind, Suspicion, rule
 
+_MOST_LAYERS = 256
 _REGROUPINGS = frozenset({"reshape", "shard", "unshard"})
 _ATTENTION = "this mixes positions", "mask it so that position i sees only the positions j <= i"
 _WINDOW = "this window reaches ahead", "pad it on the left only, as padding='CAUSAL' does"
@@ -69,16 +70,22 @@ _ANY_CAUSE = "this moves a position to an earlier one", "let information flow on
 
 @rule(RuleKind.LABEL_LEAK)
 def find(program: Program) -> Iterator[Suspicion]:
+    scores, reconstructions = [], []
     for score in losses.scores(program.graph):
         chosen = labels.sample(score, Patterns())
         if chosen is None or not chosen.origin.shape:
             continue
         # Floats that are compared with themselves in place are an autoencoder's.
         if score.scoring is Scoring.DISTANCE and not chosen.is_shifted:
-            continue
+            reconstructions.append((chosen.origin, score.prediction))
+        else:
+            scores.append((score, chosen))
+
+    for score, chosen in scores:
         if not _may_leak(score, chosen):
             continue
-        if finding := _Inquiry(program, score, chosen).finding():
+        decoded = [prediction for origin, prediction in reconstructions if origin is chosen.origin]
+        if finding := _Inquiry(program, score, chosen).finding(decoded):
             yield finding
 
 
@@ -117,7 +124,7 @@ class _Inquiry:
         seeds = {self._labels.origin: self._labels.seeds, **dict.fromkeys(cut_off, ())}
         return Dependence(seeds, self._score.value, self._patterns)
 
-    def finding(self) -> Suspicion | None:
+    def finding(self, reconstructions: Sequence[Value]) -> Suspicion | None:
         leaks = self._leaks(self._dependence)
         if not any(leaks) or self._tail.is_random(self._patterns):
             return None
@@ -127,15 +134,13 @@ class _Inquiry:
 
         sample = scored[0]
         crossing = self._crossing(sample)
+        if crossing and _is_of_an_encoder(crossing, reconstructions):
+            return None
         if crossing and self._predicts_ahead(crossing, sample):
             return self._leak(sample, crossing)
-        if leaks[LAST] and self._is_causal():
+        if leaks[LAST] and self._score.scoring is not Scoring.DISTANCE and self._is_causal():
             return self._unshifted()
         return None
-
-    def _readers(self, dependence: Dependence, operand: Value, sample: int) -> Reach:
-        """The entries of the score whose prediction, or whose label, reads a sample."""
-        return dependence.through(self._score.value, operand, sample)
 
     def _leaks(self, dependence: Dependence) -> list[Region]:
         return [meeting.sure for meeting in _meetings(self._score, dependence)]
@@ -176,16 +181,37 @@ class _Inquiry:
 
     def _crossing(self, sample: int) -> Value | None:
         """The first operation of the model that takes the sample to an earlier position."""
-        sure = {value: self._dependence.sure(value, sample) for value in self._model}
-        starts = {value: regions.start(region) for value, region in sure.items() if region}
+        # The turns of a loop are positions if it scans over what the labels reach. Those of any
+        # other loop are layers, and are looked at one by one.
+        layers = {value.scope for value in self._model if value.op == "carry"}
+        layers -= {value.scope for value in self._model if value.op == "scan_in"}
+        for turn in range(min(max([1, *(loop.trips or 1 for loop in layers)]), _MOST_LAYERS)):
+            during = regions.entry(dict.fromkeys(layers, turn))
+            starts = {}
+            for value in self._model:
+                if region := regions.meet(self._dependence.sure(value, sample), during):
+                    starts[value] = regions.start(region, layers)
+            if crossing := self._first_fall(starts, layers):
+                return crossing
+        return None
+
+    def _first_fall(self, starts: Mapping[Value, int], layers: Collection[Scope]) -> Value | None:
         # Labels that are not shifted leak as soon as they are back at their own position.
         slack = 0 if self._labels.is_shifted else 1
+        # A cut of the finished predictions only lines them up with their labels.
+        finished = set(search.upstream(self._score.prediction, ops.COPIES | {"slice"}))
         earliest = math.inf
         for value, start in starts.items():
+            if value.op in ("carry", "exit") and value.params.get("loop", value.scope) in layers:
+                continue
             before = [starts[operand] for operand in value.inputs if operand in starts]
-            if not before or value.op in _REGROUPINGS or self._is_batch(value):
+            is_lined_up = value.op == "slice" and value in finished
+            if not before or is_lined_up or value.op in _REGROUPINGS or self._is_batch(value):
                 earliest = min(earliest, start)
-            elif start < max(before) and start < earliest + slack:
+                continue
+            # What a carry gets from the turn before already holds the positions that it adds.
+            has_fallen = value.op == "carry" or start < max(before)
+            if has_fallen and start < earliest + slack:
                 return value
         return None
 
@@ -210,15 +236,16 @@ class _Inquiry:
         return any(map(_cuts_the_end, (*before, *after)))
 
     def _is_causal(self) -> bool:
-        """Whether predictions read earlier labels, but none can read the last except its own."""
-        sizes = moves.axis_sizes(self._score.value)
-
-        def others(sample: int) -> Region:
-            readers = self._readers(self._dependence, self._score.prediction, sample).may
-            own = self._readers(self._dependence, self._score.labels, sample).may
-            return regions.without(readers, own, sizes)
-
-        return not others(LAST) and bool(others(NEXT_TO_LAST) or others(MIDDLE))
+        """Whether predictions read earlier labels, and not later ones."""
+        score, sizes = self._score, moves.axis_sizes(self._score.value)
+        readers = [self._dependence.through(score.value, score.prediction, i).may for i in SAMPLES]
+        own = [self._dependence.through(score.value, score.labels, i).may for i in SAMPLES]
+        others = [regions.without(*pair, sizes) for pair in zip(readers, own, strict=True)]
+        if not others[LAST]:
+            return bool(others[NEXT_TO_LAST] or others[MIDDLE])
+        # Inputs and labels that are swapped put each label's first reader one position earlier.
+        looks_back = regions.meet(readers[MIDDLE], own[LAST])
+        return bool(looks_back) and not regions.meet(readers[LAST], own[MIDDLE])
 
     def _reads(self, sample: int) -> str:
         origin, entry = self._labels.origin, self._labels.entries[sample]
@@ -243,7 +270,9 @@ class _Inquiry:
         return Suspicion(
             kind=RuleKind.LABEL_LEAK,
             message=self._reads(LAST),
-            notes=("the model is causal, but each position is scored against its own input",),
+            notes=(
+                "the model is causal, but each position is scored on an input that it has seen",
+            ),
             help="shift the labels: score the predictions [:, :-1] against the tokens [:, 1:]",
             **place(self._score.value),
         )
@@ -255,3 +284,10 @@ def _cuts_the_end(value: Value) -> bool:
     axes = zip(value.params["start_indices"], value.shape, value.inputs[0].shape, strict=True)
     # A split of the features keeps no more than half.
     return any(start == 0 and whole / 2 < kept < whole for start, kept, whole in axes)
+
+
+def _is_of_an_encoder(crossing: Value, reconstructions: Sequence[Value]) -> bool:
+    """Whether it gives a recurrence's last state, or what is also decoded into the input again."""
+    if crossing.op == "exit":
+        return True
+    return crossing in search.reach(reconstructions, lambda value: value.inputs)
