@@ -6,7 +6,7 @@ with the inputs that may be read as well, and matters to the result. Masked atte
 the first two marks, and not the third.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -42,6 +42,7 @@ def first_crossing(
     target: Value,
     where: Any = True,
     prepare: Callable[[Lockstep], None] | None = None,
+    innocent: Container[Value] = (),
 ) -> Value | None:
     """The first operation through which the forbidden inputs reach `target`.
 
@@ -54,8 +55,11 @@ def first_crossing(
         target: A float that moves with the forbidden inputs.
         where: The entries of `target` that must not.
         prepare: Makes the edits that the runs had when the leak was found.
+        innocent: Values that are known to mix the two by right.
     """
-    candidates = _candidates(graph, trial, target)
+    candidates = [value for value in _candidates(graph, trial, target) if value not in innocent]
+    if not candidates:
+        return None
     changes = [
         {
             i: new

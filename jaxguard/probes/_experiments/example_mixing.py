@@ -17,9 +17,9 @@ from jaxguard._ir.nodes import Value
 from jaxguard.checks.analyses import losses, ops
 from jaxguard.checks.analyses.places import place
 from jaxguard.probes._changes import changed
-from jaxguard.probes._examples import Route, follow
 from jaxguard.probes._findings import Measured, NotApplicableError, percent
 from jaxguard.probes._locating import Trial, first_crossing
+from jaxguard.probes._routes import Route, follow
 from jaxguard.probes._subject import Inputs, Subject, ancestors, descendants, replaced
 
 _LEAST = 1e-3

@@ -23,7 +23,9 @@ from jaxguard.probes._labels import Task, tasks, telling
 from jaxguard.probes._locating import Trial, first_crossing
 from jaxguard.probes._lockstep import Lockstep, Runs, differs, pruned
 from jaxguard.probes._masks import hold_masks
+from jaxguard.probes._routes import follow
 from jaxguard.probes._subject import Inputs, Subject, ancestors, replaced
+from jaxguard.probes._tapping import has_equation
 
 _ROUNDING = 2e-5  # Above what a causal convolution through an FFT leaves.
 
@@ -226,5 +228,51 @@ def _crossing(subject: Subject, task: Task, leak: _Outcome) -> Value | None:
     allowed = replaced(given, {read: changed(given[read], others)})
     trial = Trial(given, _with_other_token(given, task, leak.entry), allowed)
     prepare = functools.partial(_hold, subject, task.score)
-    target = task.score.value
-    return first_crossing(subject.body, subject.graph, trial, target, leak.relabelled, prepare)
+    target, innocent = task.score.value, _still_causal(subject, task, trial)
+    return first_crossing(
+        subject.body, subject.graph, trial, target, leak.relabelled, prepare, innocent
+    )
+
+
+def _still_causal(subject: Subject, task: Task, trial: Trial) -> set[Value]:
+    """The values in which the token has moved no position before its own.
+
+    Later positions read it by right, and matter once something mixes them into earlier ones.
+    """
+    tokens, within = subject.graph.inputs[task.read.place], ancestors([task.score.value])
+    axes = range(len(tokens.shape) - ops.is_float(tokens.dtype))
+    routes = [follow(tokens, axis, within) for axis in axes]
+    if not routes:
+        return set()
+    # Time is the axis that the model works along.
+    route = max(routes, key=lambda each: len(each.crossings & subject.activations))
+    floats = [x for x in route.axes if has_equation(x) and ops.is_float(x.dtype)]
+    timed = [x for x in floats if len(route.axes[x]) == 1 and min(route.axes[x]) >= 0]
+    timed.sort(key=lambda value: value.order)
+
+    def moved_positions(value: Value, runs: Runs) -> Any:
+        (axis,), (before, after) = route.axes[value], runs
+        moved = abs(after - before) > _ROUNDING * (abs(before) + 1e-3)
+        return jnp.moveaxis(moved, axis, 0).reshape(value.shape[axis], -1).any(1)
+
+    def compare(given: Inputs, other: Inputs) -> list[Any]:
+        lockstep = Lockstep(True, True)
+        _hold(subject, task.score, lockstep)
+        for value in timed:
+            lockstep.tap(value, functools.partial(moved_positions, value))
+        lockstep.start(subject.body, given, other)
+        return [lockstep.kept[value] for value in timed]
+
+    # A matrix of scores has two such axes, and what is made of its rows tells.
+    innocent = {value for value in floats if len(route.axes[value]) > 1}
+    own: dict[int, int] = {}
+    movements = jax.device_get(jax.jit(compare)(trial.given, trial.forbidden))
+    for value, moved in zip(timed, movements, strict=True):
+        positions = np.flatnonzero(moved.reshape(-1, moved.shape[-1]).any(0))
+        # The first value of each length shows where the token itself stands.
+        is_first = positions.size and moved.shape[-1] not in own
+        if is_first and value not in route.crossings:
+            own[moved.shape[-1]] = positions[0]
+        if not positions.size or positions[0] >= own.get(moved.shape[-1], np.inf):
+            innocent.add(value)
+    return innocent

@@ -1,4 +1,4 @@
-"""Following an input's axis of examples through a program."""
+"""Following an input's axis, of examples or of time, through a program."""
 
 import dataclasses
 from collections.abc import Iterator
