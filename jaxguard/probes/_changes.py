@@ -3,11 +3,12 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from jaxguard.checks.analyses import ops
 
 
-def changed(array: Any, where: np.ndarray, gain: float = 1, seed: int = 0) -> np.ndarray:
+def changed(array: Any, where: NDArray[Any], gain: float = 1, seed: int = 0) -> NDArray[Any]:
     """`array`, with another value in each entry that `where` selects along its leading axes.
 
     An integer becomes another one of the array's own, so that it stays a valid token. A float moves
@@ -32,7 +33,9 @@ def changed(array: Any, where: np.ndarray, gain: float = 1, seed: int = 0) -> np
     return result
 
 
-def _other_tokens(tokens: np.ndarray, old: np.ndarray, random: np.random.Generator) -> np.ndarray:
+def _other_tokens(
+    tokens: NDArray[Any], old: NDArray[Any], random: np.random.Generator
+) -> NDArray[Any]:
     known = np.unique(tokens[tokens >= 0])
     if len(known) < 2:
         return np.where(old > 0, old - 1, old + (old == 0))

@@ -2,9 +2,10 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from jaxguard._ir import primitives
 from jaxguard._ir.graph import reach
@@ -24,7 +25,8 @@ class Copy(NamedTuple):
     axis: int = 0
     shift: int = 0
 
-    def index(self, entry: tuple[int, ...]) -> tuple[int, ...]:
+    def entry_of(self, entry: tuple[int, ...]) -> tuple[int, ...]:
+        """Where it has the token of this entry of the labels."""
         return tuple(i + self.shift * (axis == self.axis) for axis, i in enumerate(entry))
 
 
@@ -63,11 +65,10 @@ def tasks(subject: Subject, scores: list[Score]) -> Iterator[Task]:
 
 def _copy_of_labels(subject: Subject, origin: Value, before: set[Value]) -> Copy | None:
     """Inputs and labels that arrive apart are matched by their values."""
-    labels, found = np.asarray(subject.inputs[subject.places[origin]]), []
+    labels, found = np.asarray(subject.inputs[subject.places[origin]]), list[Copy]()
     for value, place in subject.places.items():
         is_alike = ops.is_float(value.dtype) == ops.is_float(origin.dtype)
-        is_number = ops.is_float(value.dtype) or ops.is_integer(value.dtype)
-        if value is origin or value not in before or not is_alike or not is_number:
+        if value is origin or value not in before or not is_alike or not ops.is_number(value.dtype):
             continue
         if len(value.shape) == labels.ndim:
             found += _matches(labels, np.asarray(subject.inputs[place]), place)
@@ -79,7 +80,7 @@ def _copy_of_labels(subject: Subject, origin: Value, before: set[Value]) -> Copy
     return Copy(subject.places[origin]) if origin in before else None
 
 
-def _matches(labels: np.ndarray, tokens: np.ndarray, place: int) -> Iterator[Copy]:
+def _matches(labels: NDArray[Any], tokens: NDArray[Any], place: int) -> Iterator[Copy]:
     is_telling = telling(labels)
     for axis in range(labels.ndim):
         if np.any(np.delete(labels.shape, axis) != np.delete(tokens.shape, axis)):
@@ -96,11 +97,11 @@ def _matches(labels: np.ndarray, tokens: np.ndarray, place: int) -> Iterator[Cop
                 break  # Tokens that repeat also match at a further shift.
 
 
-def _repeats_rows(labels: np.ndarray) -> bool:
+def _repeats_rows(labels: NDArray[Any]) -> bool:
     return len(np.unique(labels, axis=0)) < len(labels)
 
 
-def telling(labels: np.ndarray) -> np.ndarray:
+def telling(labels: NDArray[Any]) -> NDArray[Any]:
     """The entries that are neither ignored nor the commonest token, which may be padding."""
     if ops.is_float(labels.dtype):
         return np.asarray(np.isfinite(labels) & (labels != 0))

@@ -7,10 +7,11 @@ filler. Rows must differ in length, since a run that all share is as likely a pa
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from numpy.typing import NDArray
 
 from jaxguard._ir.graph import reach
 from jaxguard._ir.nodes import Value
@@ -25,13 +26,13 @@ class Padding(NamedTuple):
     """The input at `place` is padding `where` its leading axes say."""
 
     place: int
-    where: np.ndarray
+    where: NDArray[Any]
 
 
 class _Mask(NamedTuple):
     """`is_real` has no axis of size 1, and `is_given` tells an argument from what is derived."""
 
-    is_real: np.ndarray
+    is_real: NDArray[Any]
     is_given: bool
 
 
@@ -101,7 +102,7 @@ def _is_varied(array: jax.Array) -> bool:
 def _masks(subject: Subject) -> Iterator[_Mask]:
     """The arguments and derived values that may be masks, with true for what is kept."""
     for value, array in zip(subject.graph.inputs, subject.inputs, strict=True):
-        if value.shape and value not in subject.trained and _is_number(value):
+        if value.shape and value not in subject.trained and ops.is_number(value.dtype):
             yield from _as_masks(np.asarray(array))
 
     drawn = descendants(subject.graph.values("random_bits")) | subject.after_callbacks
@@ -116,16 +117,12 @@ def _masks(subject: Subject) -> Iterator[_Mask]:
             yield _Mask(np.squeeze(is_real), is_given=False)
 
 
-def _is_number(value: Value) -> bool:
-    return value.dtype == bool or ops.is_float(value.dtype) or ops.is_integer(value.dtype)
-
-
 def _wraps_an_index(test: Value) -> bool:
     choices = [user for user in test.users if user.op == "select_n"]
     return test.op == "lt" and any(choice.inputs[-1].op == "add" for choice in choices)
 
 
-def _as_masks(array: np.ndarray) -> Iterator[_Mask]:
+def _as_masks(array: NDArray[Any]) -> Iterator[_Mask]:
     low, high = array.min(initial=1), array.max(initial=0)
     if low == high or ((array != low) & (array != high)).any():
         return
@@ -136,15 +133,15 @@ def _as_masks(array: np.ndarray) -> Iterator[_Mask]:
         yield _Mask(is_real.any(-2), is_given=False)
 
 
-def _lengths(subject: Subject) -> Iterator[np.ndarray]:
+def _lengths(subject: Subject) -> Iterator[NDArray[Any]]:
     for value, array in zip(subject.graph.inputs, subject.inputs, strict=True):
         if ops.is_integer(value.dtype) and len(value.shape) == 1:
             yield np.asarray(array)
 
 
 def _alignments(
-    content: np.ndarray, mask: np.ndarray
-) -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
+    content: NDArray[Any], mask: NDArray[Any]
+) -> Iterator[tuple[NDArray[Any], NDArray[Any], int]]:
     """`content` as rows, positions and features, `mask` as the first two, and how many axes."""
     for axes in range(1, min(content.ndim, _MOST_AXES) + 1) if mask.ndim else ():
         *leading, length = content.shape[:axes]
@@ -156,7 +153,7 @@ def _alignments(
             yield content.reshape(rows, length, -1), flat, axes
 
 
-def _filled(content: np.ndarray, mask: _Mask) -> Iterator[np.ndarray]:
+def _filled(content: NDArray[Any], mask: _Mask) -> Iterator[NDArray[Any]]:
     """Each way to see the mask's zeros as runs of one filler."""
     for rows, is_real, axes in _alignments(content, mask.is_real):
         # `x > 0` of a feature says nothing of padding.
@@ -176,8 +173,8 @@ def _filled(content: np.ndarray, mask: _Mask) -> Iterator[np.ndarray]:
 
 
 def _run_of_filler(
-    rows: np.ndarray, is_real: np.ndarray, is_given: bool, slack: int
-) -> np.ndarray | None:
+    rows: NDArray[Any], is_real: NDArray[Any], is_given: bool, slack: int
+) -> NDArray[Any] | None:
     """The padding at the rows' ends. The mask may also leave out `slack` tokens before it."""
     unread = _at_the_end(~is_real)
     if not unread.any() or unread.all():
@@ -195,7 +192,7 @@ def _run_of_filler(
     return region if is_ragged or (len(rows) == 1 and is_given) else None
 
 
-def _filled_after(content: np.ndarray, lengths: np.ndarray) -> Iterator[np.ndarray]:
+def _filled_after(content: NDArray[Any], lengths: NDArray[Any]) -> Iterator[NDArray[Any]]:
     if content.ndim >= 2 and len(content) == len(lengths):
         is_real = np.arange(content.shape[1]) < lengths[:, None]
         rows = content.reshape(*is_real.shape, -1)
@@ -203,7 +200,7 @@ def _filled_after(content: np.ndarray, lengths: np.ndarray) -> Iterator[np.ndarr
             yield region
 
 
-def _unfilled(content: np.ndarray, mask: _Mask) -> Iterator[np.ndarray]:
+def _unfilled(content: NDArray[Any], mask: _Mask) -> Iterator[NDArray[Any]]:
     """Padding that holds anything. Then each row of the mask must be ones, and then zeros."""
     for _, is_real, axes in _alignments(content, mask.is_real) if mask.is_given else ():
         counts, region = is_real.sum(1), _at_the_end(~is_real)
@@ -214,6 +211,6 @@ def _unfilled(content: np.ndarray, mask: _Mask) -> Iterator[np.ndarray]:
             yield region.reshape(content.shape[:axes])
 
 
-def _at_the_end(flags: np.ndarray) -> np.ndarray:
+def _at_the_end(flags: NDArray[Any]) -> NDArray[Any]:
     """Those of `flags` after which a row holds nothing else."""
     return np.logical_and.accumulate(flags[:, ::-1], axis=1)[:, ::-1]

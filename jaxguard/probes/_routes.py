@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from jaxguard._ir import links
 from jaxguard._ir.nodes import Value
-from jaxguard.checks.analyses import ops
 
 _TURNS = -1  # In a scan over the axis, the examples are the turns.
 _STATISTICS = frozenset({"reduce_sum", "reduce_max", "reduce_min", "reduce_prod", "sort"})
@@ -19,7 +18,8 @@ class Route:
         axes: Each value that has the axis, with the places where it may stand.
         statistics: The reductions over it.
         layers: The matmuls, prefix sums and loops that run along it, each with its length there.
-        neighbourhoods: The convolutions, shifts and lookups along it, and products with a weight.
+            Where it is merged with another axis, so are convolutions, shifts and lookups.
+        neighbourhoods: Those three along the axis by itself, and its products with a weight.
         scrambles: The reshapes that neither merge it with others nor split it.
     """
 
@@ -45,7 +45,7 @@ def follow(start: Value, axis: int, within: set[Value]) -> Route:
                     route.axes[user].add(target)
                     pending.append((user, target))
     # An operand on the other side of a product is not followed, so both sides are known only now.
-    for layer in [each for each in route.layers if each.op in ops.MATMULS]:
+    for layer in [each for each in route.layers if each.op == "dot_general"]:
         if not all(operand in route.axes for operand in layer.inputs):
             del route.layers[layer]
             route.neighbourhoods.add(layer)
@@ -69,7 +69,7 @@ def _targets(route: Route, value: Value, axis: int, user: Value, size: int) -> I
             if axis in link.sources:
                 yield from _regrouped(route, link, user, size)
         elif link.source == axis:
-            _note_crossing(route, link, user, value.shape[axis])
+            _note_crossing(route, link, user, value.shape[axis], size)
             if links.is_array_axis(link.target):
                 yield int(link.target)
 
@@ -82,13 +82,17 @@ def _regrouped(route: Route, link: links.Regrouped, user: Value, size: int) -> l
     return [axis for axis in targets if user.shape[axis] == size][:1] or targets
 
 
-def _note_crossing(route: Route, link: links.Move, user: Value, length: int) -> None:
-    # A batch that is padded, cut into parts or joined with another still has its examples apart.
-    if isinstance(link, links.Kept) or user.op in ("concatenate", "split"):
+def _note_crossing(route: Route, link: links.Move, user: Value, length: int, size: int) -> None:
+    # A batch that is repeated, cut into parts or joined with another still has its examples apart.
+    if isinstance(link, links.Kept) or user.op in ("concatenate", "split", "tile"):
         return
     if user.op in _STATISTICS:
         route.statistics.add(user)
-    elif user.op == "dot_general" or isinstance(link, links.Prefixed):
+    elif (
+        user.op == "dot_general"
+        or isinstance(link, links.Prefixed)
+        or (length > size and length % size == 0 and not isinstance(link, links.Reduced))
+    ):
         route.layers[user] = length
     else:
         route.neighbourhoods.add(user)

@@ -40,7 +40,7 @@ class Subject:
         self.body = program.trace.body
         self.trace_again = again
         paths = program.trace.input_paths
-        self.inputs: Inputs = list(map(_real_array, given, paths))
+        self.inputs: Inputs = list(map(real_array, given, paths))
 
     def path(self, place: int) -> str:
         return self.program.trace.input_paths[place]
@@ -185,7 +185,7 @@ def descendants(values: Iterable[Value]) -> set[Value]:
     return set(reach(values, lambda value: value.users))
 
 
-def like(old: jax.Array, new: Any) -> jax.Array:
+def like(old: jax.Array, new: Any) -> Any:
     """`new` with the dtype and on the devices of `old`, so that nothing compiles again."""
     return jax.device_put(
         np.asarray(new).astype(old.dtype), old.sharding if old.committed else None
@@ -197,7 +197,7 @@ def replaced(inputs: Inputs, changes: dict[int, Any]) -> Inputs:
     return [like(old, changes[i]) if i in changes else old for i, old in enumerate(inputs)]
 
 
-def _real_array(leaf: Any, path: str) -> jax.Array:
+def real_array(leaf: Any, path: str) -> Any:
     if isinstance(leaf, jax.ShapeDtypeStruct | jax.core.Tracer):
         raise TypeError(
             f"probe runs the function, so it needs real arrays, but {path} is a "

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from numpy.typing import NDArray
 
 from jaxguard._ir import primitives
 from jaxguard._ir.counters import literal
@@ -82,7 +83,7 @@ class Training:
     def updated(self) -> list[Value]:
         return [slot.new for (i, _), slot in self.slots.items() if i in self.trained]
 
-    def _loss(self) -> np.ndarray:
+    def _loss(self) -> NDArray[Any]:
         inputs = list(self.subject.inputs)
         for i in self.trained:
             inputs[i] = self.inputs[i]

@@ -138,13 +138,19 @@ class TestExampleMixing:
         found("example_mixing", "reshape", predict, PARAMS, SEQUENCES)
 
     def test_a_scan_over_the_batch_in_a_bare_loss(self):
-        def loss(params, x):
+        def loss(params, x, y):
             _, states = lax.scan(
                 lambda h, row: (h @ params["mix"] + row,) * 2, jnp.zeros((T, D)), x
             )
-            return entropy(states[:, -1] @ params["head"], Y[:B]).mean()
+            return entropy(states[:, -1] @ params["head"], y).mean()
 
-        found("example_mixing", "lax.scan", loss, PARAMS, SEQUENCES)
+        found("example_mixing", "lax.scan", loss, PARAMS, SEQUENCES, Y[:B])
+
+    def test_a_roll_that_is_given_no_axis(self):
+        def predict(params, x):
+            return (x + jnp.roll(x, D)) @ params["head"]
+
+        found("example_mixing", "jnp.roll", predict, PARAMS, SEQUENCES)
 
     @pytest.mark.parametrize(
         ("predict", "outcome"),

@@ -51,6 +51,11 @@ def is_key(dtype: Any) -> bool:
     return dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
+def is_number(dtype: Any) -> bool:
+    """Whether it is a float, an integer or a truth value, and so no key or token."""
+    return is_float(dtype) or is_integer(dtype) or dtype == bool  # noqa: E721
+
+
 @functools.cache
 def is_half(dtype: Any) -> bool:
     """Whether it is a float of at most 16 bits."""

@@ -7,9 +7,11 @@ operation that is no such layer: a statistic, a reshape, or a layer over example
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import NDArray
 
 from jaxguard._core.kinds import ProbeKind
 from jaxguard._ir.graph import reach
@@ -51,7 +53,9 @@ def run(subject: Subject) -> tuple[str, list[Measured]]:
         raise NotApplicableError("it makes no prediction for each of a batch's examples")
     if any(_is_in_training_mode(subject, batch) for batch in batches):
         raise NotApplicableError("it has dropout or returns its statistics, as in training")
-    batches = [batch for batch in batches if not _mixes_on_purpose(subject, batch)]
+    # One input that shows the axis to be time speaks for the others.
+    excused = {batch.prediction for batch in batches if _mixes_on_purpose(subject, batch)}
+    batches = [batch for batch in batches if batch.prediction not in excused]
     if not batches:
         raise NotApplicableError("its first axis may be one sequence, image, set or graph")
     subject.require_no_callback(batch.prediction for batch in batches)
@@ -90,7 +94,7 @@ def _is_derived(value: Value, others: list[Value]) -> bool:
 def _batches(subject: Subject, prediction: Value) -> Iterator[_Batch]:
     before = ancestors([prediction])
     for value, i in subject.places.items():
-        is_number = ops.is_float(value.dtype) or ops.is_integer(value.dtype)
+        is_number = ops.is_number(value.dtype)
         if value not in before or not is_number or prediction.scope.loops:
             continue
         # Under `pmap` the first axis is that of the devices.
@@ -173,13 +177,13 @@ def _with_other_example(given: Inputs, batch: _Batch, example: int) -> Inputs:
     return replaced(given, {batch.place: changed(given[batch.place], where, _GAIN)})
 
 
-def _row(shape: tuple[int, ...], axis: int, example: int) -> np.ndarray:
+def _row(shape: tuple[int, ...], axis: int, example: int) -> NDArray[Any]:
     where = np.zeros(shape, bool)
     np.moveaxis(where, axis, 0)[example] = True
     return where
 
 
-def _movements(before: np.ndarray, after: np.ndarray, axis: int) -> np.ndarray:
+def _movements(before: NDArray[Any], after: NDArray[Any], axis: int) -> NDArray[Any]:
     """For each example, the distance over the size of a usual prediction."""
     before, after = (np.moveaxis(x, axis, 0).reshape(x.shape[axis], -1) for x in (before, after))
     counts = np.isfinite(before) & np.isfinite(after) & (before > -1e8)  # Not a mask's fill.

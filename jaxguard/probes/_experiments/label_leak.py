@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import NDArray
 
 from jaxguard._core.kinds import ProbeKind
 from jaxguard._ir.nodes import Value
@@ -38,8 +39,8 @@ class _Outcome(NamedTuple):
     entry: Entry
     is_scored: bool
     leaks: bool
-    relabelled: np.ndarray
-    movement: np.ndarray
+    relabelled: NDArray[Any]
+    movement: NDArray[Any]
 
 
 def run(subject: Subject) -> tuple[str, list[Measured]]:
@@ -95,7 +96,7 @@ def _entries(subject: Subject, task: Task) -> list[Entry]:
     visits = [np.zeros(length, int) for length in labels.shape]
     for row in np.random.default_rng(0).permutation(entries)[: 50 * most]:
         entry = tuple(map(int, row))
-        index = task.read.index(entry)
+        index = task.read.entry_of(entry)
         if np.less(index, tokens.shape).all() and tokens[index] == labels[entry]:
             # Any axis may be time, so an entry that is new along any of them goes first.
             chosen.append((min(seen[i] for seen, i in zip(visits, entry, strict=True)), entry))
@@ -110,7 +111,7 @@ def _with_other_token(given: Inputs, task: Task, entry: Entry) -> Inputs:
     contents = {task.labels: changed(given[task.labels], where)}
     if task.read.place != task.labels:
         contents[task.read.place] = np.array(given[task.read.place])
-        contents[task.read.place][task.read.index(entry)] = contents[task.labels][entry]
+        contents[task.read.place][task.read.entry_of(entry)] = contents[task.labels][entry]
     return replaced(given, contents)
 
 
@@ -118,7 +119,7 @@ def _compare(
     subject: Subject, score: Score, loss: Value, dials: Any, given: Inputs, contents: dict[int, Any]
 ) -> tuple[Any, tuple[Any, Any]]:
     """The loss, with two dials: on the scores whose label changed, and on those that moved too."""
-    lockstep, relabelled = Lockstep(True, True), []
+    lockstep, relabelled = Lockstep(True, True), list[Any]()
 
     def note_labels(operands: list[Runs]) -> list[Runs]:
         relabelled[:] = [_per_score(differs(*operands[_labels_place(score)]), score)]
@@ -181,7 +182,7 @@ def _judge(subject: Subject, task: Task, outcomes: list[_Outcome]) -> list[Measu
         return []
     size = float(leak.movement[leak.relabelled].max())
     path = subject.path(task.read.place)
-    token = f"{path}[{', '.join(map(str, task.read.index(leak.entry)))}]"
+    token = f"{path}[{', '.join(map(str, task.read.entry_of(leak.entry)))}]"
     finding = Measured(
         kind=ProbeKind.LABEL_LEAK,
         message=f"the prediction of {token} moves by {percent(size)} when that token changes",
@@ -224,7 +225,7 @@ def _scores_a_few(subject: Subject, task: Task, outcomes: list[_Outcome]) -> boo
 def _crossing(subject: Subject, task: Task, leak: _Outcome) -> Value | None:
     given, read = subject.awake, task.read.place
     others = np.ones(given[read].shape, bool)
-    others[task.read.index(leak.entry)] = False
+    others[task.read.entry_of(leak.entry)] = False
     allowed = replaced(given, {read: changed(given[read], others)})
     trial = Trial(given, _with_other_token(given, task, leak.entry), allowed)
     prepare = functools.partial(_hold, subject, task.score)

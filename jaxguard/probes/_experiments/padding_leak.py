@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import NDArray
 
 from jaxguard._core.findings import Severity
 from jaxguard._core.kinds import ProbeKind
@@ -129,7 +130,7 @@ def _crossing(
 
 def _moving_sums(
     subject: Subject, padding: Padding, trial: Trial, target: Value
-) -> Iterator[tuple[Value, np.ndarray, np.ndarray]]:
+) -> Iterator[tuple[Value, NDArray[Any], NDArray[Any]]]:
     """Each reduction over positions that moves, with which of its terms move and are padding."""
     regions, before_target = {}, ancestors([target])
     for total in subject.graph.values("reduce_sum", "reduce_max", "reduce_min"):
@@ -151,7 +152,7 @@ def _moving_sums(
             yield total, moved, regions[total]
 
 
-def _padded_terms(total: Value, where: np.ndarray) -> Any:
+def _padded_terms(total: Value, where: NDArray[Any]) -> Any:
     """Which terms of a reduction are padding, if it runs over the positions."""
     shape = total.inputs[0].shape
     # The model may be given all tokens but the last.

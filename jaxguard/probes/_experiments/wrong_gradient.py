@@ -33,7 +33,7 @@ from jaxguard.checks.analyses.places import place
 from jaxguard.probes._custom_rules import CustomCall, catching, may_have_custom_rules
 from jaxguard.probes._findings import Measured, NotApplicableError, percent
 from jaxguard.probes._lockstep import Lockstep
-from jaxguard.probes._subject import Inputs, Subject
+from jaxguard.probes._subject import Inputs, Subject, real_array
 from jaxguard.probes._tapping import CALLBACKS
 
 Arrays = list[Any]
@@ -92,7 +92,7 @@ def run(subject: Subject) -> tuple[str, list[Measured]]:
     tester = _Tester()
     # The new key makes jits trace their bodies again.
     with markers.listening(_Test, key=object()), catching(tester):
-        body = subject.trace_again().body
+        traced = subject.trace_again()
     if tester.failure and not tester.tested:
         raise tester.failure
     if not tester.tested:
@@ -101,13 +101,14 @@ def run(subject: Subject) -> tuple[str, list[Measured]]:
 
     def measure(inputs: Inputs) -> list[Any]:
         reader = _Reader(True)
-        reader.start(body, inputs)
+        reader.start(traced.body, inputs)
         tests.extend(test for test, _ in reader.kept)
         return list(reader.kept.values())
 
     tests: list[_Test] = []
     totals: dict[_Test, Any] = collections.defaultdict(float)
-    measured = jax.device_get(jax.jit(measure)(subject.awake))
+    given = list(map(real_array, traced.inputs, traced.input_paths))
+    measured = jax.device_get(jax.jit(measure)(given))
     for test, sums in zip(tests, measured, strict=True):
         totals[test] += sums.astype(float)
     findings: dict[Source, Measured] = {}
@@ -173,7 +174,7 @@ class _Comparison:
         def flat(arrays: Arrays) -> Arrays:
             given = dict(zip(self.places, arrays, strict=True))
             leaves = [given.get(i, leaf) for i, leaf in enumerate(self.leaves)]
-            results = fn(*self.structure.unflatten(leaves), **self.call.kwargs)
+            results = fn(*jax.tree.unflatten(self.structure, leaves), **self.call.kwargs)
             return list(filter(_is_float, jax.tree.leaves(results)))
 
         return flat
