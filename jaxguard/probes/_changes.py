@@ -7,6 +7,9 @@ from numpy.typing import NDArray
 
 from jaxguard.checks.analyses import ops
 
+SEED = 718_281_828
+"""One that no test data has. Noise that equals the data only scales it, which a norm undoes."""
+
 
 def changed(array: Any, where: NDArray[Any], gain: float = 1, seed: int = 0) -> NDArray[Any]:
     """`array`, with another value in each entry that `where` selects along its leading axes.
@@ -14,7 +17,7 @@ def changed(array: Any, where: NDArray[Any], gain: float = 1, seed: int = 0) -> 
     An integer becomes another one of the array's own, so that it stays a valid token. A float moves
     by about `gain` times the array's spread, and stays positive if all are.
     """
-    host, random = np.asarray(array), np.random.default_rng(seed)
+    host, random = np.asarray(array), np.random.default_rng(SEED + seed)
     where = np.broadcast_to(
         where.reshape(where.shape + (1,) * (host.ndim - where.ndim)), host.shape
     )

@@ -88,11 +88,10 @@ def _note_crossing(route: Route, link: links.Move, user: Value, length: int, siz
         return
     if user.op in _STATISTICS:
         route.statistics.add(user)
-    elif (
-        user.op == "dot_general"
-        or isinstance(link, links.Prefixed)
-        or (length > size and length % size == 0 and not isinstance(link, links.Reduced))
-    ):
+        return
+    is_layer = user.op == "dot_general" or isinstance(link, links.Prefixed)
+    is_merged = length > size and length % size == 0
+    if is_layer or (is_merged and not isinstance(link, links.Reduced)):
         route.layers[user] = length
     else:
         route.neighbourhoods.add(user)

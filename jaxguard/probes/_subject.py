@@ -14,6 +14,7 @@ from jaxguard._ir.nodes import Operation, Value
 from jaxguard.checks.analyses import losses, ops
 from jaxguard.checks.program import Program
 from jaxguard.checks.rules.unchecked import only_asserts
+from jaxguard.probes._changes import SEED
 from jaxguard.probes._findings import NotApplicableError
 from jaxguard.probes._lockstep import Lockstep
 from jaxguard.probes._objectives import objectives
@@ -102,7 +103,7 @@ class Subject:
     @functools.cached_property
     def awake(self) -> Inputs:
         """The inputs with noise in each weight that starts as zeros, and so hides what it reads."""
-        random, inputs = np.random.default_rng(0), list(self.inputs)
+        random, inputs = np.random.default_rng(SEED), list(self.inputs)
         for place in map(self.places.__getitem__, self.weights):
             if not inputs[place].any():
                 noise = _WAKING_NOISE * random.standard_normal(inputs[place].shape, np.float32)

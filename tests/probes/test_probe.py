@@ -144,7 +144,7 @@ class TestExampleMixing:
             )
             return entropy(states[:, -1] @ params["head"], y).mean()
 
-        found("example_mixing", "lax.scan", loss, PARAMS, SEQUENCES, Y[:B])
+        found("example_mixing", "+ row", loss, PARAMS, SEQUENCES, Y[:B])
 
     def test_a_roll_that_is_given_no_axis(self):
         def predict(params, x):

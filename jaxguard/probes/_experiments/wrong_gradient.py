@@ -30,6 +30,7 @@ from jaxguard._ir.graph import Graph
 from jaxguard._ir.obstacles import without_dead_code
 from jaxguard.checks.analyses import ops, search
 from jaxguard.checks.analyses.places import place
+from jaxguard.probes._changes import SEED
 from jaxguard.probes._custom_rules import CustomCall, catching, may_have_custom_rules
 from jaxguard.probes._findings import Measured, NotApplicableError, percent
 from jaxguard.probes._lockstep import Lockstep
@@ -372,7 +373,7 @@ def _scale(array: Any) -> Any:
 
 def _noise(like: Any, seed: int) -> Any:
     # Adding to zeros gives it the sharding and the mesh axes of `like`.
-    drawn = jax.random.normal(jax.random.key(seed), like.shape)
+    drawn = jax.random.normal(jax.random.key(SEED + seed), like.shape)
     return jnp.zeros_like(like) + drawn.astype(like.dtype)
 
 
