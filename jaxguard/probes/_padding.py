@@ -6,7 +6,7 @@ filler. Rows must differ in length, since a run that all share is as likely a pa
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from jaxguard._ir.graph import reach
 from jaxguard._ir.nodes import Value
-from jaxguard.checks.analyses import ops
+from jaxguard.checks.analyses import losses, ops
 from jaxguard.probes._masks import derived_masks
 from jaxguard.probes._subject import Subject, ancestors, descendants
 
@@ -38,13 +38,13 @@ class _Mask(NamedTuple):
 
 def paddings(subject: Subject, loss: Value) -> list[Padding]:
     contents = _contents(subject, loss)
-    masks = list(_masks(subject)) if contents else []
+    masks = list(_masks(subject, contents)) if contents else []
     lengths = list(_lengths(subject))
     leading = [subject.inputs[place].shape[:2] for place in contents]
     found = []
-    for place in contents:
+    for place, is_tokens in contents.items():
         content = np.asarray(subject.inputs[place])
-        regions = [region for mask in masks for region in _filled(content, mask)]
+        regions = [region for mask in masks for region in _filled(content, mask, is_tokens)]
         regions += [region for each in lengths for region in _filled_after(content, each)]
         # With no filler to show whose mask it is, no other input may have the same rows.
         if not regions and leading.count(content.shape[:2]) == 1:
@@ -55,16 +55,16 @@ def paddings(subject: Subject, loss: Value) -> list[Padding]:
     return found
 
 
-def _contents(subject: Subject, loss: Value) -> list[int]:
-    """The places of the inputs that a first layer reads: tokens, and features."""
-    before_loss, found = ancestors([loss]), set()
+def _contents(subject: Subject, loss: Value) -> dict[int, bool]:
+    """The places of the inputs that a first layer reads, with whether they are tokens."""
+    before_loss, tokens, features = ancestors([loss]), set(), set()
 
     def given(value: Value) -> list[Value]:
         return [each for each in reach([value], _content_operands) if each in subject.places]
 
     for lookup in filter(before_loss.__contains__, subject.lookups):
         if lookup.inputs[1] not in subject.activations:
-            found.update(given(lookup.inputs[1]))
+            tokens.update(given(lookup.inputs[1]))
     for layer in filter(before_loss.__contains__, subject.graph.values(*ops.MATMULS)):
         if ops.is_row_product(layer) or not subject.activations.isdisjoint(layer.inputs):
             continue
@@ -73,11 +73,15 @@ def _contents(subject: Subject, loss: Value) -> list[int]:
         if layer.op == "dot_general" and layer.params["dimension_numbers"][1][0]:
             continue
         for operand in (first, second):
-            found.update(given(operand))
-            hot = [x for x in reach([operand], _before_a_cast) if x.op == "eq"]
-            found.update(value for test in hot for side in test.inputs for value in given(side))
-    places = sorted(subject.places[value] for value in found - subject.trained if value.shape)
-    return [place for place in places if _is_varied(subject.inputs[place])]
+            features.update(given(operand))
+            hot = [x for x in reach([operand], _before_a_cast) if losses.is_one_hot(x)]
+            tokens.update(value for test in hot for side in test.inputs for value in given(side))
+    found = (tokens | features) - subject.trained
+    return {
+        place: value in tokens
+        for value, place in subject.places.items()
+        if value in found and value.shape and _is_varied(subject.inputs[place])
+    }
 
 
 def _content_operands(value: Value) -> Sequence[Value]:
@@ -99,11 +103,14 @@ def _is_varied(array: jax.Array) -> bool:
     return array.ndim > 2 or bool(((host != host.min()) & (host != host.max())).any())
 
 
-def _masks(subject: Subject) -> Iterator[_Mask]:
+def _masks(subject: Subject, contents: Container[int]) -> Iterator[_Mask]:
     """The arguments and derived values that may be masks, with true for what is kept."""
-    for value, array in zip(subject.graph.inputs, subject.inputs, strict=True):
-        if value.shape and value not in subject.trained and ops.is_number(value.dtype):
-            yield from _as_masks(np.asarray(array))
+    for value, place in subject.places.items():
+        # A black and white image is no mask of itself.
+        if place in contents or value in subject.trained:
+            continue
+        if value.shape and ops.is_number(value.dtype):
+            yield from _as_masks(np.asarray(subject.inputs[place]))
 
     drawn = descendants(subject.graph.values("random_bits")) | subject.after_callbacks
     from_data = descendants(subject.graph.inputs) - drawn - subject.after_backward
@@ -153,11 +160,11 @@ def _alignments(
             yield content.reshape(rows, length, -1), flat, axes
 
 
-def _filled(content: NDArray[Any], mask: _Mask) -> Iterator[NDArray[Any]]:
+def _filled(content: NDArray[Any], mask: _Mask, is_tokens: bool) -> Iterator[NDArray[Any]]:
     """Each way to see the mask's zeros as runs of one filler."""
     for rows, is_real, axes in _alignments(content, mask.is_real):
         # `x > 0` of a feature says nothing of padding.
-        if ops.is_float(content.dtype) and axes == content.ndim and not mask.is_given:
+        if not is_tokens and axes == content.ndim and not mask.is_given:
             continue
         shape = content.shape[:axes]
         if (region := _run_of_filler(rows, is_real, mask.is_given, slack=1)) is not None:

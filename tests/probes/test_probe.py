@@ -116,6 +116,14 @@ class TestPaddingLeak:
         gradient = jax.grad(lambda p, x: self.classify(p, x, False))
         assert quiet("padding_leak", gradient, PARAMS, PADDED) == "passed"
 
+    def test_a_black_and_white_image_is_no_mask_of_itself(self):
+        def loss(w, boards):
+            return jnp.mean((boards.reshape(B, -1) @ w) ** 2)
+
+        boards = np.zeros((B, T, D), "float32")
+        boards[range(B), [0, 2, 3], [1, 0, 2]] = 1
+        assert quiet("padding_leak", loss, SEQUENCES[0].reshape(-1, 1), boards) == "not_applicable"
+
     def test_a_prompt_is_no_padding(self):
         args = PARAMS, TOKENS[:, :-1], TOKENS[:, 1:], np.tri(T, dtype=bool), REAL[:, ::-1]
         assert quiet("padding_leak", masked_loss, *args) == "not_applicable"
