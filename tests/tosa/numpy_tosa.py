@@ -103,7 +103,7 @@ def _rescale(x, multiplier, shift, input_zp, output_zp, *, rounding_mode, **fiel
 
 
 def _clamp(x, *, min_val, max_val, **_):
-    return np.clip(x, np.frombuffer(min_val, np.int8, 1), np.frombuffer(max_val, np.int8, 1))
+    return np.clip(x, np.frombuffer(min_val, np.int8)[0], np.frombuffer(max_val, np.int8)[0])
 
 
 def _divide(x, y):

@@ -29,6 +29,11 @@ def pool(x, start, combine):
     return lax.reduce_window(x, start, combine, (1, 3, 2, 1), (1, 2, 2, 1), "SAME")
 
 
+def channels_first(x, scale):
+    total = conv(centered(x), centered(KERNEL[:, :, :3]), layout="NCHW") + BIAS[:, None, None]
+    return jnp.maximum(rescale(total, scale), 0)
+
+
 def activation(x):
     y = jax.nn.gelu((x.astype(np.float32) - 3) * 0.037)
     return jnp.round(y / 0.021 - 100).clip(-128, 127).astype(np.int8)
@@ -36,6 +41,7 @@ def activation(x):
 
 IMAGE, KERNEL, MATRIX = codes(2, 5, 6, 4), codes(3, 3, 4, 3), codes(4, 3)
 BIAS, PIXELS = integers(-9999, 9999, 3), IMAGE.view(np.uint8)
+SCALES = np.float32([1e-3, 2e-3, 3e-3])
 EVERY_CODE = np.arange(-128, 128, dtype=np.int8)
 EDGES = [(0, 0), (1, 1), (1, 1), (0, 0)]
 
@@ -44,6 +50,20 @@ CASES = {
         lambda x: rescale(conv(centered(x, -7), centered(KERNEL, 3)) + BIAS, 1e-3).clip(0, 99),
         [IMAGE],
         "CONV2D RESCALE CLAMP",
+    ),
+    "clipping before the rescaling": (
+        lambda x: (
+            rescale(jax.nn.relu(conv(centered(x), centered(KERNEL))), SCALES, zero_point=-9),
+            rescale(conv(centered(x), centered(KERNEL)).clip(-500, 6000), 1e-2),
+            rescale(jnp.minimum(conv(centered(x), centered(KERNEL)), 6000), SCALES),
+        ),
+        [IMAGE],
+        "CONV2D RESCALE CLAMP CONV2D RESCALE CLAMP CONV2D MINIMUM RESCALE",
+    ),
+    "two layers with channels first": (
+        lambda x: channels_first(channels_first(x, SCALES[:, None, None]), 1e-3),
+        [codes(1, 3, 4, 5)],
+        "TRANSPOSE CONV2D RESCALE CLAMP CONV2D RESCALE CLAMP TRANSPOSE",
     ),
     "a layer of int8 operands": (
         lambda x: BIAS + conv(x, KERNEL, preferred_element_type=np.int32) - 5,
@@ -113,6 +133,7 @@ CASES = {
         "RESCALE RESCALE ADD RESCALE",
     ),
     "an activation in floats": (activation, [EVERY_CODE], "TABLE"),
+    "a scalar": (lambda x: jnp.maximum(rescale(x, 0.5), 0), [np.int8(-3)], "RESCALE CLAMP"),
     "a table": (lambda x: jnp.asarray(codes(256))[centered(x, -128)], [IMAGE], "TABLE"),
     "a table of pixels": (lambda x: jnp.take(codes(200), x), [PIXELS], "TABLE"),
     "pixels to int8 and back": (

@@ -269,6 +269,7 @@ STRUCTURAL = {
         X,
         np.int32([2, 2, -1, 17]),
     ),
+    "signs": (lambda i: i.view(np.uint8), np.int8([-128, -1, 5])),
     "requantization": (lambda i: tosa.rescale(i, 0.3), integers(-999, 999, 8)),
     "the largest few": (
         lambda x, i: [

@@ -1,5 +1,7 @@
 """`export_quantized`: between two roundings, the file stays within one step of JAX."""
 
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -178,6 +180,16 @@ def test_a_function_of_8_bits_is_one_exact_table():
         0,
         (),
     )
+
+
+def test_a_curve_may_have_more_steps_than_the_stack_has_frames():
+    def fn(codes):
+        x = dequantize(codes)
+        for _ in range(sys.getrecursionlimit()):
+            x = lax.abs(x)
+        return quantize(x)
+
+    assert operators(export_quantized(fn, CODES[0]).data) == ["TABLE"]
 
 
 def test_float_inputs_and_results_get_scales_and_the_bound_is_told():

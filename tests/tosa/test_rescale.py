@@ -62,9 +62,10 @@ def test_it_is_the_exact_product_to_within_the_multipliers_rounding(value, scale
     assert abs(result - exact) <= Fraction(1, 2) + abs(exact) / 2**31
 
 
-@pytest.mark.parametrize("scale", [0.01, np.float32([0.01, 0.02, 0.5])])
-def test_it_exports_as_one_operator(scale):
-    x = integers(-9999, 9999, 2, 4, 3)
+@pytest.mark.parametrize("scale", [1.0, np.float32([0.01, 0.02, 0.5])])
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int32])
+def test_it_exports_as_one_operator(scale, dtype):
+    x = integers(-9999, 9999, 2, 4, 3, dtype=dtype)
     data = assert_matches_jax(lambda x: rescale(x, scale, zero_point=-5), x, target="PRO-INT")
     assert operators(data) == ["RESCALE"]
 

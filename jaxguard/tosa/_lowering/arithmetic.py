@@ -43,6 +43,12 @@ def _convert(x: Array, *, new_dtype: Any, **_: Any) -> Array:
     return elementwise("CAST", x, dtype=new_dtype)
 
 
+def _bitcast(x: Array, *, new_dtype: Any) -> Array:
+    if not {x.dtype.name, new_dtype.name} <= {"int8", "uint8"}:
+        raise NotLowerableError("operator for bitcast_convert_type")
+    return x.astype(new_dtype)
+
+
 def _truncate(x: Array) -> Array:
     return jnp.where(x < 0, lax.ceil(x), lax.floor(x))
 
@@ -202,10 +208,17 @@ def _shift(name: str) -> Rewrite:
 
 
 SIGNLESS = frozenset(
-    ("convert_element_type", "shift_left", "shift_right_arithmetic", "shift_right_logical")
+    (
+        "bitcast_convert_type",
+        "convert_element_type",
+        "shift_left",
+        "shift_right_arithmetic",
+        "shift_right_logical",
+    )
 )
 """The primitives whose rules take `uint8` as it is."""
 REWRITES: dict[str, Rewrite] = {
+    "bitcast_convert_type": _bitcast,
     "clamp": lambda low, x, high: lax.min(lax.max(x, low), high),
     "convert_element_type": _convert,
     "div": _divide,

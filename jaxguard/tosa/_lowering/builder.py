@@ -44,7 +44,8 @@ class Tensor:
     broadcast is carried out only for an operator that needs it.
 
     What else is known of it can lead to better operators. `lookup` gives it as a function of an
-    8-bit tensor, and `columns` holds those entries along its last axis that are constants.
+    8-bit tensor, `clipped` as another tensor with its least and greatest value, and `columns` holds
+    those entries along its last axis that are constants.
     """
 
     dtype: Any
@@ -52,6 +53,7 @@ class Tensor:
     name: str | None = None
     value: Any = None
     lookup: Lookup | None = None
+    clipped: "tuple[Tensor, int, int] | None" = None
     columns: Mapping[int, Any] | None = None
 
     @classmethod

@@ -1,5 +1,6 @@
 """Rules for quantized models: RESCALE, and TOSA's operators that take `int8` and a zero point."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -10,15 +11,17 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
+from jaxguard._ir.evaluator import bind
 from jaxguard.tosa._lowering import linear
 from jaxguard.tosa._lowering.builder import Builder, Tensor
-from jaxguard.tosa._lowering.constants import compact, stand_in
+from jaxguard.tosa._lowering.constants import compact, eagerly, stand_in
 from jaxguard.tosa._lowering.layout import expand, reshape, transpose
 from jaxguard.tosa._lowering.lookups import CODES, looked_up, narrowed
 from jaxguard.tosa._lowering.natives import NotLowerableError, Rewrite
 
 _LARGEST_WINDOW = 1024
 """A sum by convolution stores a weight for each entry, so a longer one is left to REDUCE_SUM."""
+_INT32 = np.iinfo(np.int32)
 _FLIPPED = CODES ^ np.int8(-128)
 
 
@@ -83,9 +86,43 @@ def widened(rule: Rewrite, dtypes: tuple[Any, ...]) -> Rewrite:
     return in_int32
 
 
+def with_bounds(eqn: JaxprEqn, operands: Sequence[Tensor], result: Tensor) -> Tensor:
+    """`result`, marked if it is an `int32` that is clipped at numbers, as by a ReLU."""
+    name, variables = eqn.primitive.name, [x for x in operands if not x.is_constant]
+    if name not in ("max", "min") or result.dtype != np.int32 or len(variables) != 1:
+        return result
+    [x], [bound] = variables, [compact(each.value) for each in operands if each.is_constant]
+    if bound.size > 1 or x.shape != result.shape:
+        return result
+    inner, low, high = x.clipped or (x, _INT32.min, _INT32.max)
+    choose = max if name == "max" else min
+    bounds = choose(low, bound.item()), choose(high, bound.item())
+    return dataclasses.replace(result, clipped=(inner, *bounds))
+
+
 def rescale(builder: Builder, eqn: JaxprEqn, x: Tensor, *settings: Tensor) -> Tensor:
     if not all(each.is_constant for each in settings):
         raise NotLowerableError("RESCALE whose scale or zero point depends on the inputs")
+    # Rescaling keeps order, so clipping can wait for 8 bits, where an NPU does it for nothing.
+    # Only with a shift of 32 or more is RESCALE defined for all that the clipping kept from it.
+    if x.clipped and eqn.params["dtype"] == np.int8 and np.all(settings[1].value >= 32):
+        inner, low, high = x.clipped
+        lows = CODES[0] if low == _INT32.min else _rescaled_number(eqn, low, settings)
+        highs = CODES[-1] if high == _INT32.max else _rescaled_number(eqn, high, settings)
+        if lows.size == highs.size == 1:  # CLAMP has the same bounds for all channels.
+            table = CODES.clip(lows.item(), highs.item())
+            return looked_up(builder, _rescale(builder, eqn, inner, settings), table)
+    return _rescale(builder, eqn, x, settings)
+
+
+def _rescaled_number(eqn: JaxprEqn, number: int, settings: Sequence[Tensor]) -> Any:
+    values = [each.value for each in settings]
+    shape = np.broadcast_shapes(*(each.shape for each in values))
+    with eagerly():
+        return compact(bind(eqn, [np.full(shape, number, np.int32), *values])[0])
+
+
+def _rescale(builder: Builder, eqn: JaxprEqn, x: Tensor, settings: Sequence[Tensor]) -> Tensor:
     multiplier, shift, *zero_points = (compact(each.value) for each in settings)
     if any(each.size > 1 for each in zero_points):
         raise NotLowerableError("RESCALE with more than one zero point")

@@ -125,7 +125,7 @@ class Lowering(Evaluator[Tensor]):
             obstacle = _no_such(f"operator for {name}")
         elif not (obstacle := _first_misfit([*_needed(name, operands), *results])):
             try:
-                return self._with_lookup(eqn, operands)
+                return self._lowered(eqn, operands)
             except NotLowerableError as error:
                 obstacle = _no_such(str(error))
         elif any(map(_is_reported, operands)):
@@ -157,12 +157,18 @@ class Lowering(Evaluator[Tensor]):
             self.obstacles.add(obstacle, *self._blamed)
         return results
 
-    def _with_lookup(self, eqn: JaxprEqn, operands: list[Tensor]) -> list[Tensor]:
+    def _lowered(self, eqn: JaxprEqn, operands: list[Tensor]) -> list[Tensor]:
+        """The results by its rule, with what is known of them for the integer operators."""
         results = self._by_rule(eqn, operands)
         if self._is_rewriting or not self._has_integers or len(results) != 1:
             return results
+        # A RESCALE that was asked for stays one, and floats alone have nothing to tell.
+        is_plain = all(x.dtype.kind not in "iu" and not x.lookup for x in operands)
+        if is_plain or eqn.primitive is rescale_p:
+            return results
+        result = integers.with_bounds(eqn, operands, results[0])
         lower = functools.partial(self._by_rule, eqn)
-        return [lookups.follow(self.builder, eqn, operands, results[0], lower)]
+        return [lookups.follow(self.builder, eqn, operands, result, lower)]
 
     def _by_rule(self, eqn: JaxprEqn, operands: list[Tensor]) -> list[Tensor]:
         name, params, builder = eqn.primitive.name, eqn.params, self.builder

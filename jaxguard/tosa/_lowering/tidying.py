@@ -1,14 +1,16 @@
-"""What is done to a block once it is lowered: dead operators go, and biases join convolutions."""
+"""Once a block is lowered: dead operators go, biases join convolutions, and transposes cancel."""
 
 import collections
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
 from jaxguard.tosa._format.graph import Attributes, Block, Operator, Value
 
 _CONVOLUTIONS = ("CONV2D", "CONV3D", "DEPTHWISE_CONV2D")
+_BY_ENTRY = ("CLAMP", "RESCALE", "TABLE")
 _BIAS = 2
 
 
@@ -16,9 +18,10 @@ def tidied(block: Block, kept: Iterable[str]) -> Block:
     """`kept` names the values that stay although nothing reads them."""
     roots = {*block.inputs, *block.outputs, *kept}
     block = _without_dead_operators(block, roots)
-    if not any(operator.name in _CONVOLUTIONS for operator in block.operators):
+    convolutions = (operator for operator in block.operators if operator.name in _CONVOLUTIONS)
+    if not any(_field(operator, "acc_type") == "i32" for operator in convolutions):
         return block
-    return _without_dead_operators(_BiasFuser(block).fused(), roots)
+    return _without_dead_operators(_with_transposes_last(_BiasFuser(block).fused()), roots)
 
 
 def _without_dead_operators(block: Block, roots: set[str]) -> Block:
@@ -29,6 +32,46 @@ def _without_dead_operators(block: Block, roots: set[str]) -> Block:
             live.update(operator.inputs, operator.outputs)
     values = [value for value in block.values if value.name in live]
     return block._replace(values=values, operators=operators[::-1])
+
+
+def _with_transposes_last(block: Block) -> Block:
+    """Move each TRANSPOSE past the operators that act on single entries, until it meets another.
+
+    A model with its channels first has one on each side of every convolution, and they cancel.
+    """
+    values = {value.name: value for value in block.values}
+    operators: list[Operator] = []
+    transposed: dict[str, tuple[str, tuple[int, ...]]] = {}  # Its source, and the order of axes.
+    same: dict[str, str] = {}
+
+    def transpose(source: str, order: tuple[int, ...], like: Operator) -> None:
+        if order == tuple(sorted(order)):
+            same[like.outputs[0]] = source
+            return
+        transposed[like.outputs[0]] = source, order
+        attributes = Attributes("TRANSPOSE", (("perms", order),))
+        operators.append(like._replace(name="TRANSPOSE", inputs=(source,), attributes=attributes))
+
+    for operator in block.operators:
+        inputs = [same.get(name, name) for name in operator.inputs]
+        source, order = transposed.get(inputs[0], (None, ())) if inputs else (None, ())
+        if operator.name == "TRANSPOSE":
+            own = _field(operator, "perms")
+            composed = tuple(order[axis] for axis in own) if source else own
+            transpose(source or inputs[0], composed, operator)
+        elif source and operator.name in _BY_ENTRY and not _field(operator, "per_channel"):
+            early = f"early-{operator.outputs[0]}"
+            values[early] = Value(early, values[operator.outputs[0]].dtype, values[source].shape)
+            operators.append(operator._replace(inputs=(source, *inputs[1:]), outputs=(early,)))
+            transpose(early, order, operator)
+        else:
+            operators.append(operator._replace(inputs=tuple(inputs)))
+    return block._replace(values=list(values.values()), operators=operators)
+
+
+def _field(operator: Operator, name: str) -> Any:
+    assert operator.attributes
+    return dict(operator.attributes.fields).get(name)
 
 
 class _BiasFuser:
@@ -62,9 +105,7 @@ class _BiasFuser:
             return
         _, convolution, axis = self.sums[operator.inputs[0]]
         if operator.name == "TRANSPOSE":
-            assert operator.attributes
-            order = dict(operator.attributes.fields)["perms"]
-            self.sums[result.name] = here, convolution, order.index(axis)
+            self.sums[result.name] = here, convolution, _field(operator, "perms").index(axis)
             return
         # A reshape keeps an axis if it keeps its size and its stride.
         before = self.values[operator.inputs[0]].shape

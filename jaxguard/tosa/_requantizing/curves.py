@@ -32,12 +32,19 @@ def evaluate(node: Node, points: Any, root: Node | None = None) -> Any:
     return values[: points.size].reshape(points.shape).astype(np.float64)
 
 
-def _evaluate(node: Node, known: dict[Node, Any]) -> Any:
-    if node.is_constant:
-        return node.numbers.astype(node.dtype)
-    if node not in known:
-        known[node] = on_samples(node.eqn, [_evaluate(x, known) for x in node.operands])
-    return known[node]
+def _evaluate(result: Node, known: dict[Node, Any]) -> Any:
+    waiting = [result]  # A chain of steps can be longer than Python's stack is deep.
+    while waiting:
+        node = waiting[-1]
+        if node in known:
+            waiting.pop()
+        elif node.is_constant:
+            known[node] = node.numbers.astype(node.dtype)
+        elif missing := [x for x in node.operands if x not in known]:
+            waiting += missing
+        else:
+            known[node] = on_samples(node.eqn, [known[x] for x in node.operands])
+    return known[result]
 
 
 def quantized(form: Scaled, root: Fixed, index_of: Callable[[Scaled, float], Array]) -> Array:
