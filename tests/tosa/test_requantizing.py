@@ -155,6 +155,7 @@ def test_what_takes_several_operators():
                 quantize(jax.nn.sigmoid(layer(a) * 3), 1 / 256, -128),
                 quantize(pool(jax.nn.gelu(layer(a)), 0.0, lax.add) / 4),
                 quantize(conv(pool(dequantize(a), 0.0, lax.add) / 4, WEIGHTS)),
+                quantize(jnp.tanh(pool(dequantize(a), 0.0, lax.add)) + layer(b)),
                 quantize(layer(a) * dequantize(b)),
                 quantize(jnp.where(b > 0, layer(a), 0.5)),
                 quantize(jnp.asarray(BY_CHANNEL)[b & 3] + layer(a)),

@@ -110,7 +110,8 @@ def interpolated(node: Node, root: Fixed) -> Fixed:
         codes = _gather(np.round(values / unit), root.codes.astype(np.int32) + 128)
         return Fixed(codes, -FULL_RANGE, FULL_RANGE, unit, 0.0, unit / 2)
 
-    x, length = root.plain(), 2**_SEGMENT_BITS
+    # With the root at its full range, there are up to 16,384 segments.
+    x, length = root.in_units_of(root.unit_for()).without_offset(), 2**_SEGMENT_BITS
     first, last = int(np.min(x.least)), int(np.max(x.most))
     knots = first + length * np.arange((last - first) // length + 2)
     samples = _finite(node, (knots[:-1, None] + np.linspace(0, length, 5)) * x.scale)
