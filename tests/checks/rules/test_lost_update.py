@@ -1,11 +1,12 @@
 import jax
 import jax.numpy as jnp
 import optax
+import pytest
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import jaxguard as jg
-from tests.checks.helpers import bf16, clean, f16, f32, i32, on_shards, pair, training
+from tests.checks.helpers import assert_clean, bf16, clean, f16, f32, i32, on_shards, pair, training
 
 KIND = "lost_update"
 ROUNDED = ("constant_out_of_range",)
@@ -189,3 +190,20 @@ def test_an_unused_difference_beside_a_scalar_that_is_trained():
         return level - 0.1 * gradient
 
     return step, f32(), f32()
+
+
+@pytest.mark.parametrize("every", [1, 4])
+@pytest.mark.parametrize("call", ["step", "apply"])
+def test_the_guard_that_the_finding_advises_is_left_alone(call, every):
+    tx = jg.guard(optax.adamw(5e-5), every=every)
+
+    def loss(params, x):
+        return jnp.square(x @ params["w"].astype(x.dtype)).mean()
+
+    def step(params, state, x):
+        if call == "step":
+            return tx.step(loss, params, state, x)
+        return tx.apply(jax.grad(loss)(params, x), state, params)
+
+    params = {"w": jnp.ones((3, 3), jnp.bfloat16)}
+    assert_clean(step, params, tx.init(params), f32(2, 3))

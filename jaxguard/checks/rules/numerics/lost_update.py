@@ -73,7 +73,9 @@ def find(program: Program) -> Iterator[Suspicion]:
         for change in _changes(slot.lineage, program, rates):
             # Rounding to the nearest float drops less than half of the gap to the next one.
             smallest = ops.epsilon(change.stored.dtype) / 2
-            if 0 < change.rate < smallest and not _is_exempt(slot, slot.lineage, program):
+            if not 0 < change.rate < smallest or _is_exempt(slot, slot.lineage, program):
+                continue
+            if not _has_master(change, program):
                 yield _finding(slot, change, smallest, program)
 
 
@@ -148,6 +150,17 @@ def _is_exempt(slot: Slot, lineage: Lineage, program: Program) -> bool:
     if slot.old.op == "carry" and program.ranges.constant(slot.old.inputs[0]) == 0:
         return True  # A total that starts at zero. `low_precision_accumulation` judges those.
     return not (slot.old.shape or ops.is_half(slot.new.dtype))  # A float32 statistic.
+
+
+def _has_master(change: _Change, program: Program) -> bool:
+    """Whether a wider leaf of the state takes the same change, and so keeps it."""
+    for slot in [*program.state, *program.carries]:
+        if not slot.lineage or not ops.is_float(slot.new.dtype):
+            continue
+        is_wider = ops.epsilon(slot.new.dtype) < ops.epsilon(change.stored.dtype)
+        if is_wider and change.step in slot.lineage.steps:
+            return True
+    return False
 
 
 def _is_made_of(term: Value, lineage: Lineage) -> bool:
