@@ -1,9 +1,10 @@
 """Which values a step differentiates, whether it returns them or not.
 
-A backward pass goes through the forward one in reverse, and each of its equations keeps the
-traceback of the one that it transposes. So its first equation points at the end of the loss.
+Each equation of a backward pass keeps the traceback of the one that it transposes. So the last
+number of the forward pass that has such a twin is the end of the loss, and a metric has none.
 """
 
+import itertools
 from collections.abc import Hashable
 
 from jaxguard._core import versions
@@ -20,21 +21,23 @@ def objectives(graph: Graph) -> list[Value]:
     """The loss of each backward pass, in program order."""
     found: list[Value] = []
     forward: list[Value] = []
-    for operation in graph.operations:
-        if operation.eqn is None:
+    passes = (x for x in graph.operations if x.eqn and x.phase in (Phase.FORWARD, Phase.BACKWARD))
+    for phase, operations in itertools.groupby(passes, key=lambda operation: operation.phase):
+        values = [value for operation in operations for value in operation.results]
+        if phase is Phase.FORWARD:
+            forward += filter(_may_end_a_loss, values)
             continue
-        if operation.phase is Phase.FORWARD:
-            forward += filter(_may_end_a_loss, operation.results)
-        elif operation.phase is Phase.BACKWARD and forward and operation.results:
-            origin = _origin(operation.results[0])
-            if twins := [value for value in forward if _origin(value) == origin]:
-                found.append(_completed(twins[-1]))
-                forward = []
-    return list(dict.fromkeys(found))
+        transposed = set(map(_origin, values)) - {()}
+        last = next((value for value in reversed(forward) if _origin(value) in transposed), None)
+        if last:
+            found.append(_completed(last))
+            forward = []
+    return found
 
 
 def _may_end_a_loss(value: Value) -> bool:
-    if not ops.is_float(value.dtype):
+    # JAX makes zeros for a loop's cotangents after the loss, with the loop's traceback.
+    if not ops.is_float(value.dtype) or ops.is_literal(value):
         return False
     return ops.size(value.shape) == 1 or (len(value.shape) <= 2 and value.is_mapped)
 

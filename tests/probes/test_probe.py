@@ -281,6 +281,22 @@ class TestNotLearning:
     def test_counters_are_put_forward(self, tx):
         assert quiet("not_learning", *training(tx)) == "passed"
 
+    def test_the_loss_is_found_behind_a_mapped_loop_and_before_a_metric(self):
+        def score(w, row):
+            (_, total), _ = lax.scan(
+                lambda c, _: ((c[0] @ w, c[1] - c[0].var()), 0), (row, 0.0), length=2
+            )
+            return total
+
+        def loss(w):
+            mean = jax.vmap(score, (None, 0))(w, X).mean()
+            return -mean, 3 * mean
+
+        def step(w):
+            return w - 0.01 * jax.grad(loss, has_aux=True)(w)[0]
+
+        assert quiet("not_learning", step, PARAMS["mix"]) == "passed"
+
     def test_a_step_at_its_optimum(self):
         best = np.linalg.lstsq(X, X**2)[0]
         args = training(optax.sgd(0.0), lambda w: squared_error(w, y=X**2), best)
