@@ -163,9 +163,9 @@ class Training:
         """The control: what an optimizer of our own makes of the same loss."""
         self.inputs = list(self.subject.inputs)  # Frees the copy of the state.
         # Weights that are all zero may have no gradient, so it starts beside them.
-        inputs, lowest = self.subject.awake, np.inf
+        inputs, lowest = self.subject.inputs, np.inf
         for rate in _CONTROL_RATES:
-            params = self._parameters_of(inputs)
+            params = self._parameters_of(self.subject.awake)
             state = optax.scale_by_adam().init(params)
             for _ in range(self.subject.runs(6, 30)):
                 value, gradient = self._value_and_grad(params, inputs)

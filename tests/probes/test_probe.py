@@ -302,6 +302,12 @@ class TestNotLearning:
         args = training(optax.sgd(0.0), lambda w: squared_error(w, y=X**2), best)
         assert quiet("not_learning", *args) == "not_applicable"
 
+    def test_a_dummy_batch_of_zeros_teaches_nothing(self):
+        def step(w, x):
+            return w - jax.grad(squared_error)(w, x)
+
+        assert quiet("not_learning", step, PARAMS["mix"], 0 * X) == "not_applicable"
+
     def test_a_likelihood_is_meant_to_rise(self):
         args = training(optax.scale(0.01), lambda w: -squared_error(w))
         assert quiet("not_learning", *args) == "not_applicable"
