@@ -120,6 +120,17 @@ def long_epochs_begin_with_the_same_key():
 
 
 @gives("key_reuse")
+def evaluation_hands_the_model_on_between_epochs():
+    step, params = jit(sgd), init()
+    evaluate = jit(lambda params, x: (params, loss_fn(params, x)), donate_argnums=0)
+    for _ in range(2):
+        for x, key in zip(epoch(), KEYS, strict=False):
+            params = step(params, x, key)
+        for x in epoch():
+            params, _ = evaluate(params, x)
+
+
+@gives("key_reuse")
 def the_number_that_is_folded_in_starts_again():
     step, params = jit(folding), init()
     for _ in range(2):
@@ -425,6 +436,13 @@ def all_of_the_data_is_converted_for_each_step():
 
 
 @gives()
+def the_one_sequence_is_given_an_axis_for_each_step():
+    step, params, sequence = jit(sgd), init(), batch()
+    for _ in range(12):
+        params = step(params, sequence[None] + 0)
+
+
+@gives()
 def each_batch_serves_ten_steps():
     step, params = jit(sgd), init()
     for x in epoch()[:3]:
@@ -560,6 +578,7 @@ def test_nnx(is_made_anew, tmp_path):
         def step(model, optimizer, x):
             optimizer.update(model, nnx.grad(lambda model: jnp.mean(model(x) ** 2))(model))
 
+        evaluate = nnx.jit(lambda model: model.layers[0](FULL))
         optimizer = nnx.Optimizer(model, TX, wrt=nnx.Param)
         for _ in range(3):
             if is_made_anew:
@@ -567,6 +586,7 @@ def test_nnx(is_made_anew, tmp_path):
                 nnx.reseed(model, dropout=0, default=0)
             for x in epoch():
                 step(model, optimizer, x)
+            evaluate(model)
 
     kinds = sorted(finding.kind for finding in report_of(loop, tmp_path).warnings)
     assert kinds == ["key_reuse", "stale_state"] * is_made_anew

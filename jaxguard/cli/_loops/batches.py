@@ -12,10 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxguard._core.files import is_plumbing_file
 from jaxguard._core.findings import Finding, Severity
 from jaxguard._core.kinds import LoopKind
 from jaxguard.checks.registry import Suspicion
-from jaxguard.cli._loops.calls import Call, Site, user_frames
+from jaxguard.cli._loops.calls import Call, Site, frames
 from jaxguard.cli._loops.readings import Portrait, Reading, Series, digests, identity, on_one_device
 from jaxguard.cli._loops.variables import variables_of
 
@@ -133,7 +134,10 @@ def _origin(batch: Sequence[Any], lasting: Sequence[Any]) -> _Origin:
     if any(_is_cut_from_one(leaf, lasting) for leaf in batch):
         return _Origin.PART
     shapes = {array.shape for array in lasting}
-    if shapes.issuperset(leaf.shape for leaf in batch):
+    # It may have been given an axis of one sequence, or one for the devices.
+    forms = {(array.size, array.shape[-1]) for array in lasting}
+    forms |= {(array.size, 1) for array in lasting}
+    if forms.issuperset((leaf.size, leaf.shape[-1]) for leaf in batch):
         return _Origin.WHOLE
     if any(_has_more_rows(array, leaf) for leaf in batch for array in lasting):
         return _Origin.PART
@@ -177,7 +181,9 @@ def _on_host(leaf: Any) -> Any:
 
 
 def _arrays_in_scope() -> Iterator[Any]:
-    for frame in user_frames():
+    for frame in frames():
+        if is_plumbing_file(frame.f_code.co_filename):  # A library's loop holds its data itself.
+            continue
         values = [*variables_of(frame).values(), *frame.f_globals.values()]
         yield from _arrays_among(values, depth=2)
 

@@ -112,21 +112,24 @@ class Call:
 
 
 def current_site() -> Site:
-    frames = list(user_frames())
-    if not frames:
+    stack = user_frames()
+    if not stack:
         return Site(None, is_timed=False)
-    code = frames[0].f_code
-    is_timed = any(_reads_a_clock(frame.f_code) for frame in frames)
-    return Site(Source(code.co_filename, frames[0].f_lineno, code.co_name), is_timed)
+    code = stack[0].f_code
+    is_timed = any(_reads_a_clock(frame.f_code) for frame in stack)
+    return Site(Source(code.co_filename, stack[0].f_lineno, code.co_name), is_timed)
 
 
 def _reads_a_clock(code: CodeType) -> bool:
     return code.co_filename == "<timeit-src>" or not _CLOCKS.isdisjoint(code.co_names)
 
 
-def user_frames() -> Iterator[FrameType]:
+def frames() -> Iterator[FrameType]:
     frame = inspect.currentframe()
     while frame:
-        if is_user_file(frame.f_code.co_filename):
-            yield frame
+        yield frame
         frame = frame.f_back
+
+
+def user_frames() -> list[FrameType]:
+    return [frame for frame in frames() if is_user_file(frame.f_code.co_filename)]

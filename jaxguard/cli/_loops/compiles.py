@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxguard._core import versions
-from jaxguard._core.findings import Finding
+from jaxguard._core.findings import Finding, Severity
 from jaxguard._core.kinds import LoopKind
 from jaxguard._core.paths import named_arguments
 from jaxguard.checks.hooking import Callee
@@ -159,9 +159,7 @@ class Compiles:
         may_be_training = run is not None and run.calls > 1
         # A benchmark goes through sizes, or times the compiler itself.
         is_likely_related = (may_be_training or is_copy) and not site.is_timed
-        if not (is_training or shares_an_array or is_likely_related):
-            return
-        self.again += 1
+        self.again += is_training or shares_an_array or is_likely_related
         self.in_training += is_training
         self.copies += is_training and is_copy
         self._seconds += compilation.seconds
@@ -214,10 +212,12 @@ class Compiles:
         if not self._reasons:
             return
         (reason, site), _ = self._reasons.most_common(1)[0]
-        if not self._keeps_compiling(reason, site):
+        is_sure = self._keeps_compiling(reason, site)
+        if not is_sure and (self.total <= _MANY_BUCKETS or site.is_timed):
             return
         yield Recompiles(
             kind=LoopKind.RECOMPILE,
+            severity=Severity.WARNING if is_sure else Severity.NOTE,
             message=f"{name} compiled {self.total} times in {self.calls} calls, "
             f"which lost {self._seconds:.2f} s",
             source=site.source,

@@ -48,6 +48,7 @@ class Track:
         restarts: How often it was replaced, while the rest of the state went on.
         has_streak: Whether it was ever fed back twice in a row.
         sites: The lines of the calls in `given`.
+        handed_on: The last output, as another function has returned it unchanged.
     """
 
     part: Part
@@ -60,6 +61,7 @@ class Track:
     last_move: Move | None = None
     last_input: weakref.ref[Any] | None = None
     last_output: weakref.ref[Any] | None = None
+    handed_on: weakref.ref[Any] | None = None
 
     @property
     def does_move(self) -> bool:
@@ -67,7 +69,7 @@ class Track:
         return any(digests(old) != digests(new) for old, new in self.updates)
 
     def move_of(self, leaf: Any) -> Move:
-        if self.last_output and self.last_output() is leaf:
+        if any(output and output() is leaf for output in (self.last_output, self.handed_on)):
             return Move.FED_BACK
         return Move.SAME if self.last_input and self.last_input() is leaf else Move.OTHER
 
@@ -214,6 +216,7 @@ class Runs:
         for part, track, leaf, move in zip(anatomy.parts, tracks, leaves, moves, strict=True):
             if track.last_output and anatomy.updates:
                 _note_move(entry, part, track, move, of_parameters)
+            track.handed_on = None
             track.last_input = weakref.ref(leaf) if isinstance(leaf, jax.Array) else None
 
         has_trained = any(move is not Move.SAME for move in of_parameters)

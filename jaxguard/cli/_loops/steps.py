@@ -13,6 +13,7 @@ from jaxguard.checks.calls import JittedCall
 from jaxguard.checks.hooking import Statics
 from jaxguard.cli._loops.anatomy import anatomy_of
 from jaxguard.cli._loops.calls import Step, routes, split_arguments
+from jaxguard.cli._loops.passages import Passage
 
 _MOST_VARIANTS = 8
 _next_serial = itertools.count(1).__next__
@@ -27,7 +28,8 @@ class Variant:
 
     layout: Any
     step: Step | None
-    applies_gradients: bool = False
+    applies_gradients: bool
+    passage: Passage | None
 
 
 class Traces:
@@ -38,7 +40,7 @@ class Traces:
 
     def __init__(self) -> None:
         self.serial = _next_serial()
-        self.trains = False
+        self.is_followed = False
         self._variants: collections.deque[weakref.ref[Variant]] = collections.deque(
             maxlen=_MOST_VARIANTS
         )
@@ -63,9 +65,10 @@ class Traces:
             variant = self._find(layout)
             if variant is None:
                 gradients = find_gradients()
-                variant = Variant(layout, _step(call, layout[0], gradients), bool(gradients))
+                step = _step(call, layout[0], gradients)
+                variant = Variant(layout, step, bool(gradients), Passage.of(call, layout[0]))
                 self._variants.append(weakref.ref(variant))
-                self.trains |= variant.step is not None
+                self.is_followed |= bool(variant.step or variant.passage)
             self._by_trace[jaxpr] = variant
         return self._by_trace[jaxpr]
 

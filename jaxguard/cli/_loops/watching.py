@@ -1,5 +1,6 @@
 """Seeing each call of a jitted function, and handing it to those that judge the loop."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -19,14 +20,15 @@ from jaxguard.checks.hooking import Callee
 from jaxguard.checks.registry import RuleKind
 from jaxguard.cli._loops import batches, state
 from jaxguard.cli._loops.anatomy import Role
-from jaxguard.cli._loops.calls import Call, split_arguments
+from jaxguard.cli._loops.calls import Call, Route, follow, split_arguments
 from jaxguard.cli._loops.compiles import Compilation, Compiles
 from jaxguard.cli._loops.readings import Reader
-from jaxguard.cli._loops.runs import Entry, Run, Runs
+from jaxguard.cli._loops.runs import Entry, Run, Runs, Track
 from jaxguard.cli._loops.steps import Traces, Variant
 
 # A result that is not fed back is looked for in this many other calls, at this many steps.
 _LOOKS, _STEPS_LOOKED_AFTER = 4, 16
+_MOST_TRAINING = 8
 _STAGES = versions.TRACE_EVENT, versions.LOWERING_EVENT, versions.COMPILE_EVENT
 
 
@@ -84,6 +86,7 @@ class _Running:
     variant: Variant | None = None
     entry: Entry | None = None
     skimmed: Run | None = None
+    crossings: Sequence[tuple[Track, Route]] = ()
     jaxpr: Any = None
     seconds: dict[str, float] | None = None
 
@@ -108,6 +111,7 @@ class LoopWatcher:
     def __init__(self) -> None:
         self._functions: dict[int, _Function] = {}
         self._loops: dict[Hashable, _Loop] = {}
+        self._training: collections.deque[_Loop] = collections.deque(maxlen=_MOST_TRAINING)
         self._reader = Reader()
         self._thread = _Thread()
         self._lock = threading.RLock()
@@ -127,6 +131,7 @@ class LoopWatcher:
             return []
         with self._lock:
             self._reader.catch_up(wait=True)
+            self._training.clear()
             loops, self._loops = self._loops, {}
             return [finding for loop in loops.values() for finding in loop.findings()]
 
@@ -136,7 +141,7 @@ class LoopWatcher:
         loop = self._loops.get(function.definition) or self._add_loop(function, callee.fn)
         loop.compiles.calls += 1
         running = _Running(callee, args, kwargs, function.traces, loop, versions.is_eager())
-        if function.traces.trains or self._awaited:
+        if function.traces.is_followed or self._awaited:
             self._safely(self._before, running)
         thread = self._thread
         outer, thread.running = thread.running, running
@@ -144,7 +149,7 @@ class LoopWatcher:
             result = callee.call(*args, **kwargs)
         finally:
             thread.running = outer
-        if running.skimmed or running.entry or running.seconds:
+        if running.variant or running.seconds:
             self._safely(self._after, running, result)
         return result
 
@@ -183,7 +188,7 @@ class LoopWatcher:
             return
         if self._awaited:
             self._look_for(self._awaited, running)
-        if running.traces.trains and not running.loop.runs.is_full:
+        if running.traces.is_followed:
             statics = running.callee.statics
             arguments, static = split_arguments(running.args, running.kwargs, statics)
             if variant := running.traces.known(arguments, static):
@@ -207,21 +212,29 @@ class LoopWatcher:
             self._gradient[1].applied_by = running.loop.runs
             running.loop.applies_gradients = True
         if running.variant is not variant:
-            running.entry = running.skimmed = None
+            running.entry, running.skimmed, running.crossings = None, None, ()
             self._enter(running, variant, arguments)
 
     def _enter(self, running: _Running, variant: Variant, arguments: Sequence[Any]) -> None:
         running.variant = variant
         runs = running.loop.runs
+        if variant.passage and variant.passage.is_open:
+            others = [x.runs.current for x in self._training if x is not running.loop]
+            if tracks := [track for run in others if run for track in run.tracks.values()]:
+                running.crossings = list(variant.passage.crossings(arguments, tracks))
         if variant.step is None or runs.is_full:
             return
         running.skimmed = runs.skim(variant.step, arguments)
         if running.skimmed is None:
+            if not runs.runs:
+                self._training.append(running.loop)
             self._reader.catch_up()
             running.entry = runs.enter(Call(variant.step, arguments, self._reader))
 
     def _after(self, running: _Running, result: Any) -> None:
         entry, loop = running.entry, running.loop
+        for track, route in running.crossings:
+            track.handed_on = weakref.ref(follow(result, route))
         if running.skimmed:
             running.skimmed.leave_skimmed(result)
         elif entry:
