@@ -241,6 +241,34 @@ def nothing_is_fed_back():
 
 
 @gives("stale_state")
+def the_full_batchs_loss_is_logged_and_nothing_fed_back():
+    step, params, losses = jit(lambda params, x: (sgd(params, x), loss_fn(params, x))), init(), []
+    for _ in range(12):
+        _new, loss = step(params, FULL)
+        losses.append(loss)
+
+
+def going_back(is_to_the_start):
+    step, params, opt = jit(adam), init(), TX.init(init())
+    for number in range(4):
+        for x in epoch():
+            params, opt = step(params, opt, x)
+        if number == 0:
+            best = params
+        params = init() if is_to_the_start else best
+
+
+@gives("stale_state")
+def the_parameters_alone_start_again():
+    going_back(True)
+
+
+@gives()
+def the_best_parameters_are_restored():
+    going_back(False)
+
+
+@gives("stale_state")
 def the_optimizer_is_not_fed_back():
     step, params, opt = jit(adam), init(), TX.init(init())
     for _ in range(12):
@@ -561,7 +589,7 @@ def test_a_loop_gets_its_warnings_at_the_calling_line(loop, kinds, tmp_path):
     report = report_of(loop, tmp_path)
     assert "not followed" not in repr(report)
     assert sorted(finding.kind for finding in report.warnings) == kinds
-    helpers = "in_two_functions", "on_two_devices", "train_an_epoch"
+    helpers = "in_two_functions", "on_two_devices", "train_an_epoch", "going_back"
     for finding in report.warnings:
         assert finding.source.file == __file__
         assert finding.source.function in (loop.__name__, *helpers)

@@ -203,6 +203,10 @@ def _contents(value: Any) -> Iterable[Any]:
         return list(itertools.islice(value.values(), _MOST_ITEMS))
     if issubclass(kind, tuple | list):
         return list(itertools.islice(value, _MOST_ITEMS))
-    if issubclass(kind, type | ModuleType) or not kind.__dictoffset__:
+    if issubclass(kind, type | ModuleType):
         return ()
-    return _contents(object.__getattribute__(value, "__dict__"))
+    try:
+        attributes = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return ()
+    return _contents(attributes) if type(attributes) is dict else ()

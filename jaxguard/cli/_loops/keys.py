@@ -107,12 +107,15 @@ class Keys:
         self.settle()
         for (draw, site), tally in self._tallies.items():
             has_new_batches = batches_vary and 2 * tally.new_batches > tally.calls
-            if tally.calls < _LEAST_CALLS - 1 or (site.is_timed and not has_new_batches):
+            is_short = tally.calls < _LEAST_CALLS - 1
+            if (is_short or site.is_timed) and not has_new_batches:
+                continue  # A warm-up, or a benchmark.
+            if is_short and 2 * tally.calls < self._remembered:
                 continue
             # Where the parameters cannot be followed, a key that comes back may begin a new run.
             # And on one batch, a fixed key makes the smooth objective that a line search needs.
             never_changes = tally.repeats >= tally.calls - 1 and has_new_batches
-            if tally.sure_repeats >= _LEAST_REPEATS or never_changes:
+            if tally.sure_repeats >= _LEAST_REPEATS or (never_changes and not is_short):
                 yield _finding(name, draw, site, tally)
 
 

@@ -19,7 +19,7 @@ from jaxguard.cli._loops.batches import Batches
 from jaxguard.cli._loops.calls import Call, Route, Site, Step, follow
 from jaxguard.cli._loops.keys import STRIDE, Keys
 from jaxguard.cli._loops.readings import Portrait, Series, digests, is_complete
-from jaxguard.cli._loops.variables import Fate, fate_of
+from jaxguard.cli._loops.variables import Fate, fate_of, is_a_result_watched
 
 _MOST_RUNS = 8
 _FIRST_CALLS = 4
@@ -48,6 +48,8 @@ class Track:
         restarts: How often it was replaced, while the rest of the state went on.
         has_streak: Whether it was ever fed back twice in a row.
         sites: The lines of the calls in `given`.
+        first: For parameters, their first leaf at the first call.
+        is_watched: Whether the loop that does not feed it back reads other results.
         handed_on: The last output, as another function has returned it unchanged.
     """
 
@@ -61,6 +63,8 @@ class Track:
     last_move: Move | None = None
     last_input: weakref.ref[Any] | None = None
     last_output: weakref.ref[Any] | None = None
+    first: Portrait = ()
+    is_watched: bool = False
     handed_on: weakref.ref[Any] | None = None
 
     @property
@@ -216,6 +220,8 @@ class Runs:
         for part, track, leaf, move in zip(anatomy.parts, tracks, leaves, moves, strict=True):
             if track.last_output and anatomy.updates:
                 _note_move(entry, part, track, move, of_parameters)
+            elif run.calls == 1 and part.role is Role.PARAMETERS:
+                track.first = call.reader.read([leaf], _MOST_STATE_BYTES)
             track.handed_on = None
             track.last_input = weakref.ref(leaf) if isinstance(leaf, jax.Array) else None
 
@@ -297,6 +303,8 @@ def _note_move(
     given = call.reader.read(call.inputs(old for old, _ in places), _MOST_STATE_BYTES)
     track.given.add(given)
     track.sites[call.site] += 1
+    if track.given.occasions == 6 and not entry.run.is_chained:
+        track.is_watched = is_a_result_watched()
     if track.given.occasions in (2, 6):  # A warm-up begins with a rate of zero.
         read = [i for i, reading in enumerate(given) if reading.anchor is None][:4] or [0]
         entry.unfed.append((track, [places[i][1] for i in read], [given[i] for i in read]))

@@ -83,7 +83,8 @@ def _never_fed_back(name: str, run: Run, tracks: Sequence[Track]) -> Iterator[Fi
         if run.results_kept or run.results_used >= _LEAST_CALLS // 2:
             return  # One model is adapted to many tasks, or many clients each take a step.
         if stale[0].part.role is Role.PARAMETERS:
-            is_sure = has_new_data and not site.is_timed  # Or else it may be a benchmark.
+            # A benchmark reads a clock, or else repeats one call and does not look at the loss.
+            is_sure = (has_new_data or stale[0].is_watched) and not site.is_timed
     message = f"all {run.calls} calls of {name} start from the same {_roles(stale)}"
     yield _finding(stale, message, site, _FEED_IT_BACK, is_sure=is_sure)
 
@@ -101,7 +102,8 @@ def _fed_back_once_an_epoch(name: str, run: Run) -> Iterator[Finding]:
         fed_back, same = track.moves[Move.FED_BACK], track.moves[Move.SAME]
         if fed_back < 2 or same < 3 * fed_back or track.moves[Move.OTHER]:
             return
-        if track.has_streak or len(track.sites) > 1:
+        # A loop that rejects most steps does not do so in a fixed rhythm.
+        if track.has_streak or len(track.sites) > 1 or run.calls % (fed_back + 1):
             return
     if tracks and run.batches.vary and not run.results_used and not run.results_kept:
         message = f"only {fed_back} of {run.calls} calls of {name} get the parameters it returned"
@@ -115,6 +117,8 @@ def _restarted_parts(name: str, run: Run) -> Iterator[Finding]:
         part = track.part
         if part.role is Role.AVERAGES or (part.role is Role.OPTIMIZER and not part.forgets):
             continue
+        if part.role is Role.PARAMETERS and digests(track.given.first[:1]) != digests(track.first):
+            continue  # The loop goes back to the best ones so far.
         if track.restarts >= least and track.given.is_constant(2) and track.does_move:
             message = (
                 f"{name} gets its first {part.role} again {track.restarts} times, "

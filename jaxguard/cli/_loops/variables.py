@@ -7,6 +7,7 @@ task's result is put to some use.
 import contextlib
 import dis
 import inspect
+import itertools
 import sys
 from collections.abc import Iterator
 from enum import IntEnum, auto
@@ -46,6 +47,18 @@ def fate_of(array: Any) -> Fate:
     return max(fates, default=Fate.USED)
 
 
+def is_a_result_watched() -> bool:
+    """Whether the calling line unpacks the results, and its loop reads one, as it would a loss."""
+    for frame in user_frames()[:1]:
+        later = [x for x in _later_instructions(frame, in_the_loop=True) if x.opname != "CALL"]
+        if not later or later[0].opname != "UNPACK_SEQUENCE":
+            return False
+        stores = itertools.takewhile(lambda each: each.opname.startswith("STORE"), later[1:])
+        names = [name for each in stores for name in jax.tree.leaves(each.argval)]
+        return any(_loads(each, name) for each in later for name in names)
+    return False
+
+
 def _holds(tree: Any, array: Any) -> bool:
     with contextlib.suppress(Exception):  # Not every dict can be flattened.
         return any(leaf is array for leaf in jax.tree.leaves(tree))
@@ -69,13 +82,13 @@ def _fate_of_name(name: str, frame: FrameType) -> Fate:
     return Fate.RETURNED
 
 
-def _later_instructions(frame: FrameType) -> list[dis.Instruction]:
+def _later_instructions(frame: FrameType, *, in_the_loop: bool = False) -> list[dis.Instruction]:
     """Those after the call in progress. What follows a script's loops sees only the last run."""
     now, instructions = frame.f_lasti, list(dis.get_instructions(frame.f_code))
     jumps = (each for each in instructions if "JUMP_BACKWARD" in each.opname)
     ends = [jump.offset for jump in jumps if jump.argval <= now <= jump.offset]
     is_function = frame.f_code.co_flags & inspect.CO_OPTIMIZED
-    end = max(ends) if ends and not is_function else sys.maxsize
+    end = max(ends) if ends and (in_the_loop or not is_function) else sys.maxsize
     return [each for each in instructions if now < each.offset <= end]
 
 
