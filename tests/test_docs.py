@@ -12,14 +12,31 @@ from pathlib import Path
 import pytest
 
 import jaxguard
+from docs import _hooks as site
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
+
+
+def page_name(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+def text_of(page):
+    return site.with_rules(page.read_text("utf-8"))
+
+
+def anchors_of(page):
+    """Those of its headings, and of the names whose docstrings it shows."""
+    text = text_of(page)
+    headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+    slugs = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+    return slugs + re.findall(r"^::: (.*)", text, re.MULTILINE)
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if BLOCK.search(p.read_text("utf-8"))], ids=lambda page: page.name
+    "page", [p for p in PAGES if BLOCK.search(p.read_text("utf-8"))], ids=page_name
 )
 def test_code_blocks_run(page, tmp_path, monkeypatch):
     script = tmp_path / f"{page.stem}_page.py"
@@ -28,15 +45,14 @@ def test_code_blocks_run(page, tmp_path, monkeypatch):
     runpy.run_path(str(script), run_name="__main__")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=page_name)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", prose):
         target = page.parent / file if file else page
         assert target.exists()
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+            assert anchor in anchors_of(target)
 
 
 def test_every_kind_is_listed_and_explained_where_its_link_leads():
@@ -44,9 +60,9 @@ def test_every_kind_is_listed_and_explained_where_its_link_leads():
         importlib.import_module(module.name)
     ours = [c for c in StrEnum.__subclasses__() if c.__module__.startswith("jaxguard.")]
     rows = re.findall(
-        r"\]\((\w+\.md).*\| (`.*`) \|", (ROOT / "docs/findings.md").read_text("utf-8")
+        r"\]\((\w+\.md).*\| (`.*`) \|", (ROOT / "docs/reference/findings.md").read_text("utf-8")
     )
-    pages = {kinds: (ROOT / "docs" / page).read_text("utf-8") for page, kinds in rows}
+    pages = {kinds: text_of(ROOT / "docs/reference" / page) for page, kinds in rows}
     for kinds in (c for c in ours if c.__name__.endswith("Kind")):
         names = [f"`{kind}`" for kind in kinds]
         assert [name for name in names if name not in pages[", ".join(names)]] == []

@@ -1,6 +1,6 @@
 """The state of `guard`, and what people read from it.
 
-Checkpoints store this layout (see docs/checkpoints.md), and pickles store this module's name.
+Checkpoints store this layout (see docs/reference/formats.md), and pickles this module's name.
 A field with a default was added after the first layout: `tx.restore` fills it in.
 """
 

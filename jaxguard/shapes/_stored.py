@@ -25,7 +25,7 @@ class _StoredGuard(msgspec.Struct):
 
 
 class StoredDomain(msgspec.Struct):
-    """Version 1, as docs/shapes.md specifies it."""
+    """Version 1, as docs/reference/formats.md specifies it."""
 
     positional: tuple[str, ...]
     dynamic: tuple[str, ...]

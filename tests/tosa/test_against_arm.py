@@ -33,7 +33,7 @@ OPTIONS = {
 }
 OPTIONS[" ".join(sorted(set(OPERATORS) - NOT_GENERATED - {*" ".join(OPTIONS).split()}))] = FEW
 
-# The generator calls these valid, and TOSA 1.0 does not. docs/tosa.md gives the reasons.
+# The generator calls these valid, and TOSA 1.0 does not. docs/reference/tosa.md gives the reasons.
 DISAGREEMENTS = {
     ("CONST_SHAPE", "SHAPE", "graph_io_must_be_tensor"),
     ("GATHER", "BOOL", "unsupported_type_profile"),

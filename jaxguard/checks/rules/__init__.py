@@ -1,4 +1,4 @@
-"""The built-in rules, by subject. Each rule's docstring is its section of docs/rules.md."""
+"""The built-in rules, by subject. Each rule's docstring becomes a section of the manual."""
 
 from jaxguard.checks.rules import (  # noqa: F401
     compilation,

@@ -102,7 +102,7 @@ def dtype_name(dtype: Any) -> str:
     return "key" if str(dtype).startswith("key") else jnp.dtype(dtype).name
 
 
-# docs/targets.md gives the source of each rule.
+# docs/reference/targets.md gives the source of each rule.
 TARGETS = {
     target.name: target
     for target in (

@@ -1,4 +1,4 @@
-"""Records as files of JSON Lines. docs/recording.md specifies the format."""
+"""Records as files of JSON Lines. docs/reference/formats.md specifies the format."""
 
 import codecs
 import contextlib
