@@ -24,6 +24,10 @@ from jaxguard.recording._capture.statistics import measure
 EVERY = 4
 
 
+def ignore(grads):
+    pass
+
+
 def demo():
     """The model, batch and optimizer of examples/train_transformer.py."""
     tx = jg.guard(optax.adamw(1e-3), every=EVERY, weighted=True, clip=1.0, loss_scale="dynamic")
@@ -32,9 +36,13 @@ def demo():
     batch = {"inputs": tokens[:, :-1], "targets": tokens[:, 1:], "mask": jnp.ones((8, 64))}
 
     def step(look, params, state, batch):
+        tokens = jnp.count_nonzero(batch["mask"])
+        if look is ignore:
+            return tx.step(transformer.mean_loss, params, state, batch, weight=tokens)
+        # A callback has to be given whole gradients.
         loss, grads = jg.value_and_grad(transformer.mean_loss, state)(params, batch)
         look(grads)
-        return *tx.apply(grads, state, params, weight=jnp.count_nonzero(batch["mask"])), loss
+        return *tx.apply(grads, state, params, weight=tokens), loss
 
     return step, params, tx.init(params), batch
 
@@ -94,7 +102,7 @@ def runner(step, params, state, batch):
 
 
 def overheads(title, folder, step, *arguments, rounds, rivals=False):
-    def jitted(look=lambda grads: None):
+    def jitted(look=ignore):
         return jax.jit(functools.partial(step, look), donate_argnums=(0, 1))
 
     def watched(values, path, **options):

@@ -66,11 +66,13 @@ class Named(Tag):
 class Gradient(Tag):
     """The gradient of the parameter at `path`, as a transform received it.
 
-    An absent gradient is marked too, on a scalar that stands in for it.
+    An absent gradient is marked too, on a scalar that stands in for it. With `is_layer`, it is one
+    slice of the gradient, in the turn of the scan that makes it.
     """
 
     path: str
     absent: bool = False
+    is_layer: bool = False
 
 
 # Making a context changes JAX's cache key for good, so it waits until someone listens.

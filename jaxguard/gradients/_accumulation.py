@@ -9,6 +9,8 @@ loss scale, or leave out the NaNs of a microbatch that has no weight.
 
 import collections
 import dataclasses
+import functools
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -112,12 +114,27 @@ def screened_weight(weight: ArrayLike, dtype: Any) -> tuple[jax.Array, jax.Array
     return jnp.where(invalid, 0, x), invalid
 
 
+class Viewer(NamedTuple):
+    """Is shown a gradient on its way into a sum, which is computed as it would be unseen.
+
+    Attributes:
+        whole: Gets the gradient, once.
+        layer: If there is one, and a scan alone makes the gradient, it gets each slice instead.
+    """
+
+    whole: Callable[[jax.Array], object]
+    layer: Callable[[jax.Array], object] | None = None
+
+
 def accumulated(
-    differentiate: Callable[[], tuple[list[Any], PyTree]], sums: Sequence[Any], addition: Addition
+    differentiate: Callable[[], tuple[list[Any], PyTree]],
+    sums: Sequence[Any],
+    addition: Addition,
+    viewers: Sequence[Viewer] = (),
 ) -> tuple[list[Any], PyTree]:
     """What `differentiate()` gives, with each gradient added to its entry of `sums`.
 
-    A gradient whose entry is `None` comes back as it is.
+    A gradient whose entry is `None` comes back as it is. `viewers` need a call that is staged.
     """
     if not versions.is_staging():
         grads, others = differentiate()
@@ -125,6 +142,9 @@ def accumulated(
         return [x if total is None else addition.add(total, x) for total, x in pairs], others
     closed, shapes = jax.make_jaxpr(differentiate, return_shape=True)()
     targets = {i: _Sum(total, addition) for i, total in enumerate(sums) if total is not None}
+    for place, viewer in enumerate(viewers):
+        if place in targets:
+            targets[place].viewer = viewer
     results = _run(Body.of(closed), [], targets)
     grads, others = jax.tree.unflatten(jax.tree.structure(shapes), results)
     return grads, others
@@ -136,15 +156,19 @@ class _Sum:
 
     Attributes:
         casts: The dtypes that the gradient is rounded to on its way here, in order.
+        viewer: Is shown each part.
     """
 
     total: jax.Array
     addition: Addition
     casts: tuple[Any, ...] = ()
+    viewer: Viewer | None = None
 
     def add(self, part: Any) -> None:
         for dtype in self.casts:
             part = jnp.asarray(part, dtype)
+        if self.viewer:
+            self.viewer.whole(part)
         self.become(self.addition.add(self.total, part))
 
     def become(self, total: jax.Array) -> None:
@@ -156,18 +180,25 @@ def _run(body: Body, inputs: Sequence[Any], sums: Mapping[int, _Sum]) -> list[An
     """The results of `body`, with new totals in the places of those that go into `sums`."""
     flow, adder = _Flow(body.jaxpr), _Adder()
     results_to_add = {}
+    to_join: list[tuple[Viewer, list[jax.Array]]] = []
     for place, target in sums.items():
         var = body.jaxpr.outvars[place]
         if not flow.is_private(var):
             results_to_add[place] = target
             continue
         is_exact = all(_is_wide(dtype) for dtype in target.casts)
-        for part, casts in flow.parts(var, adder.skipped, may_split=is_exact):
+        parts = list(flow.parts(var, adder.skipped, may_split=is_exact))
+        for part, casts in parts:
             adder.parts[part] = target, casts
+        if target.viewer and len(parts) > 1:  # No part alone tells of their sum's range or norm.
+            to_join.append((target.viewer, seen := []))
+            target.viewer = Viewer(seen.append)
     adder.flow = flow
     results = adder.run(body, inputs)
     for place, target in results_to_add.items():
         target.add(results[place])
+    for viewer, seen in to_join:
+        viewer.whole(functools.reduce(operator.add, seen))
     return [sums[place].total if place in sums else x for place, x in enumerate(results)]
 
 
@@ -249,7 +280,7 @@ class _Adder(Evaluator[Any]):
             if var in self.parts and id(self.parts[var][0]) not in owners:
                 target, casts = self.parts[var]
                 if self.flow.makes_piecemeal(var):
-                    inside[place] = _Sum(target.total, target.addition, (*casts, *target.casts))
+                    inside[place] = dataclasses.replace(target, casts=(*casts, *target.casts))
                     owners[id(target)] = place
         results = self._piecemeal(eqn, operands, inside) if inside else None
         if results is None:
@@ -274,6 +305,8 @@ class _Adder(Evaluator[Any]):
             (target,), (_, indices, updates) = sums.values(), operands
             if {updates.dtype, *target.casts} != {target.total.dtype}:
                 return None
+            if target.viewer:  # Rows may repeat, so it needs a scatter of its own.
+                target.viewer.whole(*self.primitive(eqn, operands))
             total, addition = target.total, target.addition
             term = addition.term(updates, total.dtype)
             return list(self.primitive(eqn, [addition.earlier(total), indices, term]))
@@ -288,6 +321,8 @@ class _Adder(Evaluator[Any]):
 def _scanned(scan: Scan, operands: Sequence[Any], sums: Mapping[int, _Sum]) -> list[Any]:
     """The scan, now carrying the sums and adding to one slice of each in each turn."""
     consts, initial, stacked = scan.split(operands)
+    viewers = {place: target.viewer for place, target in sums.items() if target.viewer}
+    to_stack = [place for place, viewer in viewers.items() if viewer.layer is None]
 
     def turn(carried: Any, inputs: Any) -> Any:
         (carry, totals), (index, slices) = carried, inputs
@@ -297,18 +332,24 @@ def _scanned(scan: Scan, operands: Sequence[Any], sums: Mapping[int, _Sum]) -> l
             )
             for place, x in totals.items()
         }
+        seen: dict[int, jax.Array] = {}
+        for place, viewer in viewers.items():
+            rows[place].viewer = Viewer(viewer.layer or functools.partial(seen.__setitem__, place))
         results = _run(scan.body, [*consts, *carry, *slices], rows)
         totals = {
             place: lax.dynamic_update_index_in_dim(x, results[place], index, 0)
             for place, x in totals.items()
         }
-        outputs = [None if place in sums else x for place, x in enumerate(results)]
+        outputs = [seen.get(place) if place in sums else x for place, x in enumerate(results)]
         return (results[: scan.num_carry], totals), outputs[scan.num_carry :]
 
     start = initial, {place: target.total for place, target in sums.items()}
     inputs = jnp.arange(scan.length, dtype=jnp.uint32), stacked
     (final, totals), outputs = lax.scan(turn, start, inputs, scan.length, scan.reverse, scan.unroll)
-    return [totals.get(place, x) for place, x in enumerate([*final, *outputs])]
+    results = [*final, *outputs]
+    for place in to_stack:
+        viewers[place].whole(results[place])
+    return [totals.get(place, x) for place, x in enumerate(results)]
 
 
 def _is_wide(dtype: Any) -> bool:

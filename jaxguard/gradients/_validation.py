@@ -79,8 +79,8 @@ class Gradients:
         return jax.tree.unflatten(self.treedef, self.leaves.values())
 
 
-def mark_gradient(keys: Keys, gradient: Any) -> Any:
-    return markers.mark(gradient, markers.Gradient(_path(keys)))
+def mark_gradient(keys: Keys, gradient: Any, *, is_layer: bool = False) -> Any:
+    return markers.mark(gradient, markers.Gradient(_path(keys), is_layer=is_layer))
 
 
 def validated(grads: PyTree, params: PyTree | None) -> Gradients:

@@ -15,7 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxguard._core import markers, versions
 from jaxguard._core.errors import refusal
 from jaxguard._core.kinds import GradientKind
-from jaxguard.gradients._accumulation import Addition, accumulated, divisor_of
+from jaxguard.gradients._accumulation import Addition, Viewer, accumulated, divisor_of
 from jaxguard.gradients._devices import axis_tuple, tracked_axes, true_along, untracked_axes
 from jaxguard.gradients._differentiation.losses import step_weight
 from jaxguard.gradients._differentiation.objective import (
@@ -252,9 +252,7 @@ def trained_once(
         call = dataclasses.replace(call, weight=step_weight(objective, call.weight))
     paths = [keys for keys, flag in zip(owners, is_free, strict=True) if flag]
 
-    # A recorder has to be shown each gradient whole.
-    is_watched = markers.is_listening(markers.Gradient)
-    adds_inside = plain.state.window is not None and versions.is_staging() and not is_watched
+    adds_inside = plain.state.window is not None and versions.is_staging()
     run = _adding_inside if adds_inside else _adding_afterwards
     results, new_state, grads, (loss, aux, changes) = run(call, objective, paths, plain.state)
 
@@ -317,7 +315,10 @@ def _adding_inside(
         sums = jax.tree.map(lambda x: x[0], sums) if frame.settings.axis_names else sums
 
     added, evaluation = accumulated(
-        lambda: objective.gradients(model.held, model.args, model.kwargs), sums, addition
+        lambda: objective.gradients(model.held, model.args, model.kwargs),
+        sums,
+        addition,
+        _recorders_viewers(objective, paths),
     )
 
     with jax.named_scope(markers.GUARD_SCOPE):
@@ -332,6 +333,21 @@ def _adding_inside(
         closing = Closing(present, True, call.every, call.flush, adds_now=False)
         results, state = closed_if_due(frame, call.optimizer, state, closing)
     return results, state, grads, evaluation
+
+
+def _recorders_viewers(objective: Objective, paths: list[Keys]) -> list[Viewer]:
+    """What shows each gradient, without its loss scale, to a recorder that is watching."""
+    if not markers.is_listening(markers.Gradient):
+        return []
+    unscaling = Addition().over(objective.scale)
+
+    def viewer(keys: Keys, dtype: Any) -> Viewer:
+        return Viewer(
+            whole=lambda x: mark_gradient(keys, unscaling.term(x, dtype)),
+            layer=lambda x: mark_gradient(keys, unscaling.term(x, dtype), is_layer=True),
+        )
+
+    return list(map(viewer, paths, objective.sum_dtypes))
 
 
 def _over_devices(call: Call, state: GuardState, loss: jax.Array) -> jax.Array:

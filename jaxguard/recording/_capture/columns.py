@@ -54,18 +54,22 @@ def _received_gradients(probes: list[JaxprEqn]) -> tuple[dict[int, Column], list
     """The gradients that reach `guard` or `check_gradients`. A second optimizer's are numbered."""
     columns, missing = {}, []
     seen: collections.Counter[str] = collections.Counter()
-    marked: set[int] = set()
+    handed_on: set[int] = set()
+    shown: set[tuple[int, str]] = set()  # In `a + b`, one array is the gradient of both.
     for eqn in probes:
         tag = eqn.params["tag"]
         if not isinstance(tag, markers.Gradient):
             continue
+        operand = id(eqn.invars[0])
+        is_new = operand not in handed_on and (operand, tag.path) not in shown
         if tag.absent:
             missing.append(Column(tag.path, Role.MISSING_GRADIENT))
-        elif id(eqn.invars[0]) not in marked and _can_measure(eqn):
+        elif is_new and _can_measure(eqn):
             seen[tag.path] += 1
             number = f" ({seen[tag.path]})" if seen[tag.path] > 1 else ""
             columns[id(eqn)] = Column(tag.path + number, Role.GRADIENT)
-        marked.update(map(id, (eqn.invars[0], eqn.outvars[0])))
+        handed_on.add(id(eqn.outvars[0]))
+        shown.add((operand, tag.path))
     return columns, list(dict.fromkeys(missing))
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn
 
+from jaxguard._core import markers
 from jaxguard._ir.control import Scan, control_of, inner_jaxprs, walk
 from jaxguard.recording._capture.columns import assign_columns, is_probe
 from jaxguard.recording._capture.flow import Fact, Flow, input_fact
@@ -69,6 +70,8 @@ class Layout:
             is_split = facts & (losses | Fact.BACKWARD | Fact.STEPS) == losses
         elif mapped := probe.params["mapped"][0]:
             axis, is_split = mapped[0], id(probe) in self._flow.in_members
+        elif _is_layer(probe):  # The scan around it does the splitting.
+            return None
         else:
             is_gradient = self.assigned[id(probe)].role == Role.GRADIENT
             is_split, most = is_gradient and bool(facts & Fact.LAYERS and shape), MOST_LAYERS
@@ -137,6 +140,11 @@ class Layout:
         if not has_loss:  # The step may compute its loss apart from the gradient.
             lineages |= dict.fromkeys(may_be_the_loss, Lineage.FORWARD)
         return tuple(lineages.items())
+
+
+def _is_layer(probe: JaxprEqn) -> bool:
+    tag = probe.params["tag"]
+    return isinstance(tag, markers.Gradient) and tag.is_layer
 
 
 def _is_vector_result(probe: JaxprEqn) -> bool:
