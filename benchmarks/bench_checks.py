@@ -15,8 +15,8 @@ import jaxguard as jg
 from benchmarks.timing import interleaved, print_ratios
 from jaxguard._core.tracing import trace
 from jaxguard._ir.control import walk
-from jaxguard.checks.program import Program
-from jaxguard.checks.registry import run_rules
+from jaxguard.checks._program import Program
+from jaxguard.checks._registry import run_rules
 
 WIDTH, HEADS, VOCABULARY = 64, 4, 256
 TX = optax.chain(

@@ -15,7 +15,7 @@ import numpy as np
 import optax
 
 from benchmarks.timing import shuffled_rounds
-from jaxguard.cli.interception import Interception
+from jaxguard.cli._interception import Interception
 
 STEP_SECONDS, CALLS, ROUNDS = 5e-3, 32, 15
 TX = optax.adam(1e-3)

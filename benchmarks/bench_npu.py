@@ -14,7 +14,7 @@ import numpy as np
 
 import jaxguard as jg
 from benchmarks import arm
-from jaxguard.tosa._format.graph import Attributes, Block, Graph, Operator, Region, Value
+from jaxguard.tosa._format.graph import Attributes, Block, Operator, Region, TosaGraph, TosaValue
 from jaxguard.tosa._format.writer import write_graph
 
 IMAGE = jax.ShapeDtypeStruct((1, 32, 32, 3), np.int8)
@@ -28,10 +28,10 @@ SHIFT = 16
 
 def by_hand():
     """CONV2D with its bias, RESCALE by channel and CLAMP, three times."""
-    values, operators = [Value("0", "i8", IMAGE.shape)], []
+    values, operators = [TosaValue("0", "i8", IMAGE.shape)], []
 
     def emit(kind, inputs, dtype, shape, data=b"", **fields):
-        values.append(Value(str(len(values)), dtype, shape, data))
+        values.append(TosaValue(str(len(values)), dtype, shape, data))
         attributes = Attributes(kind, tuple(fields.items()))
         operators.append(Operator(kind, inputs, [values[-1].name], attributes))
         return values[-1].name
@@ -49,7 +49,7 @@ def by_hand():
         scale = constant(multiplier << 24), constant(np.full(len(bias), SHIFT + 24, np.int8))
         x = emit("RESCALE", [x, *scale, wide_zero, zero], "i8", shape, **rounding)
         x = emit("CLAMP", [x], "i8", shape, min_val=b"\x00", max_val=b"\x7f", nan_mode="PROPAGATE")
-    return write_graph(Graph([Region("main", [Block("main", ["0"], [x], values, operators)])]))
+    return write_graph(TosaGraph([Region("main", [Block("main", ["0"], [x], values, operators)])]))
 
 
 def in_jax(requantize):

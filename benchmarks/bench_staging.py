@@ -15,7 +15,7 @@ from PIL import Image
 
 import jaxguard as jg
 from benchmarks.timing import interleaved, print_ratios
-from jaxguard.staging.workers import usable_cores
+from jaxguard.staging._workers import usable_cores
 
 RNG = np.random.default_rng(0)
 HT_DECODE = functools.partial(ic.htj2k_decode, planar=False)

@@ -19,7 +19,7 @@ import numpy as np
 import jaxguard as jg
 from benchmarks import arm
 from benchmarks.timing import interleaved, print_ratios
-from jaxguard.tosa._format.graph import Attributes, Block, Graph, Operator, Region, Value
+from jaxguard.tosa._format.graph import Attributes, Block, Operator, Region, TosaGraph, TosaValue
 from jaxguard.tosa._format.reader import read_graph
 from jaxguard.tosa._format.writer import write_graph
 
@@ -32,9 +32,9 @@ def chain(count):
         Operator(kind, [names[i], names[0]][:arity], [names[i + 1]], Attributes(kind))
         for i, (kind, arity) in enumerate(kinds[:count])
     ]
-    values = [Value(name, "f32", (1, 8, 8, 4)) for name in names]
+    values = [TosaValue(name, "f32", (1, 8, 8, 4)) for name in names]
     block = Block("main", names[:1], names[-1:], values, operators)
-    return write_graph(Graph([Region("main", [block])]))
+    return write_graph(TosaGraph([Region("main", [block])]))
 
 
 def network(layers):

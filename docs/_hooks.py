@@ -16,7 +16,7 @@ RELATIVE_LINK = re.compile(r"\]\((?!https?:)([\w./-]+)(?=[)#])")
 def rule_docstrings():
     """The docstring of each built-in rule's module, by kind."""
     from jaxguard.checks import RuleKind
-    from jaxguard.checks.registry import RULES
+    from jaxguard.checks._registry import RULES
 
     return {kind: sys.modules[RULES[kind].find.__module__].__doc__ for kind in RuleKind}
 

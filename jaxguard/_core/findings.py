@@ -4,6 +4,8 @@ import dataclasses
 from enum import StrEnum, auto
 from typing import Any
 
+from jaxguard._core.rendering import plain_text
+
 
 class Severity(StrEnum):
     """`error` is certainly wrong, `warning` is inferred, and `note` is for information."""
@@ -56,6 +58,4 @@ class Finding:
         return {n: getattr(self, n) for n in names if n not in Finding.__dataclass_fields__}
 
     def __str__(self) -> str:
-        from jaxguard._core.rendering import plain_text
-
         return plain_text([self])

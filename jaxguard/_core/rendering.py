@@ -1,17 +1,19 @@
 """Findings as text, in the style of a compiler's diagnostics."""
 
+from __future__ import annotations
+
 import contextlib
 import linecache
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from jaxguard._core.findings import Finding, Severity, Source
-
 if TYPE_CHECKING:
     from rich.text import Text
 
-_COLOURS = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow", Severity.NOTE: "bold blue"}
+    from jaxguard._core.findings import Finding, Source
+
+_COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "bold blue"}
 
 
 def printable(text: str) -> str:
@@ -28,7 +30,7 @@ def plain_text(findings: Iterable[Finding]) -> str:
     )
 
 
-def styled_text(finding: Finding) -> "Text":
+def styled_text(finding: Finding) -> Text:
     from rich.text import Text
 
     lines = _lines(finding)

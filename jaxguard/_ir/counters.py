@@ -1,13 +1,17 @@
 """Carries that count, and how often a loop runs."""
 
+from __future__ import annotations
+
 import math
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from jaxguard._ir import primitives
 from jaxguard._ir.control import Scan
-from jaxguard._ir.nodes import Scope, Value
+
+if TYPE_CHECKING:
+    from jaxguard._ir.nodes import Scope, Value
 
 _SAME_NUMBERS = primitives.IDENTITIES | {primitives.CAST, "broadcast_in_dim", "reshape", "squeeze"}
 

@@ -17,7 +17,7 @@ from jaxguard._core import versions
 from jaxguard._core.findings import Source
 from jaxguard._core.meta import TensorMeta
 from jaxguard._core.source import equation_source
-from jaxguard._ir import primitives
+from jaxguard._ir import counters, primitives
 from jaxguard._ir.axes import Application
 from jaxguard._ir.control import Control, Enclosing, Scan, ShardMap, While
 from jaxguard._ir.links import Link
@@ -126,9 +126,7 @@ class Scope:
     @functools.cached_property
     def trips(self) -> int | None:
         """How often its body runs each time that it is entered, if that is known."""
-        from jaxguard._ir.counters import trips  # It reads values, which are defined below.
-
-        return trips(self) if self.is_loop else 1
+        return counters.trips(self) if self.is_loop else 1
 
     @property
     def primitive(self) -> str:

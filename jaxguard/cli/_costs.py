@@ -6,11 +6,11 @@ import sys
 from typing import TYPE_CHECKING, Any, TextIO
 
 from jaxguard._core.findings import Finding, Severity
-from jaxguard.cli.interception import Interception
-from jaxguard.cli.output import complain, show
+from jaxguard.cli._interception import Interception
+from jaxguard.cli._output import complain, show
 
 if TYPE_CHECKING:
-    from jaxguard.checks.calls import JittedCall
+    from jaxguard.checks._calls import JittedCall
     from jaxguard.costs import Cost
 
 # Libraries jit small helpers of their own, which are no steps.
@@ -69,7 +69,7 @@ class CostListener:
         return self.is_usable
 
     def _report(self, cost: "Cost") -> None:
-        from jaxguard.checks.silencing import commented_kinds
+        from jaxguard.checks._silencing import commented_kinds
 
         if cost.to_dict() in self.costs:  # A function that is traced again and again.
             return

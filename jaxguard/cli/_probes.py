@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from jaxguard._core.findings import Finding, Severity, Source
 from jaxguard._core.report import jsonable
-from jaxguard.cli.interception import Interception
-from jaxguard.cli.output import complain
+from jaxguard.cli._interception import Interception
+from jaxguard.cli._output import complain
 
 if TYPE_CHECKING:
-    from jaxguard.checks.calls import JittedCall
-    from jaxguard.checks.hooking import Callee
-    from jaxguard.checks.program import Program
+    from jaxguard.checks._calls import JittedCall
+    from jaxguard.checks._hooking import Callee
+    from jaxguard.checks._program import Program
     from jaxguard.probes import ProbeReport
 
 
@@ -58,7 +58,7 @@ class Prober:
         from jaxguard._core import versions
         from jaxguard._core.source import function_source
         from jaxguard._core.tracing import trace
-        from jaxguard.checks.program import Program
+        from jaxguard.checks._program import Program
         from jaxguard.probes import probe
 
         if self._is_probing or callee.call in self._traces or not versions.is_eager():

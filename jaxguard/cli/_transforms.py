@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 
-from jaxguard.checks.hooking import hooked, relayed, relayed_pmap
-from jaxguard.checks.jitting import Checker, CommandChecker, through_command
+from jaxguard.checks._hooking import hooked, relayed, relayed_pmap
+from jaxguard.checks._jitting import Checker, CommandChecker, through_command
 
 
 def jit(real: Callable[..., Any], /, *args: Any, **options: Any) -> Any:

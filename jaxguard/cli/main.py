@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 
 from jaxguard._core.errors import GuardError
-from jaxguard.cli.output import INTERRUPTED, UNUSABLE, complain
+from jaxguard.cli._output import INTERRUPTED, UNUSABLE, complain
 
 _COMMANDS = {
     "run": "run a script and check every step that it jits",
@@ -49,7 +49,7 @@ def _dispatch(argv: Sequence[str], *, owns_process: bool) -> int:
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
         if name in argv[:1]:  # Load only the one that is called: some take a second to import.
-            module = importlib.import_module(f"jaxguard.cli.{name}")
+            module = importlib.import_module(f"jaxguard.cli._{name}")
             module.add_arguments(command)
     arguments = parser.parse_args(argv)
     return int(module.run(arguments))

@@ -8,7 +8,7 @@ from typing import Any
 import pytest
 
 from jaxguard._core.findings import Finding
-from jaxguard.cli.interception import Interception, kinds
+from jaxguard.cli._interception import Interception, kinds
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -39,14 +39,14 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def _start(config: pytest.Config, options: Any) -> None:
     is_wanted = options.jaxguard or options.jaxguard_target
-    if is_wanted and not config.pluginmanager.has_plugin(_Session.NAME):
+    if is_wanted and not config.pluginmanager.has_plugin(_PytestSession.NAME):
         interception = Interception(
             config.rootpath, options.jaxguard_target, options.jaxguard_ignore
         )
         stack = contextlib.ExitStack()
         stack.enter_context(interception.active())
         config.add_cleanup(stack.close)
-        config.pluginmanager.register(_Session(interception), _Session.NAME)
+        config.pluginmanager.register(_PytestSession(interception), _PytestSession.NAME)
 
 
 def _is_test_code(file: Path, item: pytest.Item) -> bool:
@@ -54,7 +54,7 @@ def _is_test_code(file: Path, item: pytest.Item) -> bool:
     return file == item.path or any(map(file.match, patterns))
 
 
-class _Session:
+class _PytestSession:
     NAME = "jaxguard-session"
 
     def __init__(self, interception: Interception) -> None:

@@ -43,7 +43,7 @@ class CostFinding(Finding):
 
 
 @dataclasses.dataclass(frozen=True)
-class Evidence:
+class CompiledStep:
     """All that the advice rests on."""
 
     step: TracedStep
@@ -80,7 +80,7 @@ class Evidence:
         return min(self.device_count * part // max(whole, 1), self.device_count)
 
 
-def advise(evidence: Evidence) -> tuple[Finding, ...]:
+def advise(evidence: CompiledStep) -> tuple[Finding, ...]:
     """Whether it fits, and then the notes, those with the most at stake first."""
     rules = (
         _undonated,
@@ -101,7 +101,7 @@ def largest_parts(memory: Sequence[MemoryUse]) -> tuple[str, ...]:
     )
 
 
-def _fit(evidence: Evidence) -> Iterator[CostFinding]:
+def _fit(evidence: CompiledStep) -> Iterator[CostFinding]:
     machine, step, peak = evidence.machine, evidence.step, evidence.peak
     needs = f"{step.name} needs {size(peak)} on each device"
     preallocated = int(_PREALLOCATED_SHARE * machine.memory)
@@ -126,7 +126,7 @@ def _fit(evidence: Evidence) -> Iterator[CostFinding]:
         )
 
 
-def _undonated(evidence: Evidence) -> Iterator[CostFinding]:
+def _undonated(evidence: CompiledStep) -> Iterator[CostFinding]:
     step, state = evidence.step, evidence.roles.successors
     doubled = [
         i for i, each in evidence.arguments.items() if i in state and not each.buffer.is_reused
@@ -152,7 +152,7 @@ def _undonated(evidence: Evidence) -> Iterator[CostFinding]:
         )
 
 
-def _replicated(evidence: Evidence) -> Iterator[CostFinding]:
+def _replicated(evidence: CompiledStep) -> Iterator[CostFinding]:
     """A batch is rightly copied along a model's axis, and a parameter along that of the data."""
     by_subject = collections.defaultdict(list)
     for index, each in evidence.arguments.items():
@@ -177,7 +177,7 @@ def _replicated(evidence: Evidence) -> Iterator[CostFinding]:
         )
 
 
-def _replicated_results(evidence: Evidence) -> Iterator[CostFinding]:
+def _replicated_results(evidence: CompiledStep) -> Iterator[CostFinding]:
     """State and gradients follow their arguments, and a gather has a note of its own."""
     step, devices = evidence.step, evidence.device_count
     state = set(evidence.roles.successors.values())
@@ -204,7 +204,7 @@ def _replicated_results(evidence: Evidence) -> Iterator[CostFinding]:
         )
 
 
-def _gathered(evidence: Evidence) -> Iterator[CostFinding]:
+def _gathered(evidence: CompiledStep) -> Iterator[CostFinding]:
     """Each argument gets a note of its own. Computed arrays share one, as they share a cause."""
     by_leaf = collections.defaultdict(list)
     for exchange in sorted(evidence.exchanges, key=lambda each: -each.collective.bytes):
@@ -233,7 +233,7 @@ def _gathered(evidence: Evidence) -> Iterator[CostFinding]:
         )
 
 
-def _gathers_whole(exchange: Exchange, evidence: Evidence) -> bool:
+def _gathers_whole(exchange: Exchange, evidence: CompiledStep) -> bool:
     if exchange.collective.kind != "all-gather":
         return False
     sent = exchange.input
@@ -241,7 +241,7 @@ def _gathers_whole(exchange: Exchange, evidence: Evidence) -> bool:
     return exchange.group_size * copies == evidence.device_count
 
 
-def _is_meant(gather: Exchange, evidence: Evidence) -> bool:
+def _is_meant(gather: Exchange, evidence: CompiledStep) -> bool:
     """Whether it is how sharded weights, or a sharded optimizer, are supposed to work."""
     is_small = gather.collective.bytes < _GATHERED_WEIGHT_SHARE * evidence.peak
     if gather.input is not None:
@@ -253,7 +253,7 @@ def _is_meant(gather: Exchange, evidence: Evidence) -> bool:
     return is_weight and (is_small or is_update)
 
 
-def _microbatch_reductions(evidence: Evidence) -> Iterator[CostFinding]:
+def _microbatch_reductions(evidence: CompiledStep) -> Iterator[CostFinding]:
     """Sharded gradients are reduced each time to save memory. Replicated ones need not be."""
     parameters = [evidence.step.inputs[index] for index in evidence.parameters]
     if not parameters or _updates_in_a_loop(evidence):
@@ -284,7 +284,7 @@ def _is_over_microbatches(loop: Instruction) -> bool:
     return phase_of(loop) is Phase.PLAIN and f"{versions.BACKWARD_PASS}(" in loop.bodies[0].text
 
 
-def _updates_in_a_loop(evidence: Evidence) -> bool:
+def _updates_in_a_loop(evidence: CompiledStep) -> bool:
     """Whether a loop takes whole steps, each of which needs its own reduction."""
 
     def placed(value: Value) -> list[Value]:
@@ -303,7 +303,7 @@ def _sharded_axes(leaf: Leaf) -> list[Any]:
     return [axis for axes in entries for axis in axes]
 
 
-def _kept_attention(evidence: Evidence) -> Iterator[CostFinding]:
+def _kept_attention(evidence: CompiledStep) -> Iterator[CostFinding]:
     found = list(find_kept_scores(evidence.step.graph))
     is_one_layer = sum(scores.layers for scores in found) == 1
     remedy = "wrap the attention, or the whole layer, in jax.checkpoint"

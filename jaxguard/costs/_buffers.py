@@ -54,7 +54,7 @@ class PeakBuffer:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Value:
+class _HloValue:
     name: str
     index: Index
     size: int
@@ -66,7 +66,7 @@ class _Value:
 class _Allocation:
     size: int
     traits: str
-    values: list[_Value]
+    values: list[_HloValue]
 
     @property
     def holds(self) -> Holds | None:
@@ -102,7 +102,7 @@ def _read_allocations(text: str) -> list[_Allocation]:
             allocations.append(_Allocation(int(found[1]), found[2], []))
         elif allocations and (found := _VALUE.fullmatch(line)):
             name, index, size, offset, type_text = found.groups()
-            value = _Value(name, _index(index), int(size), int(offset), type_text)
+            value = _HloValue(name, _index(index), int(size), int(offset), type_text)
             allocations[-1].values.append(value)
         else:
             raise CompilerTextError("This line of the buffer assignment is unknown", line)
@@ -143,13 +143,13 @@ class _Schedule:
             if following:
                 self.instructions[name] = following
 
-    def live_range(self, value: _Value) -> tuple[int, int]:
+    def live_range(self, value: _HloValue) -> tuple[int, int]:
         """The first and the last moment, both included."""
         if (value.name, value.index) not in self._ranges:
             raise CompilerTextError("This buffer has no live range", value.name)
         return self._ranges[value.name, value.index]
 
-    def buffer(self, holds: Holds, size: int, value: _Value) -> PeakBuffer:
+    def buffer(self, holds: Holds, size: int, value: _HloValue) -> PeakBuffer:
         instruction = self.instructions.get(value.name)
         is_wrapped = instruction and instruction.wraps_result and instruction.name == value.name
         return PeakBuffer(holds, size, instruction, value.index[bool(is_wrapped) :], value.type)
@@ -192,7 +192,7 @@ def _fullest_moment(blocks: Sequence[_Allocation], schedule: _Schedule) -> int:
 def _contents(block: _Allocation, moment: int, schedule: _Schedule) -> Iterator[PeakBuffer]:
     """Give each byte to the value that has it at `moment`, or else nearest to that moment."""
 
-    def distance(value: _Value) -> tuple[int, int]:
+    def distance(value: _HloValue) -> tuple[int, int]:
         start, end = schedule.live_range(value)
         return max(start - moment, moment - end, 0), -start
 

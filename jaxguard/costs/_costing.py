@@ -13,7 +13,7 @@ from jaxguard._core.source import function_source
 from jaxguard._core.tracing import Trace, trace
 from jaxguard._core.versions import jit_name, split_compiler_options
 from jaxguard.costs import _arithmetic, _collectives, _memory
-from jaxguard.costs._advice import Evidence, advise
+from jaxguard.costs._advice import CompiledStep, advise
 from jaxguard.costs._buffers import buffers_at_peak
 from jaxguard.costs._cards import Card
 from jaxguard.costs._compiling import compile_step
@@ -87,7 +87,7 @@ def _cost_of(step: TracedStep, on: str | Card | None, memory: float | None) -> C
     uses = _memory.by_leaf_and_line(held)
     paths = [leaf.path for leaf in step.inputs]
     exchanges = list(_collectives.find_exchanges(hlo, origins, compilation.meshes, paths))
-    evidence = Evidence(step, machine, hlo.device_count, roles, held, uses, exchanges)
+    evidence = CompiledStep(step, machine, hlo.device_count, roles, held, uses, exchanges)
     tally = _arithmetic.tally_flops(step.graph)
     card, arithmetic_seconds, bandwidth_seconds = machine.card, None, None
     if card and card.flops:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxguard.checks.analyses import ops
+from jaxguard.checks._analyses import ops
 
 SEED = 718_281_828
 """One that no test data has. Noise that equals the data only scales it, which a norm undoes."""
@@ -41,7 +41,7 @@ def _other_tokens(
 ) -> NDArray[Any]:
     known = np.unique(tokens[tokens >= 0])
     if len(known) < 2:
-        return np.where(old > 0, old - 1, old + (old == 0))
+        return np.asarray(np.where(old > 0, old - 1, old + (old == 0)))
     places = np.searchsorted(known, old) + random.integers(1, len(known), old.shape)
     # A negative one is a sentinel, and what wraps it round or clips it would be held as it was.
     return np.where(old < 0, old, known[places % len(known)])

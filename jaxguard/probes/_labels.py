@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from jaxguard._ir import primitives
 from jaxguard._ir.graph import reach
 from jaxguard._ir.nodes import Value
-from jaxguard.checks.analyses import losses, ops
-from jaxguard.checks.analyses.losses import Score
+from jaxguard.checks._analyses import ops
+from jaxguard.checks._analyses.data import losses
+from jaxguard.checks._analyses.data.losses import Score
 from jaxguard.probes._subject import Subject, ancestors, descendants
 
 _MOST_SHIFT = 8

@@ -19,7 +19,7 @@ from jaxguard._ir import primitives
 from jaxguard._ir.graph import Graph, reach
 from jaxguard._ir.nodes import Value
 from jaxguard._ir.primitives import Kind
-from jaxguard.checks.analyses import ops
+from jaxguard.checks._analyses import ops
 from jaxguard.probes._lockstep import Lockstep, Runs, pruned
 from jaxguard.probes._tapping import has_equation
 

@@ -19,7 +19,7 @@ from jaxguard._core.body import Body
 from jaxguard._ir import primitives
 from jaxguard._ir.nodes import Value
 from jaxguard._ir.obstacles import without_dead_code
-from jaxguard.checks.analyses import ops
+from jaxguard.checks._analyses import ops
 from jaxguard.probes._tapping import Site, Tap, Tapping, has_equation, site_of
 from jaxguard.probes._widening import bind_wide, widened
 

@@ -1,7 +1,8 @@
 """The masks that a step derives from its data, such as `tokens != 0` and `arange(n) < lengths`."""
 
 from jaxguard._ir.nodes import Value
-from jaxguard.checks.analyses import losses, ops
+from jaxguard.checks._analyses import ops
+from jaxguard.checks._analyses.data import losses
 from jaxguard.probes._lockstep import Lockstep, as_in_the_first
 from jaxguard.probes._subject import Subject
 

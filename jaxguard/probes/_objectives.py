@@ -11,7 +11,7 @@ from jaxguard._core import versions
 from jaxguard._core.files import is_plumbing_file
 from jaxguard._ir.graph import Graph, reach
 from jaxguard._ir.nodes import Phase, Value
-from jaxguard.checks.analyses import ops
+from jaxguard.checks._analyses import ops
 
 # Transposing these may leave no equation, so the loss can lie beyond them.
 _TRACELESS = ops.COPIES | ops.SUMS | ops.SHARD_SUMS | {"carry", "merge", "reduce_sum"}

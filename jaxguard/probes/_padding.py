@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 
 from jaxguard._ir.graph import reach
 from jaxguard._ir.nodes import Value
-from jaxguard.checks.analyses import losses, ops
+from jaxguard.checks._analyses import ops
+from jaxguard.checks._analyses.data import losses
 from jaxguard.probes._masks import derived_masks
 from jaxguard.probes._subject import Subject, ancestors, descendants
 

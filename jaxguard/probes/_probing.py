@@ -12,11 +12,11 @@ from jaxguard._core.findings import Finding, Severity
 from jaxguard._core.kinds import ProbeKind
 from jaxguard._core.source import caller_source, function_source
 from jaxguard._core.tracing import trace
-from jaxguard.checks.calls import JittedCall
-from jaxguard.checks.checking import Settings
-from jaxguard.checks.program import Program
-from jaxguard.checks.registry import RuleKind
-from jaxguard.checks.silencing import raise_invalid_setting
+from jaxguard.checks._calls import JittedCall
+from jaxguard.checks._checking import CheckSettings
+from jaxguard.checks._program import Program
+from jaxguard.checks._registry import RuleKind
+from jaxguard.checks._silencing import raise_invalid_setting
 from jaxguard.probes._experiments import EXPERIMENTS
 from jaxguard.probes._findings import Experiment, NotApplicableError, Outcome, ProbeReport
 from jaxguard.probes._subject import Subject
@@ -48,7 +48,7 @@ def probe(
         static_argnums: Arguments that are not traced, besides those that a jitted `fn` names.
         progress: Whether to name each experiment on standard error as it starts.
     """
-    settings = Settings.of(None, ignore, state, data).with_project()
+    settings = CheckSettings.of(None, ignore, state, data).with_project()
     traced = functools.partial(trace, fn, args, kwargs, static_argnums, with_mutations=True)
     first = traced()
     source = function_source(fn) or caller_source()
@@ -59,7 +59,7 @@ def probe(
     return report
 
 
-def probe_call(call: JittedCall, settings: Settings, *, progress: bool = True) -> ProbeReport:
+def probe_call(call: JittedCall, settings: CheckSettings, *, progress: bool = True) -> ProbeReport:
     """The same for a jitted call that is already traced. Call it before the arguments are donated.
 
     The function's body runs again only if it has derivative rules of the user's own.
@@ -70,7 +70,7 @@ def probe_call(call: JittedCall, settings: Settings, *, progress: bool = True) -
     return _run(Subject(program, call.inputs(), again), settings, progress)
 
 
-def _run(subject: Subject, settings: Settings, shows_progress: bool) -> ProbeReport:
+def _run(subject: Subject, settings: CheckSettings, shows_progress: bool) -> ProbeReport:
     findings: list[Finding] = []
     experiments = []
     for number, (kind, run) in enumerate(EXPERIMENTS.items(), 1):

@@ -11,9 +11,10 @@ import numpy as np
 from jaxguard._core.tracing import Trace
 from jaxguard._ir.graph import reach
 from jaxguard._ir.nodes import Operation, Value
-from jaxguard.checks.analyses import losses, ops
-from jaxguard.checks.program import Program
-from jaxguard.checks.rules.unchecked import only_asserts
+from jaxguard.checks._analyses import ops
+from jaxguard.checks._analyses.data import losses
+from jaxguard.checks._program import Program
+from jaxguard.checks._rules.unchecked import only_asserts
 from jaxguard.probes._changes import SEED
 from jaxguard.probes._findings import NotApplicableError
 from jaxguard.probes._lockstep import Lockstep

@@ -20,8 +20,8 @@ from jaxguard._ir import primitives
 from jaxguard._ir.counters import literal
 from jaxguard._ir.graph import reach
 from jaxguard._ir.nodes import Phase, Value
-from jaxguard.checks.analyses import ops, search
-from jaxguard.checks.analyses.lineage import Slot
+from jaxguard.checks._analyses import ops, search
+from jaxguard.checks._analyses.steps.lineage import Slot
 from jaxguard.probes._findings import NotApplicableError
 from jaxguard.probes._lockstep import Lockstep, Runs, pruned
 from jaxguard.probes._subject import Inputs, Subject, ancestors, descendants, like

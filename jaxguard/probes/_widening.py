@@ -12,7 +12,7 @@ from jaxguard._core import versions
 from jaxguard._ir import primitives
 from jaxguard._ir.control import inner_jaxprs
 from jaxguard._ir.primitives import Kind
-from jaxguard.checks.analyses import ops
+from jaxguard.checks._analyses import ops
 
 Bind = Callable[[JaxprEqn, list[Any]], Sequence[Any]]
 

@@ -17,8 +17,8 @@ from jaxguard._core.kinds import ShapeGuardKind
 from jaxguard._core.paths import named_leaves
 from jaxguard._core.sizes import Expression, expression
 from jaxguard._core.spec import Range, match_shapes, stored_size
-from jaxguard.shapes._conditions import RELATIONS, split_comparison
 from jaxguard.shapes._findings import GuardFinding, ShapeFinding
+from jaxguard.shapes._sizes.conditions import RELATIONS, split_comparison
 
 FORMAT = "jaxguard-domain"
 VERSION = 1
@@ -43,7 +43,7 @@ class Guard:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Test:
+class _GuardTest:
     """A guard as it is evaluated. Stored text is never multiplied out, which could take long."""
 
     left: Expression
@@ -125,7 +125,7 @@ class Domain:
                 names.update(name for axis in axes for name in expression(str(axis)).names)
         for guard in stored.guards:
             with _naming(f"the guard {guard.condition!r:.200}"):
-                if unknown := set(_Test.parse(guard.condition).names) - names:
+                if unknown := set(_GuardTest.parse(guard.condition).names) - names:
                     raise ValueError(f"no argument has the size {unknown.pop()!r}")
         guards = tuple(
             Guard(g.condition, _source(g.source), g.sufficient_only) for g in stored.guards
@@ -134,8 +134,8 @@ class Domain:
         return cls(*fields, guards)
 
     @functools.cached_property
-    def _conditions(self) -> list[_Test]:
-        return [_Test.parse(guard.condition) for guard in self.guards]
+    def _conditions(self) -> list[_GuardTest]:
+        return [_GuardTest.parse(guard.condition) for guard in self.guards]
 
     @functools.cached_property
     def _paths(self) -> list[str]:

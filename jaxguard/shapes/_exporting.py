@@ -9,10 +9,10 @@ from jax import export
 
 from jaxguard._core.paths import leaf_path, named_arguments
 from jaxguard._core.spec import with_sizes
-from jaxguard.shapes._assumptions import Assumptions
-from jaxguard.shapes._attempts import Call
 from jaxguard.shapes._domain import Domain
-from jaxguard.shapes._questions import Questions
+from jaxguard.shapes._guards.attempts import SymbolicCall
+from jaxguard.shapes._guards.questions import Questions
+from jaxguard.shapes._sizes.assumptions import Assumptions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +35,7 @@ class GuardedExport:
 class Exporter:
     """A call, with all that its sizes are known to meet."""
 
-    call: Call
+    call: SymbolicCall
     domain: Domain
     assumed: Assumptions
 

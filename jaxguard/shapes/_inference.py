@@ -19,13 +19,13 @@ from jaxguard._core.spec import (
     size_names,
     stored_size,
 )
-from jaxguard.shapes._assumptions import Assumptions
-from jaxguard.shapes._attempts import Call
-from jaxguard.shapes._conditions import Condition
 from jaxguard.shapes._domain import Domain, describe_static, leaves_by_path
 from jaxguard.shapes._exporting import Exporter
-from jaxguard.shapes._guard_search import GuardSearch, Inferred
+from jaxguard.shapes._guards.attempts import SymbolicCall
+from jaxguard.shapes._guards.search import GuardSearch, Inferred
 from jaxguard.shapes._numbering import Numbering
+from jaxguard.shapes._sizes.assumptions import Assumptions
+from jaxguard.shapes._sizes.conditions import Condition
 from jaxguard.shapes._table import ShapeTable
 
 
@@ -57,7 +57,7 @@ def infer_shapes(
     with contextlib.suppress(ValueError):  # It has no signature.
         # The search would take a missing argument for a failure that some size might mend.
         inspect.signature(fn, follow_wrapped=False).bind(*args, **kwargs)
-    call = Call(fn, args, kwargs, static_argnums, caller_source())
+    call = SymbolicCall(fn, args, kwargs, static_argnums, caller_source())
     specs = [leaf for leaf in jax.tree.leaves((args, kwargs)) if isinstance(leaf, TensorMeta)]
     names = size_names(extent for meta in specs for extent in meta.shape)
     if names:

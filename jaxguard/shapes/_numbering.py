@@ -15,7 +15,7 @@ from jaxguard._core.meta import Extent, Size, TensorMeta, UpperBound
 from jaxguard._core.source import equation_source
 from jaxguard._core.spec import UNKNOWN_PREFIX, size_names, symbolic
 from jaxguard._ir.control import Enclosing, walk
-from jaxguard.shapes._padding_flow import PaddingFlow, has_padding
+from jaxguard.shapes._padding.flow import PaddingFlow, has_padding
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,9 +15,9 @@ from jaxguard._core.body import Body
 from jaxguard._core.errors import GuardError, raise_findings
 from jaxguard._core.findings import Finding
 from jaxguard._core.tracing import Trace
-from jaxguard.shapes._names import Names
-from jaxguard.shapes._padding import Bounded, Exact
-from jaxguard.shapes._padding_flow import PaddingFlow, has_padding
+from jaxguard.shapes._naming.names import Names
+from jaxguard.shapes._padding.facts import Bounded, Exact
+from jaxguard.shapes._padding.flow import PaddingFlow, has_padding
 
 Value = TypeVar("Value")
 

@@ -5,7 +5,7 @@ import json
 import msgspec
 
 
-class _Header(msgspec.Struct):
+class _StoredVersion(msgspec.Struct):
     """The fields that every version has."""
 
     format: str
@@ -48,7 +48,7 @@ def read_domain(text: str | bytes, format: str, version: int) -> StoredDomain:
         raise ValueError(f"it is not JSON ({error})") from None
     try:
         # Not strict, since other tools write 12 back as 12.0 or "12".
-        header = msgspec.convert(fields, _Header, strict=False)
+        header = msgspec.convert(fields, _StoredVersion, strict=False)
         if header.format != format:
             raise ValueError(f"its format is {header.format!r}")
         if header.version > version:

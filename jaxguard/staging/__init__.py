@@ -1,11 +1,11 @@
 """Exact host-to-device staging, and batch decoding of images."""
 
+from jaxguard.staging._decoding import PreparedBatch, decode_batch, prepare_batch
+from jaxguard.staging._faults import DeviceFault, DtypeFault, ItemFault
 from jaxguard.staging._headers import ImageHeaders, read_headers
-from jaxguard.staging.decoding import PreparedBatch, decode_batch, prepare_batch
-from jaxguard.staging.faults import DeviceFault, DtypeFault, ItemFault
-from jaxguard.staging.prefetching import Prefetcher, prefetch
-from jaxguard.staging.results import DecodedBatch, ImageGroup
-from jaxguard.staging.trees import stage
+from jaxguard.staging._prefetching import Prefetcher, prefetch
+from jaxguard.staging._results import DecodedBatch, ImageGroup
+from jaxguard.staging._trees import stage
 
 __all__ = [
     "DecodedBatch",

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxguard._core.errors import DecodeError
 from jaxguard.staging import _tables
-from jaxguard.staging.narrowing import is_numeric
+from jaxguard.staging._narrowing import is_numeric
 
 Passthrough: TypeAlias = bool | str | Collection[Any]
 

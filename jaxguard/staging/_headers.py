@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxguard.staging.faults import ItemFault
-from jaxguard.staging.formats.image import MAX_PIXELS
-from jaxguard.staging.options import Options
-from jaxguard.staging.sources import ITEM_ERRORS, Item
-from jaxguard.staging.workers import for_each
+from jaxguard.staging._faults import ItemFault
+from jaxguard.staging._formats.image import MAX_PIXELS
+from jaxguard.staging._options import Options
+from jaxguard.staging._sources import ITEM_ERRORS, Item
+from jaxguard.staging._workers import for_each
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

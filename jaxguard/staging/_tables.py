@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxguard.staging.faults import dtype_refusal
+from jaxguard.staging._faults import dtype_refusal
 
 
 def is_table(kind: type) -> bool:

@@ -12,7 +12,7 @@ import optax
 import pytest
 
 import jaxguard as jg
-from jaxguard.checks import SettingsError, Suspicion, registry, rule
+from jaxguard.checks import SettingsError, Suspicion, _registry, rule
 from tests.checks.helpers import alarms, assert_clean, f32
 
 ROOT = Path(__file__).parents[2]
@@ -208,7 +208,7 @@ class TestOwnRules:
     @pytest.fixture(autouse=True)
     def _restore(self):
         yield
-        registry.RULES.pop(Kind.NO_SORTING, None)
+        _registry.RULES.pop(Kind.NO_SORTING, None)
 
     def test_a_rule_reports_and_can_be_silenced(self):
         @dataclasses.dataclass(frozen=True, kw_only=True)

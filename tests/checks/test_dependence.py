@@ -11,9 +11,9 @@ from jax import lax
 
 from jaxguard._core.body import Body
 from jaxguard._ir.graph import Graph
-from jaxguard.checks.analyses.dependence import regions
-from jaxguard.checks.analyses.dependence.folding import Patterns
-from jaxguard.checks.analyses.dependence.readers import Dependence
+from jaxguard.checks._analyses.dependence import regions
+from jaxguard.checks._analyses.dependence.folding import Patterns
+from jaxguard.checks._analyses.dependence.readers import Dependence
 
 SHAPE = B, T, D = 2, 6, 2
 

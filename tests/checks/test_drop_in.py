@@ -19,8 +19,8 @@ import numpy as np
 import pytest
 
 import jaxguard as jg
-from jaxguard.checks import calls
-from jaxguard.cli.interception import Interception
+from jaxguard.checks import _calls
+from jaxguard.cli._interception import Interception
 
 X = np.arange(4, dtype="f")
 SCENARIOS = []
@@ -340,7 +340,7 @@ def test_filter_jit_builds_no_pytree_from_placeholders(tmp_path):
 
 
 def test_a_fault_of_the_checker_is_a_note(monkeypatch):
-    monkeypatch.setattr(calls.JittedCall, "program", lambda _: 1 / 0)
+    monkeypatch.setattr(_calls.JittedCall, "program", lambda _: 1 / 0)
     fn = jg.jit(lambda x: x + 1)
     assert fn(1) == 2
     (note,) = fn.report().findings

@@ -9,8 +9,8 @@ import pytest
 
 from jaxguard._core.tracing import trace
 from jaxguard._ir.graph import Graph
-from jaxguard.checks.analyses.factors import Origin, placed
-from jaxguard.checks.analyses.orders import Orders
+from jaxguard.checks._analyses.geometry.factors import Origin, placed
+from jaxguard.checks._analyses.geometry.orders import Orders
 
 
 def _regrouped(shape, rng):

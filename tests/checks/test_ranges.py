@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import given, settings, strategies as st
 
 from jaxguard._core.tracing import trace
-from jaxguard.checks.program import Program
+from jaxguard.checks._program import Program
 
 _NUMBERS = st.integers(-9, 9)
 _UNARY = [

@@ -14,8 +14,8 @@ import pytest
 from flax.training.train_state import TrainState
 
 import jaxguard as jg
+from jaxguard.cli._interception import Interception
 from jaxguard.cli._loops import runs
-from jaxguard.cli.interception import Interception
 
 RNG = np.random.default_rng(0)
 XS = RNG.normal(size=(96, 3)).astype("f")

@@ -8,8 +8,8 @@ import sys
 import pytest
 
 import jaxguard as jg
+from jaxguard.cli._output import conclude
 from jaxguard.cli.main import main
-from jaxguard.cli.output import conclude
 
 REPORT = jg.Report([jg.Finding(kind=jg.DecodeKind.INVALID_STREAM, message="café")])
 

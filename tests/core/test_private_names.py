@@ -1,4 +1,4 @@
-"""What a new release of JAX may break is to be found in one file."""
+"""What a new release of JAX may break is to be found in one package."""
 
 import re
 from pathlib import Path
@@ -13,6 +13,7 @@ PRIVATE = re.compile(
 
 
 def test_private_names_of_jax_stand_in_versions_alone():
-    files = {file.name for file in PACKAGE.rglob("*.py") if PRIVATE.search(file.read_text())}
-    # The other names one of JAX's loggers, at a time when JAX must not be imported yet.
-    assert files == {"versions.py", "plugin_noise.py"}
+    files = [file for file in PACKAGE.rglob("*.py") if PRIVATE.search(file.read_text())]
+    elsewhere = {file.name for file in files if file.parent != PACKAGE / "_core" / "versions"}
+    # It names one of JAX's loggers, at a time when JAX must not be imported yet.
+    assert elsewhere == {"plugin_noise.py"}

@@ -14,7 +14,7 @@ from jax import export, lax
 import jaxguard as jg
 from examples import transformer
 from jaxguard._core.sizes import expression
-from jaxguard.shapes import _guard_search
+from jaxguard.shapes._guards import search
 from tests.shapes import programs
 
 
@@ -130,7 +130,7 @@ def test_a_missing_argument_is_not_blamed_on_the_sizes():
 
 
 def test_a_loop_over_a_size_is_given_up_on(monkeypatch):
-    monkeypatch.setattr(_guard_search, "_MOST_LIMITS_A_LINE", 5)  # Each more doubles JAX's time.
+    monkeypatch.setattr(search, "_MOST_LIMITS_A_LINE", 5)  # Each more doubles JAX's time.
 
     def halve(x):
         while x.size > 1:

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from jaxguard._core.sizes import expression
-from jaxguard.shapes._conditions import RELATIONS, Condition
-from jaxguard.shapes._periods import Admitted
-from jaxguard.shapes._polynomials import Polynomial, applied
+from jaxguard.shapes._sizes.conditions import RELATIONS, Condition
+from jaxguard.shapes._sizes.periods import Admitted
+from jaxguard.shapes._sizes.polynomials import Polynomial, applied
 
 N = Polynomial.of("n")
 COUNTED = np.arange(1, 20_000)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxguard as jg
-from jaxguard.staging import cuda
+from jaxguard.staging import _cuda
 from tests.staging.images import classic, ht, jp2, noise, quietly
 
 HAS_GPU = any("cuda" in str(device).lower() for device in jax.devices())
@@ -53,12 +53,12 @@ def nvimgcodec(monkeypatch):
     )
     monkeypatch.setitem(sys.modules, "nvidia.nvimgcodec", module)
     yield module
-    cuda._decoder.cache_clear()
+    _cuda._decoder.cache_clear()
 
 
 @pytest.fixture
 def as_if_on_a_gpu(monkeypatch, nvimgcodec):
-    monkeypatch.setattr(cuda, "find_gpu", lambda: jax.devices("cpu")[0])
+    monkeypatch.setattr(_cuda, "find_gpu", lambda: jax.devices("cpu")[0])
     return nvimgcodec
 
 

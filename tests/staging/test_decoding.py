@@ -12,8 +12,8 @@ import pytest
 
 import jaxguard as jg
 from jaxguard.staging import prepare_batch
-from jaxguard.staging.formats.image import codecs
-from jaxguard.staging.options import Options
+from jaxguard.staging._formats.image import codecs
+from jaxguard.staging._options import Options
 from tests.staging.images import classic, fault_of, ht, noise, patched, quietly
 
 TILES = [noise((20, 24, 3), seed=seed) for seed in range(4)]

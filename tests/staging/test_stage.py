@@ -11,7 +11,7 @@ from hypothesis import given, settings, strategies as st
 from hypothesis.extra import numpy as hnp
 
 import jaxguard as jg
-from jaxguard.staging import transfer
+from jaxguard.staging import _transfer
 
 OFTEN = 12  # Enough calls for a small shape to take the compiled way.
 
@@ -206,7 +206,8 @@ def test_numbers_stay_weak_and_device_arrays_stay_as_they_are():
 @pytest.mark.parametrize("size", [16, 1 << 14, 1 << 20])
 @pytest.mark.parametrize("wrap", [np.asarray, memoryview, Producer])
 def test_later_writes_never_reach_the_result(size, wrap):
-    buffer = transfer.allocate((1 << 20,), np.dtype("f4"))[:size]  # Aligned, so JAX would share it.
+    # Aligned, so JAX would share it.
+    buffer = _transfer.allocate((1 << 20,), np.dtype("f4"))[:size]
     staged = []
     for value in range(OFTEN):
         buffer[:] = value

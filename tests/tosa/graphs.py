@@ -11,7 +11,15 @@ import re
 import numpy as np
 
 from jaxguard import tosa
-from jaxguard.tosa._format.graph import Attributes, Block, Graph, Operator, Region, Value, Version
+from jaxguard.tosa._format.graph import (
+    Attributes,
+    Block,
+    Operator,
+    Region,
+    TosaGraph,
+    TosaValue,
+    Version,
+)
 from jaxguard.tosa._format.writer import write_graph
 from tests.tosa.numpy_tosa import DTYPES
 
@@ -29,7 +37,7 @@ def block(*lines, name="main", inputs=None, outputs=None, values=()):
             if dtype == "shape" and data is not None:
                 shape = numbers.shape
             content = b"" if data is None else numbers.astype(DTYPES[dtype]).tobytes()
-            declared[word] = Value(word, dtype, shape, content)
+            declared[word] = TosaValue(word, dtype, shape, content)
             if data is not None:
                 maker = "CONST_SHAPE" if dtype == "shape" else "CONST"
                 operators.append(Operator(maker, (), (word,), Attributes(maker)))
@@ -50,7 +58,7 @@ def block(*lines, name="main", inputs=None, outputs=None, values=()):
 
 
 def file(*blocks, version=(1, 0, 0, False)):
-    return write_graph(Graph([Region(b.name, [b]) for b in blocks], Version(*version)))
+    return write_graph(TosaGraph([Region(b.name, [b]) for b in blocks], Version(*version)))
 
 
 def findings(*blocks, target=None):

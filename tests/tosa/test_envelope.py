@@ -14,10 +14,10 @@ from benchmarks import arm
 from jaxguard import tosa
 from jaxguard.tosa._format import schema
 from jaxguard.tosa._format.graph import (
-    Graph,
     Operator,
     Region,
-    Value,
+    TosaGraph,
+    TosaValue,
     location_source,
     location_text,
 )
@@ -105,11 +105,11 @@ def test_a_later_operator_is_named_and_the_rest_is_checked():
         ([Region("a", [block(inputs="x")])], "'x', which the block does not declare"),
         ([Region("a", [block("ABS x:f32[] -> y:f32[]", "EXP x -> y")])], "produced more than once"),
         ([Region("a", [leaf("a")._replace(inputs=["x", "x"])])], "lists the input 'x' twice"),
-        ([Region("a", [block()._replace(values=[Value("x", "f32", ())] * 2)])], "is named 'x'"),
+        ([Region("a", [block()._replace(values=[TosaValue("x", "f32", ())] * 2)])], "is named 'x'"),
     ],
 )
 def test_names_and_references(regions, message):
-    assert message in refusal(write_graph(Graph(regions))).message
+    assert message in refusal(write_graph(TosaGraph(regions))).message
 
 
 def test_data_behind_the_tables(model, tmp_path):
@@ -187,7 +187,9 @@ def test_limits(monkeypatch):
     finding = refusal(repeated(schema.MAX_REGIONS + 1, 0, 0))
     assert (finding.actual, finding.limit) == (2**16 + 1, 2**16)
     assert refusal(file(leaf("n" * 20_000))).limit == schema.MAX_NAME_BYTES
-    assert refusal(file(block(values=[Value("x", "f32", (1,) * 2000)]))).limit == schema.MAX_AXES
+    assert (
+        refusal(file(block(values=[TosaValue("x", "f32", (1,) * 2000)]))).limit == schema.MAX_AXES
+    )
     for limit, what in [("OPERATORS", "operators"), ("VALUES", "tensors"), ("FILE_BYTES", "bytes")]:
         with monkeypatch.context() as patch:
             patch.setattr(schema, f"MAX_{limit}", 0)
@@ -195,7 +197,7 @@ def test_limits(monkeypatch):
 
 
 def test_weights_are_not_read_into_memory(tmp_path):
-    weights = Value("w", "i8", (2**24,), bytes(2**24))
+    weights = TosaValue("w", "i8", (2**24,), bytes(2**24))
     (tmp_path / "big.tosa").write_bytes(file(block("CONST -> w", values=[weights])))
     tracemalloc.start()
     assert tosa.validate(tmp_path / "big.tosa").ok

@@ -7,11 +7,11 @@ import pytest
 
 import jaxguard as jg
 from jaxguard import tosa
-from jaxguard.tosa._format.graph import Attributes, Value
+from jaxguard.tosa._format.graph import Attributes, TosaValue
 from tests.tosa.graphs import block, branch, file, findings, leaf, only_finding
 
 LOOP = {"cond_graph": "cond", "body_graph": "body"}
-STATE = Value("state", "f32", (2,), bytes(8), variable="state")
+STATE = TosaValue("state", "f32", (2,), bytes(8), variable="state")
 READ = ("IDENTITY state -> y:f32[2]", Attributes("VARIABLE_READ"))
 
 
@@ -71,7 +71,7 @@ FAULTS = {
         {"operator": "CONST", "path": "c", "actual": 12, "expected": 16},
     ),
     "invalid_tensor_data": (
-        [block("ABS x -> y:f32[2]", values=[Value("x", "f32", (2,), bytes(3))])],
+        [block("ABS x -> y:f32[2]", values=[TosaValue("x", "f32", (2,), bytes(3))])],
         {"path": "x", "actual": 3},
     ),
     "tensor_size_limit": (
@@ -192,14 +192,14 @@ def test_a_rank_past_the_level_is_reported_once():
                 block(
                     "LOGICAL_NOT x -> y:bool[1]",
                     "CONST -> x",
-                    values=[Value("x", "bool", (1,), b"\2")],
+                    values=[TosaValue("x", "bool", (1,), b"\2")],
                 )
             ],
         ),
         ("invalid_arity", [block("ABS x:f32[2] ->", "ABS a:f32[2] -> y:f32[2]", inputs="x")]),
         (
             "invalid_rank",
-            [block("ABS x -> y:f32[2]", values=[Value("x", "f32", (), unranked=True)])],
+            [block("ABS x -> y:f32[2]", values=[TosaValue("x", "f32", (), unranked=True)])],
         ),
         ("dataflow_cycle", [block("ABS a:f32[2] -> a")]),
         ("graph_input_produced", [block("ABS x:f32[2] -> x", inputs="x")]),

@@ -15,15 +15,16 @@ from jaxguard._core.findings import Source
 from jaxguard._ir.graph import reach
 from jaxguard._ir.nodes import Operation, Value
 from jaxguard._ir.solver import Forward
-from jaxguard.checks.analyses import keys, ops, search
-from jaxguard.checks.analyses.lineage import Slot
-from jaxguard.checks.program import Program
+from jaxguard.checks._analyses import ops, search
+from jaxguard.checks._analyses.randomness import keys
+from jaxguard.checks._analyses.steps.lineage import Slot
+from jaxguard.checks._program import Program
 
 _MOST_ROOTS = 4
 _MOST_DRAWS = 3  # NNX gives each layer a stream of its own, and they all fare alike.
 
 
-class Role(StrEnum):
+class LeafRole(StrEnum):
     PARAMETERS = "parameters"
     OPTIMIZER = "optimizer state"
     AVERAGES = "running averages"
@@ -40,7 +41,7 @@ class Part:
     """
 
     path: str
-    role: Role
+    role: LeafRole
     places: tuple[tuple[int, int], ...]
     forgets: bool = False
 
@@ -85,7 +86,7 @@ def anatomy_of(program: Program, gradients: Collection[int] = ()) -> Anatomy | N
         return None
     learned = set(reach(seeds, lambda value: value.users))
     parts = _updated_parts(program, learned)
-    updates = any(part.role is Role.PARAMETERS for part in parts)
+    updates = any(part.role is LeafRole.PARAMETERS for part in parts)
     if not updates:
         parts = _differentiated_parts(program, learned)
     if not parts:
@@ -119,7 +120,7 @@ def _operands(value: Value) -> Sequence[Value]:
 def _behind(program: Program, parts: Sequence[Part]) -> set[Value]:
     """All that the new parameters, or the gradients, are computed from."""
     outputs = program.graph.outputs
-    trained = [part for part in parts if part.role is Role.PARAMETERS]
+    trained = [part for part in parts if part.role is LeafRole.PARAMETERS]
     return set(reach([outputs[new] for part in trained for _, new in part.places], _operands))
 
 
@@ -138,16 +139,16 @@ def _updated_parts(program: Program, learned: set[Value]) -> list[Part]:
 
     steering = set(reach([slot.new for slot in trained.values()], operands))
 
-    def role_of(slot: Slot) -> Role | None:
+    def role_of(slot: Slot) -> LeafRole | None:
         if slot.old in trained:
-            return Role.PARAMETERS
+            return LeafRole.PARAMETERS
         if slot.old not in steering:
-            return Role.AVERAGES if _forgets(slot) else None
+            return LeafRole.AVERAGES if _forgets(slot) else None
         # What else steers the update, such as a recurrent carry, is not the optimizer's.
         is_count = ops.is_integer(slot.old.dtype) and ops.size(slot.old.shape) == 1
-        return Role.OPTIMIZER if slot.new in learned or is_count else None
+        return LeafRole.OPTIMIZER if slot.new in learned or is_count else None
 
-    groups: dict[tuple[int, Role], list[tuple[int, int]]] = collections.defaultdict(list)
+    groups: dict[tuple[int, LeafRole], list[tuple[int, int]]] = collections.defaultdict(list)
     for number, subtree in enumerate(program.subtrees):
         for places, slot in subtree.slots.items():
             if places in updated and (role := role_of(slot)):
@@ -201,7 +202,7 @@ def _differentiated_parts(program: Program, learned: set[Value]) -> list[Part]:
             found[free[0]] = new
     if not found:
         return []
-    return [Part(_common_path(program, list(found)), Role.PARAMETERS, tuple(found.items()))]
+    return [Part(_common_path(program, list(found)), LeafRole.PARAMETERS, tuple(found.items()))]
 
 
 def _common_path(program: Program, inputs: Sequence[int]) -> str:

@@ -15,9 +15,16 @@ import numpy as np
 from jaxguard._core.files import is_plumbing_file
 from jaxguard._core.findings import Finding, Severity
 from jaxguard._core.kinds import LoopKind
-from jaxguard.checks.registry import Suspicion
-from jaxguard.cli._loops.calls import Call, Site, frames
-from jaxguard.cli._loops.readings import Portrait, Reading, Series, digests, identity, on_one_device
+from jaxguard.checks._registry import Suspicion
+from jaxguard.cli._loops.calls import CallSite, RunningCall, frames
+from jaxguard.cli._loops.readings import (
+    LeafReading,
+    Portrait,
+    Sameness,
+    digests,
+    identity,
+    on_one_device,
+)
 from jaxguard.cli._loops.variables import variables_of
 
 _LEAST_CALLS = 8
@@ -26,7 +33,7 @@ _MOST_BYTES_IN_PLACE = 2**20
 _MOST_ITEMS = 64
 
 
-class _Origin(Enum):
+class _BatchOrigin(Enum):
     """What the arrays around the loop say of its batch."""
 
     WHOLE = auto()
@@ -43,20 +50,20 @@ class Batches:
         kept: The leaves that were the same array at each call so far, by their places.
     """
 
-    series: Series = dataclasses.field(default_factory=Series)
-    kept: dict[int, Reading] = dataclasses.field(default_factory=dict)
+    series: Sameness = dataclasses.field(default_factory=Sameness)
+    kept: dict[int, LeafReading] = dataclasses.field(default_factory=dict)
     _latest: Portrait = ()
     _rebuilt: dict[int, str] = dataclasses.field(default_factory=dict)
     _around: list[weakref.ref[Any]] | None = None
-    _origin: _Origin | None = None
-    _site: Site | None = None
+    _origin: _BatchOrigin | None = None
+    _site: CallSite | None = None
 
     @property
     def vary(self) -> bool:
         self.series.settle()
         return self.series.differs
 
-    def see(self, call: Call, *, may_wait: bool) -> None:
+    def see(self, call: RunningCall, *, may_wait: bool) -> None:
         if not self.series.is_due():
             return
         anatomy = call.step.anatomy
@@ -76,7 +83,7 @@ class Batches:
             self._site = call.site
             self._look_around(leaves)
 
-    def _portrait(self, call: Call, leaves: Sequence[Any], may_wait: bool) -> Portrait:
+    def _portrait(self, call: RunningCall, leaves: Sequence[Any], may_wait: bool) -> Portrait:
         portrait = list(self._latest)
         rebuilt = call.reader.read([leaves[i] for i in self._rebuilt], _MOST_BYTES, wait=may_wait)
         for i, reading in zip(self._rebuilt, rebuilt, strict=True):
@@ -104,10 +111,10 @@ class Batches:
         calls = self.series.occasions
         if calls < _LEAST_CALLS or not self.series.is_constant(3) or not self._varied():
             return None
-        if self._site is None or self._origin in (None, _Origin.WHOLE):
+        if self._site is None or self._origin in (None, _BatchOrigin.WHOLE):
             return None
         paths = tuple(self._rebuilt[i] for i in self._varied())
-        may_be_a_benchmark = self._site.is_timed and self._origin is _Origin.UNKNOWN
+        may_be_a_benchmark = self._site.is_timed and self._origin is _BatchOrigin.UNKNOWN
         return Suspicion(
             kind=LoopKind.REPEATED_BATCH,
             severity=Severity.NOTE if may_be_a_benchmark else Severity.WARNING,
@@ -130,22 +137,22 @@ def findings(name: str, runs: Sequence[Batches]) -> Iterator[Finding]:
         yield found[0][1]
 
 
-def _origin(batch: Sequence[Any], lasting: Sequence[Any]) -> _Origin:
+def _origin(batch: Sequence[Any], lasting: Sequence[Any]) -> _BatchOrigin:
     if any(_is_cut_from_one(leaf, lasting) for leaf in batch):
-        return _Origin.PART
+        return _BatchOrigin.PART
     shapes = {array.shape for array in lasting}
     # It may have been given an axis of one sequence, or one for the devices.
     forms = {(array.size, array.shape[-1]) for array in lasting}
     forms |= {(array.size, 1) for array in lasting}
     if forms.issuperset((leaf.size, leaf.shape[-1]) for leaf in batch):
-        return _Origin.WHOLE
+        return _BatchOrigin.WHOLE
     if any(_has_more_rows(array, leaf) for leaf in batch for array in lasting):
-        return _Origin.PART
+        return _BatchOrigin.PART
     # Labels may be encoded anew, and a tenth of the rows held out.
     for leaf, shape in itertools.product(batch, shapes):
         if shape[0] == len(leaf) or (shape[1:] == leaf.shape[1:] and shape[0] > len(leaf)):
-            return _Origin.WHOLE
-    return _Origin.UNKNOWN
+            return _BatchOrigin.WHOLE
+    return _BatchOrigin.UNKNOWN
 
 
 def _has_more_rows(array: Any, leaf: Any) -> bool:

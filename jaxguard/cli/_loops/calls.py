@@ -12,9 +12,9 @@ import jax
 from jaxguard._core.files import is_user_file
 from jaxguard._core.findings import Source
 from jaxguard._core.tracing import dynamic_places
-from jaxguard.checks.hooking import Statics
+from jaxguard.checks._hooking import Statics
 from jaxguard.cli._loops.anatomy import Anatomy
-from jaxguard.cli._loops.readings import Reader
+from jaxguard.cli._loops.readings import LeafReader
 
 Route: TypeAlias = tuple[tuple[type | None, Any, int], ...]
 """For each level of a pytree: the class if it can be subscripted, a child's key, and its place."""
@@ -68,7 +68,7 @@ def _child(node: Any, index: int) -> Any:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Step:
+class TrainingStep:
     """A training step, as it was traced for one structure of its arguments."""
 
     name: str
@@ -78,7 +78,7 @@ class Step:
     number: int = dataclasses.field(default_factory=itertools.count(1).__next__)
 
 
-class Site(NamedTuple):
+class CallSite(NamedTuple):
     """A calling line. If the code around it reads a clock, the loop may be a benchmark."""
 
     source: Source | None
@@ -86,14 +86,14 @@ class Site(NamedTuple):
 
 
 @dataclasses.dataclass(slots=True)
-class Call:
+class RunningCall:
     """A call in progress. Keep none."""
 
-    step: Step
+    step: TrainingStep
     arguments: Sequence[Any]
-    reader: Reader
+    reader: LeafReader
     result: Any = None
-    _site: Site | None = None
+    _site: CallSite | None = None
 
     def input(self, place: int) -> Any:
         return follow(self.arguments, self.step.to_inputs[place])
@@ -105,19 +105,19 @@ class Call:
         return list(map(self.input, places))
 
     @property
-    def site(self) -> Site:
+    def site(self) -> CallSite:
         if self._site is None:
             self._site = current_site()
         return self._site
 
 
-def current_site() -> Site:
+def current_site() -> CallSite:
     stack = user_frames()
     if not stack:
-        return Site(None, is_timed=False)
+        return CallSite(None, is_timed=False)
     code = stack[0].f_code
     is_timed = any(_reads_a_clock(frame.f_code) for frame in stack)
-    return Site(Source(code.co_filename, stack[0].f_lineno, code.co_name), is_timed)
+    return CallSite(Source(code.co_filename, stack[0].f_lineno, code.co_name), is_timed)
 
 
 def _reads_a_clock(code: CodeType) -> bool:

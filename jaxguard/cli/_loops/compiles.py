@@ -15,10 +15,10 @@ from jaxguard._core import versions
 from jaxguard._core.findings import Finding, Severity
 from jaxguard._core.kinds import LoopKind
 from jaxguard._core.paths import named_arguments
-from jaxguard.checks.hooking import Callee
-from jaxguard.checks.registry import Suspicion
-from jaxguard.cli._loops.calls import Site, current_site
-from jaxguard.cli._loops.runs import Run
+from jaxguard.checks._hooking import Callee
+from jaxguard.checks._registry import Suspicion
+from jaxguard.cli._loops.calls import CallSite, current_site
+from jaxguard.cli._loops.runs import CallChain
 from jaxguard.cli._loops.steps import Traces
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ _MOST_REASONS = 32
 _MOST_PRINTED = 16
 
 
-class Compilation(NamedTuple):
+class CompilingCall(NamedTuple):
     """A call that compiled. Keep none. It has no `jaxpr` if JAX cannot cache its trace."""
 
     callee: Callee
@@ -40,7 +40,7 @@ class Compilation(NamedTuple):
     traces: Traces
     jaxpr: Any
     seconds: float
-    run: Run | None
+    run: CallChain | None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -88,7 +88,7 @@ _REMEDIES = {
 }
 
 
-def _signature(compilation: Compilation) -> "Signature":
+def _signature(compilation: CompilingCall) -> "Signature":
     """What JAX compiles a call for. It holds the static arguments."""
     # Only a function that keeps compiling needs this, and the import takes a while.
     from jaxguard.recording._capture.observing import ARRAYS, NUMBERS
@@ -140,14 +140,14 @@ class Compiles:
         self.calls = self.total = self.again = self.in_training = self.copies = 0
         self._seconds = 0.0
         self._last_call = 0
-        self._reasons = collections.Counter[tuple[Reason, Site]]()
+        self._reasons = collections.Counter[tuple[Reason, CallSite]]()
         # Of the compilation before:
         self._function = 0
         self._signature: weakref.ref[Signature] | None = None
         self._program: int | None = None
         self._arrays: list[weakref.ref[Any]] = []
 
-    def add(self, compilation: Compilation) -> None:
+    def add(self, compilation: CompilingCall) -> None:
         self.total += 1
         reason = self._reason(compilation)
         is_copy = self._is_copy(compilation, reason)
@@ -167,7 +167,7 @@ class Compiles:
         if reason and (len(self._reasons) < _MOST_REASONS or (reason, site) in self._reasons):
             self._reasons[reason, site] += 1
 
-    def _reason(self, compilation: Compilation) -> Reason | None:
+    def _reason(self, compilation: CompilingCall) -> Reason | None:
         """`None` while it is not known: most functions compile once or twice."""
         traces = compilation.traces
         function, self._function = self._function, traces.serial
@@ -190,7 +190,7 @@ class Compiles:
             return None if self.total == 3 else UNEXPLAINED
         return _difference(old, new)
 
-    def _is_copy(self, compilation: Compilation, reason: Reason | None) -> bool:
+    def _is_copy(self, compilation: CompilingCall, reason: Reason | None) -> bool:
         before, self._program = self._program, None
         attribute = reason.attribute if reason else None
         is_needless = attribute in ("function", "static value", "structure")
@@ -201,7 +201,7 @@ class Compiles:
         self._program = _program_digest(compilation.jaxpr)
         return is_needless and self._program == before
 
-    def _shares_an_array(self, compilation: Compilation) -> bool:
+    def _shares_an_array(self, compilation: CompilingCall) -> bool:
         """Whether it works on the weights, or the results, of the compilation before."""
         given = _weights((compilation.args, compilation.kwargs))
         earlier = {id(reference()) for reference in self._arrays}
@@ -231,7 +231,7 @@ class Compiles:
             seconds=self._seconds,
         )
 
-    def _keeps_compiling(self, reason: Reason, site: Site) -> bool:
+    def _keeps_compiling(self, reason: Reason, site: CallSite) -> bool:
         if reason is UNEXPLAINED and site.is_timed:
             return False  # It is the compiler that is being timed.
         if self.again > _FEW_BUCKETS and 2 * self.again > self.calls:

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from jaxguard._core.findings import Finding
 from jaxguard._core.kinds import LoopKind
-from jaxguard.checks.registry import Suspicion
+from jaxguard.checks._registry import Suspicion
 from jaxguard.cli._loops.anatomy import Draw
-from jaxguard.cli._loops.calls import Call, Site
+from jaxguard.cli._loops.calls import CallSite, RunningCall
 from jaxguard.cli._loops.readings import Portrait, digests, identity, is_complete
 
 _REMEMBERED = 64
@@ -23,9 +23,9 @@ _LEAST_CALLS = 8
 _MOST_BYTES = 2**16
 
 
-class _Sighting(NamedTuple):
+class _KeySighting(NamedTuple):
     number: int
-    site: Site
+    site: CallSite
     keys: list[tuple[Draw, Portrait]]
     has_new_batch: bool
 
@@ -50,20 +50,20 @@ class Keys:
 
     def __init__(self) -> None:
         self.vary = False
-        self._open: _Sighting | None = None
+        self._open: _KeySighting | None = None
         self._batch: Portrait = ()
-        self._unsettled: collections.deque[tuple[_Sighting, bool, bool]] = collections.deque()
+        self._unsettled: collections.deque[tuple[_KeySighting, bool, bool]] = collections.deque()
         self._first: dict[Draw, Portrait] = {}
         self._known: dict[Hashable, tuple[int, Portrait]] = {}
         self._remembered = 0
-        self._tallies: dict[tuple[Draw, Site], _Tally] = collections.defaultdict(_Tally)
+        self._tallies: dict[tuple[Draw, CallSite], _Tally] = collections.defaultdict(_Tally)
 
     @property
     def is_open(self) -> bool:
         """Whether it waits to hear what became of a call."""
         return self._open is not None
 
-    def see(self, call: Call, number: int, *, has_trained: bool, is_same_run: bool) -> None:
+    def see(self, call: RunningCall, number: int, *, has_trained: bool, is_same_run: bool) -> None:
         """Look at a call's keys. The flags tell what became of the call before it."""
         if self._open:
             self._unsettled.append((self._open, has_trained, is_same_run))
@@ -77,7 +77,7 @@ class Keys:
         keys = [(draw, _read(draw, call)) for draw in anatomy.draws]
         ends = [*anatomy.batch[:2], *anatomy.batch[-2:]]  # Frozen weights may lie between.
         before, self._batch = self._batch, list(map(identity, call.inputs(ends)))
-        self._open = _Sighting(number, call.site, keys, digests(before) != digests(self._batch))
+        self._open = _KeySighting(number, call.site, keys, digests(before) != digests(self._batch))
 
     def settle(self) -> None:
         while self._unsettled:
@@ -91,7 +91,7 @@ class Keys:
                     self._count(sighting, draw, key, is_same_run)
             self._remembered += has_trained
 
-    def _count(self, sighting: _Sighting, draw: Draw, key: Portrait, is_same_run: bool) -> None:
+    def _count(self, sighting: _KeySighting, draw: Draw, key: Portrait, is_same_run: bool) -> None:
         tally = self._tallies[draw, sighting.site]
         tally.calls += 1
         tally.new_batches += sighting.has_new_batch
@@ -119,12 +119,12 @@ class Keys:
                 yield _finding(name, draw, site, tally)
 
 
-def _read(draw: Draw, call: Call) -> Portrait:
+def _read(draw: Draw, call: RunningCall) -> Portrait:
     read = call.reader.read if draw.is_donated else call.reader.read_key
     return read(call.inputs(draw.roots), _MOST_BYTES)
 
 
-def _finding(name: str, draw: Draw, site: Site, tally: _Tally) -> Finding:
+def _finding(name: str, draw: Draw, site: CallSite, tally: _Tally) -> Finding:
     first, again = tally.example
     if tally.repeats >= tally.calls - 1:
         message = f"every call of {name} draws from the same key"

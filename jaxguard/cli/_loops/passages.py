@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 from jaxguard._core.body import Body
-from jaxguard.checks.calls import JittedCall
+from jaxguard.checks._calls import JittedCall
 from jaxguard.cli._loops.calls import Route, follow, routes
-from jaxguard.cli._loops.runs import Move, Track
+from jaxguard.cli._loops.runs import StateSource, Track
 
 _SEARCHES = 4
 
@@ -51,7 +51,7 @@ class Passage:
         for way in self.ways if is_searching else self.used:
             leaf = follow(arguments, way[0])
             for track in tracks:
-                if track.move_of(leaf) is Move.FED_BACK:
+                if track.move_of(leaf) is StateSource.FED_BACK:
                     if way not in self.used:
                         self.used.append(way)
                     yield track, way[1]

@@ -16,7 +16,7 @@ _MOST_PENDING = 512
 
 
 @dataclasses.dataclass(slots=True, eq=False)
-class Reading:
+class LeafReading:
     """What one leaf held.
 
     Attributes:
@@ -43,16 +43,16 @@ class Reading:
         self.total = int(raw.sum(dtype=np.uint64))
 
 
-Portrait: TypeAlias = Sequence[Reading]
+Portrait: TypeAlias = Sequence[LeafReading]
 
 
-def identity(leaf: Any) -> Reading:
+def identity(leaf: Any) -> LeafReading:
     """Equal only for the very same array.
 
     Python hands out one weak reference to an object for as long as somebody holds that.
     """
     anchor = weakref.ref(leaf) if isinstance(leaf, jax.Array | np.ndarray) else object()
-    return Reading(id(anchor), anchor=anchor)
+    return LeafReading(id(anchor), anchor=anchor)
 
 
 def digests(portrait: Portrait) -> tuple[Hashable, ...]:
@@ -63,21 +63,21 @@ def is_complete(portrait: Portrait) -> bool:
     return None not in digests(portrait)
 
 
-class Reader:
+class LeafReader:
     """Reads an array that is ready at once, and any other later on, from a copy.
 
     The copy is the device's own work and compiles nothing. It lets the step donate the original.
     """
 
     def __init__(self) -> None:
-        self._pending: collections.deque[tuple[Reading, Any]] = collections.deque()
+        self._pending: collections.deque[tuple[LeafReading, Any]] = collections.deque()
 
     def read(self, leaves: Iterable[Any], most_bytes: int, *, wait: bool = False) -> Portrait:
         """A leaf that would exceed `most_bytes`, with those before it, is known by identity."""
         portrait = []
         for leaf in leaves:
             if isinstance(leaf, int | float | complex):
-                portrait.append(Reading((leaf,)))
+                portrait.append(LeafReading((leaf,)))
                 continue
             array = on_one_device(leaf)
             if array is None or array.nbytes > most_bytes or len(self._pending) >= _MOST_PENDING:
@@ -89,12 +89,12 @@ class Reader:
 
     def read_key(self, leaves: Iterable[Any], most_bytes: int) -> Portrait:
         """The same for a key that the step does not donate. It is so small that we may hold it."""
-        portrait: list[Reading] = []
+        portrait: list[LeafReading] = []
         for leaf in leaves:
             array = versions.stored_array(leaf)
             is_held = array is not None and array.size <= 4 and not array.is_deleted()
             if is_held and len(self._pending) < _MOST_PENDING:
-                portrait.append(Reading())
+                portrait.append(LeafReading())
                 self._pending.append((portrait[-1], array.addressable_data(0)))
             else:
                 portrait += self.read([leaf], most_bytes)
@@ -107,8 +107,8 @@ class Reader:
             reading, copy = self._pending.popleft()
             _fill(reading, copy)
 
-    def _read(self, array: Any, wait: bool) -> Reading:
-        reading = Reading()
+    def _read(self, array: Any, wait: bool) -> LeafReading:
+        reading = LeafReading()
         if isinstance(array, np.ndarray | np.generic):
             reading.fill(array)
         elif wait or array.is_ready():
@@ -123,7 +123,7 @@ def _is_settled(array: Any) -> bool:
     return bool(array.is_deleted() or array.is_ready())
 
 
-def _fill(reading: Reading, array: jax.Array) -> None:
+def _fill(reading: LeafReading, array: jax.Array) -> None:
     try:
         with jax.transfer_guard_device_to_host("allow"):
             reading.fill(array)
@@ -142,7 +142,7 @@ def on_one_device(leaf: Any) -> Any:
     return array.addressable_data(0)
 
 
-class Series:
+class Sameness:
     """Whether something is the same on each of many occasions, of which ever fewer are read.
 
     Attributes:

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxguard.cli._loops.anatomy import Part, Role
+from jaxguard.cli._loops.anatomy import LeafRole, Part
 from jaxguard.cli._loops.batches import Batches
-from jaxguard.cli._loops.calls import Call, Route, Site, Step, follow
+from jaxguard.cli._loops.calls import CallSite, Route, RunningCall, TrainingStep, follow
 from jaxguard.cli._loops.keys import STRIDE, Keys
-from jaxguard.cli._loops.readings import Portrait, Series, digests, is_complete
+from jaxguard.cli._loops.readings import Portrait, Sameness, digests, is_complete
 from jaxguard.cli._loops.variables import Fate, fate_of, is_a_result_watched
 
 _MOST_RUNS = 8
@@ -29,7 +29,7 @@ _MOST_DATA_LEAVES = 16
 _DATA_CALLS = 64
 
 
-class Move(Enum):
+class StateSource(Enum):
     """Where a call's part of the state comes from."""
 
     FED_BACK = auto()
@@ -54,13 +54,13 @@ class Track:
     """
 
     part: Part
-    moves: collections.Counter[Move] = dataclasses.field(default_factory=collections.Counter)
-    given: Series = dataclasses.field(default_factory=Series)
+    moves: collections.Counter[StateSource] = dataclasses.field(default_factory=collections.Counter)
+    given: Sameness = dataclasses.field(default_factory=Sameness)
     updates: list[tuple[Portrait, Portrait]] = dataclasses.field(default_factory=list)
     restarts: int = 0
     has_streak: bool = False
-    sites: collections.Counter[Site] = dataclasses.field(default_factory=collections.Counter)
-    last_move: Move | None = None
+    sites: collections.Counter[CallSite] = dataclasses.field(default_factory=collections.Counter)
+    last_move: StateSource | None = None
     last_input: weakref.ref[Any] | None = None
     last_output: weakref.ref[Any] | None = None
     first: Portrait = ()
@@ -72,14 +72,16 @@ class Track:
         """Whether the step changes it. A mask or a rate of zero may freeze it."""
         return any(digests(old) != digests(new) for old, new in self.updates)
 
-    def move_of(self, leaf: Any) -> Move:
+    def move_of(self, leaf: Any) -> StateSource:
         if any(output and output() is leaf for output in (self.last_output, self.handed_on)):
-            return Move.FED_BACK
-        return Move.SAME if self.last_input and self.last_input() is leaf else Move.OTHER
+            return StateSource.FED_BACK
+        return (
+            StateSource.SAME if self.last_input and self.last_input() is leaf else StateSource.OTHER
+        )
 
 
 @dataclasses.dataclass(eq=False)
-class Run:
+class CallChain:
     """One chain of calls.
 
     Attributes:
@@ -97,13 +99,13 @@ class Run:
     """
 
     is_beside: bool = False
-    tracks: dict[tuple[str, Role], Track] = dataclasses.field(default_factory=dict)
+    tracks: dict[tuple[str, LeafRole], Track] = dataclasses.field(default_factory=dict)
     keys: Keys = dataclasses.field(default_factory=Keys)
     batches: Batches = dataclasses.field(default_factory=Batches)
     calls: int = 0
     trainings: int = 0
     is_chained: bool = False
-    site: Site | None = None
+    site: CallSite | None = None
     start: Portrait = ()
     data: list[Portrait] = dataclasses.field(default_factory=list)
     settings: Portrait = ()
@@ -121,11 +123,11 @@ class Run:
     @property
     def trains(self) -> bool:
         """Whether its parameters change from call to call."""
-        tracks = [track for track in self.tracks.values() if track.part.role is Role.PARAMETERS]
+        tracks = [track for track in self.tracks.values() if track.part.role is LeafRole.PARAMETERS]
         stands_still = any(track.given.is_constant(3) and not track.has_streak for track in tracks)
         return 2 * self.trainings > self.calls and not stands_still
 
-    def allow_skimming(self, step: Step) -> None:
+    def allow_skimming(self, step: TrainingStep) -> None:
         """Until the next call at which something is to be read."""
         reads_first_calls = step.anatomy.draws or self.site or not self.batches.series.differs
         if self.keys.is_open or (reads_first_calls and self.calls <= _DATA_CALLS):
@@ -140,7 +142,7 @@ class Run:
     def count_skimmed(self) -> None:
         """Bring the counts up to date, and end the skimming."""
         for track, *_ in self.witnesses if self.skimmed else ():
-            track.moves[Move.FED_BACK] += self.skimmed
+            track.moves[StateSource.FED_BACK] += self.skimmed
         self.trainings += self.skimmed
         self.batches.series.occasions += self.skimmed
         self.skimmed = self.steady_until = 0
@@ -157,11 +159,11 @@ class Run:
         return self.tracks[key]
 
 
-class Entry(NamedTuple):
+class EnteredCall(NamedTuple):
     """A call that has been entered in its run, and awaits its results."""
 
-    call: Call
-    run: Run
+    call: RunningCall
+    run: CallChain
     unfed: list[tuple[Track, Sequence[int], Portrait]]
 
 
@@ -173,15 +175,15 @@ class Runs:
     """
 
     def __init__(self) -> None:
-        self.runs: list[Run] = []
+        self.runs: list[CallChain] = []
         self.is_full = False
         self.applied_by: Runs | None = None
-        self.current: Run | None = None
-        self._applying: Run | None = None
+        self.current: CallChain | None = None
+        self._applying: CallChain | None = None
         # The latest results, by which a second model shows that trains beside the first.
         self._results: collections.deque[weakref.ref[Any]] = collections.deque(maxlen=_MOST_RUNS)
 
-    def skim(self, step: Step, arguments: Sequence[Any]) -> Run | None:
+    def skim(self, step: TrainingStep, arguments: Sequence[Any]) -> CallChain | None:
         """`enter`, for the usual call: all is fed back as before, and nothing is due to be read.
 
         After a step of milliseconds the processor's caches are cold, so each line here counts.
@@ -196,7 +198,7 @@ class Runs:
         run.skimmed += 1
         return run
 
-    def enter(self, call: Call) -> Entry | None:
+    def enter(self, call: RunningCall) -> EnteredCall | None:
         """Take note of a call before it runs, since it may donate its arguments."""
         anatomy = call.step.anatomy
         leaves = [call.input(part.places[0][0]) for part in anatomy.parts]
@@ -213,19 +215,19 @@ class Runs:
         of_parameters = [
             move
             for part, move in zip(anatomy.parts, moves, strict=True)
-            if part.role is Role.PARAMETERS
+            if part.role is LeafRole.PARAMETERS
         ]
-        run.is_chained = Move.FED_BACK in moves or self._is_applied()
-        entry = Entry(call, run, [])
+        run.is_chained = StateSource.FED_BACK in moves or self._is_applied()
+        entry = EnteredCall(call, run, [])
         for part, track, leaf, move in zip(anatomy.parts, tracks, leaves, moves, strict=True):
             if track.last_output and anatomy.updates:
                 _note_move(entry, part, track, move, of_parameters)
-            elif run.calls == 1 and part.role is Role.PARAMETERS:
+            elif run.calls == 1 and part.role is LeafRole.PARAMETERS:
                 track.first = call.reader.read([leaf], _MOST_STATE_BYTES)
             track.handed_on = None
             track.last_input = weakref.ref(leaf) if isinstance(leaf, jax.Array) else None
 
-        has_trained = any(move is not Move.SAME for move in of_parameters)
+        has_trained = any(move is not StateSource.SAME for move in of_parameters)
         run.trainings += has_trained
         run.keys.see(call, run.calls, has_trained=has_trained, is_same_run=run.is_chained)
         is_first_run = run is self.runs[0]
@@ -234,11 +236,11 @@ class Runs:
             _note_repetition(call, run)
             if run.calls <= 2:
                 _note_fate(call, run, self.runs[self.runs.index(run) - 1])
-        if set(moves) == {Move.FED_BACK}:
+        if set(moves) == {StateSource.FED_BACK}:
             run.allow_skimming(call.step)
         return entry
 
-    def leave(self, entry: Entry) -> None:
+    def leave(self, entry: EnteredCall) -> None:
         """Take note of its results."""
         call, run = entry.call, entry.run
         for part in call.step.anatomy.parts:
@@ -255,7 +257,7 @@ class Runs:
     def _is_applied(self) -> bool:
         return self._applying is not None and self._applying.is_chained
 
-    def _run_of(self, call: Call, leaves: Sequence[Any]) -> Run | None:
+    def _run_of(self, call: RunningCall, leaves: Sequence[Any]) -> CallChain | None:
         if self.applied_by and self.current:
             # Its parameters come from the function that applies the gradients, and so do its runs.
             before, self._applying = self._applying, self.applied_by.current
@@ -264,37 +266,43 @@ class Runs:
         for run in reversed(self.runs):
             for part, leaf in zip(parts, leaves, strict=True):
                 track = run.tracks.get((part.path, part.role))
-                if track and track.move_of(leaf) is Move.FED_BACK:
+                if track and track.move_of(leaf) is StateSource.FED_BACK:
                     return run
         if self.current is None:
             return self._new_run()
-        if self.current.track(parts[0]).move_of(leaves[0]) is Move.SAME:
+        if self.current.track(parts[0]).move_of(leaves[0]) is StateSource.SAME:
             return self.current
         if any(result() is leaves[-1] for result in self._results):
             return self._new_run(is_beside=True)
         # A loop that never feeds the very results back may be changing them in between.
         return self._new_run() if self.current.is_chained else self.current
 
-    def _new_run(self, *, is_beside: bool = False) -> Run | None:
+    def _new_run(self, *, is_beside: bool = False) -> CallChain | None:
         self.is_full = len(self.runs) == _MOST_RUNS
         if self.is_full:
             return None
-        self.runs.append(Run(is_beside))
+        self.runs.append(CallChain(is_beside))
         return self.runs[-1]
 
 
 def _note_move(
-    entry: Entry, part: Part, track: Track, move: Move, of_parameters: Sequence[Move]
+    entry: EnteredCall,
+    part: Part,
+    track: Track,
+    move: StateSource,
+    of_parameters: Sequence[StateSource],
 ) -> None:
     before, track.last_move = track.last_move, move
     track.moves[move] += 1
-    if move is Move.FED_BACK:
-        track.has_streak |= before is Move.FED_BACK
+    if move is StateSource.FED_BACK:
+        track.has_streak |= before is StateSource.FED_BACK
         return
-    is_parameters = part.role is Role.PARAMETERS
-    if move is Move.OTHER and before is Move.FED_BACK:
+    is_parameters = part.role is LeafRole.PARAMETERS
+    if move is StateSource.OTHER and before is StateSource.FED_BACK:
         # A new head may get a new optimizer, while the backbone goes on.
-        track.restarts += set(of_parameters) == {Move.OTHER if is_parameters else Move.FED_BACK}
+        track.restarts += set(of_parameters) == {
+            StateSource.OTHER if is_parameters else StateSource.FED_BACK
+        }
     if not track.given.is_due(is_special=move is not before):
         return
 
@@ -310,7 +318,7 @@ def _note_move(
         entry.unfed.append((track, [places[i][1] for i in read], [given[i] for i in read]))
 
 
-def _note_repetition(call: Call, run: Run) -> None:
+def _note_repetition(call: RunningCall, run: CallChain) -> None:
     """Read what it takes to tell whether a run does all that another did."""
     anatomy = call.step.anatomy
     if run.calls == 1:
@@ -330,11 +338,11 @@ def _is_a_float(x: Any) -> bool:
     return jax.dtypes.issubdtype(jax.typeof(x).dtype, np.floating)
 
 
-def _note_fate(call: Call, run: Run, earlier: Run) -> None:
+def _note_fate(call: RunningCall, run: CallChain, earlier: CallChain) -> None:
     is_known = is_complete(run.start) and is_complete(earlier.start)
     if is_known and digests(run.start) != digests(earlier.start):
         return
-    part = next(part for part in call.step.anatomy.parts if part.role is Role.PARAMETERS)
+    part = next(part for part in call.step.anatomy.parts if part.role is LeafRole.PARAMETERS)
     if run.calls > 1:
         run.fate = fate_of(call.input(part.places[0][0]))
         return

@@ -6,29 +6,31 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from jaxguard._core.findings import Finding, Severity
 from jaxguard._core.kinds import LoopKind
-from jaxguard.checks.registry import Suspicion
-from jaxguard.cli._loops.anatomy import Role
-from jaxguard.cli._loops.calls import Site
+from jaxguard.checks._registry import Suspicion
+from jaxguard.cli._loops.anatomy import LeafRole
+from jaxguard.cli._loops.calls import CallSite
 from jaxguard.cli._loops.readings import digests
-from jaxguard.cli._loops.runs import Move, Run, Track
+from jaxguard.cli._loops.runs import CallChain, StateSource, Track
 from jaxguard.cli._loops.variables import Fate
 
 _LEAST_CALLS = 8
 _LEAST_RESTARTS = 2
 _COSTS = {
-    Role.PARAMETERS: "what the step learns is lost",
-    Role.OPTIMIZER: "the optimizer loses its moments, and its schedule its place",
-    Role.AVERAGES: "the averages keep their first values",
+    LeafRole.PARAMETERS: "what the step learns is lost",
+    LeafRole.OPTIMIZER: "the optimizer loses its moments, and its schedule its place",
+    LeafRole.AVERAGES: "the averages keep their first values",
 }
 _FEED_IT_BACK = "assign the step's result to the variable that the next call gets"
 _KEEP_IT = "hand the state that an epoch ends with to the next epoch"
 _MAKE_IT_ONCE = "make it once, before the outermost loop, and carry it through all epochs"
 
 
-def findings(name: str, runs: Sequence[Run]) -> Iterator[Finding]:
+def findings(name: str, runs: Sequence[CallChain]) -> Iterator[Finding]:
     fed_back = collections.Counter[Hashable]()
     for run in runs:
-        fed_back.update({key: track.moves[Move.FED_BACK] for key, track in run.tracks.items()})
+        fed_back.update(
+            {key: track.moves[StateSource.FED_BACK] for key, track in run.tracks.items()}
+        )
     for run in runs:
         # A step that trains elsewhere is here used to evaluate, or with a part of it frozen.
         untrained = [track for key, track in run.tracks.items() if fed_back[key] < _LEAST_CALLS]
@@ -39,7 +41,7 @@ def findings(name: str, runs: Sequence[Run]) -> Iterator[Finding]:
 
 
 def _finding(
-    tracks: Sequence[Track], message: str, site: Site, remedy: str, *, is_sure: bool = True
+    tracks: Sequence[Track], message: str, site: CallSite, remedy: str, *, is_sure: bool = True
 ) -> Finding:
     paths = tuple(track.part.path for track in tracks)
     return Suspicion(
@@ -55,23 +57,23 @@ def _finding(
 
 
 def _by_role(tracks: Sequence[Track]) -> list[Track]:
-    return sorted(tracks, key=lambda track: list(Role).index(track.part.role))
+    return sorted(tracks, key=lambda track: list(LeafRole).index(track.part.role))
 
 
 def _roles(tracks: Sequence[Track]) -> str:
     return " and ".join(dict.fromkeys(track.part.role for track in tracks))
 
 
-def _site(track: Track) -> Site:
+def _site(track: Track) -> CallSite:
     return track.sites.most_common(1)[0][0]
 
 
-def _has_new_data(run: Run) -> bool:
+def _has_new_data(run: CallChain) -> bool:
     run.keys.settle()
     return run.batches.vary or run.keys.vary
 
 
-def _never_fed_back(name: str, run: Run, tracks: Sequence[Track]) -> Iterator[Finding]:
+def _never_fed_back(name: str, run: CallChain, tracks: Sequence[Track]) -> Iterator[Finding]:
     stale = _by_role([track for track in tracks if _is_stale(track)])
     if not stale:
         return
@@ -79,10 +81,10 @@ def _never_fed_back(name: str, run: Run, tracks: Sequence[Track]) -> Iterator[Fi
     if site.is_timed and not has_new_data:
         return
     is_sure = True
-    if not any(track.moves[Move.FED_BACK] for track in run.tracks.values()):
+    if not any(track.moves[StateSource.FED_BACK] for track in run.tracks.values()):
         if run.results_kept or run.results_used >= _LEAST_CALLS // 2:
             return  # One model is adapted to many tasks, or many clients each take a step.
-        if stale[0].part.role is Role.PARAMETERS:
+        if stale[0].part.role is LeafRole.PARAMETERS:
             # A benchmark reads a clock, or else repeats one call and does not look at the loss.
             is_sure = (has_new_data or stale[0].is_watched) and not site.is_timed
     message = f"all {run.calls} calls of {name} start from the same {_roles(stale)}"
@@ -90,17 +92,17 @@ def _never_fed_back(name: str, run: Run, tracks: Sequence[Track]) -> Iterator[Fi
 
 
 def _is_stale(track: Track) -> bool:
-    if track.moves[Move.FED_BACK] or track.given.occasions < _LEAST_CALLS - 1:
+    if track.moves[StateSource.FED_BACK] or track.given.occasions < _LEAST_CALLS - 1:
         return False
     return track.given.is_constant(3) and track.does_move
 
 
-def _fed_back_once_an_epoch(name: str, run: Run) -> Iterator[Finding]:
+def _fed_back_once_an_epoch(name: str, run: CallChain) -> Iterator[Finding]:
     """The assignment stands after the inner loop, so only the last batch of each epoch counts."""
-    tracks = [track for track in run.tracks.values() if track.part.role is Role.PARAMETERS]
+    tracks = [track for track in run.tracks.values() if track.part.role is LeafRole.PARAMETERS]
     for track in tracks:
-        fed_back, same = track.moves[Move.FED_BACK], track.moves[Move.SAME]
-        if fed_back < 2 or same < 3 * fed_back or track.moves[Move.OTHER]:
+        fed_back, same = track.moves[StateSource.FED_BACK], track.moves[StateSource.SAME]
+        if fed_back < 2 or same < 3 * fed_back or track.moves[StateSource.OTHER]:
             return
         # A loop that rejects most steps does not do so in a fixed rhythm.
         if track.has_streak or len(track.sites) > 1 or run.calls % (fed_back + 1):
@@ -110,14 +112,16 @@ def _fed_back_once_an_epoch(name: str, run: Run) -> Iterator[Finding]:
         yield _finding(tracks, message, _site(tracks[0]), _FEED_IT_BACK)
 
 
-def _restarted_parts(name: str, run: Run) -> Iterator[Finding]:
+def _restarted_parts(name: str, run: CallChain) -> Iterator[Finding]:
     # A run in a few stages may give each stage an optimizer of its own.
     least = _LEAST_RESTARTS + (run.trace_changes >= _LEAST_RESTARTS)
     for track in run.tracks.values():
         part = track.part
-        if part.role is Role.AVERAGES or (part.role is Role.OPTIMIZER and not part.forgets):
+        if part.role is LeafRole.AVERAGES or (part.role is LeafRole.OPTIMIZER and not part.forgets):
             continue
-        if part.role is Role.PARAMETERS and digests(track.given.first[:1]) != digests(track.first):
+        if part.role is LeafRole.PARAMETERS and digests(track.given.first[:1]) != digests(
+            track.first
+        ):
             continue  # The loop goes back to the best ones so far.
         if track.restarts >= least and track.given.is_constant(2) and track.does_move:
             message = (
@@ -127,7 +131,7 @@ def _restarted_parts(name: str, run: Run) -> Iterator[Finding]:
             yield _finding([track], message, _site(track), _MAKE_IT_ONCE)
 
 
-def _repeated_runs(name: str, runs: Sequence[Run]) -> Iterator[Finding]:
+def _repeated_runs(name: str, runs: Sequence[CallChain]) -> Iterator[Finding]:
     """Whole runs from one start. The first run of all is not read, and is taken for the second."""
     runs = [run for run in runs if run.site and run.calls > 1]
     by_start = itertools.groupby(runs, lambda run: (run.trace, digests(run.start)))
@@ -149,7 +153,7 @@ def _repeated_runs(name: str, runs: Sequence[Run]) -> Iterator[Finding]:
         return
 
 
-def _is_wasted(first: Run, run: Run) -> bool:
+def _is_wasted(first: CallChain, run: CallChain) -> bool:
     """A search over settings needs only the losses, so it may drop what it has trained."""
     if digests(first.settings) != digests(run.settings) or not run.batches.vary:
         return False
@@ -160,7 +164,7 @@ def _is_wasted(first: Run, run: Run) -> bool:
     return run.fate is Fate.DROPPED
 
 
-def _has_the_same_data(one: Run, other: Run) -> bool:
+def _has_the_same_data(one: CallChain, other: CallChain) -> bool:
     if not one.data or one.calls != other.calls:
         return False
     # Large arrays are not read: they must be the same objects, or be told apart by small ones.
@@ -172,7 +176,7 @@ def _has_the_same_data(one: Run, other: Run) -> bool:
     return ours == theirs or (len(one.data) == one.calls and _sums(one) == _sums(other))
 
 
-def _sums(run: Run) -> list[Hashable]:
+def _sums(run: CallChain) -> list[Hashable]:
     """The same for two passes over the same examples, in whatever order."""
     sums: list[Hashable] = []
     for leaf in zip(*run.data, strict=False):

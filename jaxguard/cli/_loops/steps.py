@@ -9,10 +9,10 @@ from typing import Any
 
 import jax
 
-from jaxguard.checks.calls import JittedCall
-from jaxguard.checks.hooking import Statics
+from jaxguard.checks._calls import JittedCall
+from jaxguard.checks._hooking import Statics
 from jaxguard.cli._loops.anatomy import anatomy_of
-from jaxguard.cli._loops.calls import Step, routes, split_arguments
+from jaxguard.cli._loops.calls import TrainingStep, routes, split_arguments
 from jaxguard.cli._loops.passages import Passage
 
 _MOST_VARIANTS = 8
@@ -27,7 +27,7 @@ class Variant:
     """
 
     layout: Any
-    step: Step | None
+    step: TrainingStep | None
     applies_gradients: bool
     passage: Passage | None
 
@@ -93,7 +93,7 @@ def _layout(arguments: Sequence[Any], static: Sequence[Any]) -> tuple[Any, list[
     return jax.tree.structure(tuple(arguments)), list(static)
 
 
-def _step(call: JittedCall, structure: Any, gradients: Sequence[int]) -> Step | None:
+def _step(call: JittedCall, structure: Any, gradients: Sequence[int]) -> TrainingStep | None:
     program = call.program()
     try:
         if gradients:  # One leaf is known for a gradient, and with it the whole argument.
@@ -104,4 +104,6 @@ def _step(call: JittedCall, structure: Any, gradients: Sequence[int]) -> Step | 
         program.forget()
     if anatomy is None:
         return None
-    return Step(call.traced.fun_name, anatomy, routes(structure), routes(call.traced.out_tree))
+    return TrainingStep(
+        call.traced.fun_name, anatomy, routes(structure), routes(call.traced.out_tree)
+    )

@@ -15,15 +15,15 @@ import jax
 
 from jaxguard._core import versions
 from jaxguard._core.findings import Finding, Severity
-from jaxguard.checks.calls import JittedCall
-from jaxguard.checks.hooking import Callee
-from jaxguard.checks.registry import RuleKind
+from jaxguard.checks._calls import JittedCall
+from jaxguard.checks._hooking import Callee
+from jaxguard.checks._registry import RuleKind
 from jaxguard.cli._loops import batches, state
-from jaxguard.cli._loops.anatomy import Role
-from jaxguard.cli._loops.calls import Call, Route, follow, split_arguments
-from jaxguard.cli._loops.compiles import Compilation, Compiles
-from jaxguard.cli._loops.readings import Reader
-from jaxguard.cli._loops.runs import Entry, Run, Runs, Track
+from jaxguard.cli._loops.anatomy import LeafRole
+from jaxguard.cli._loops.calls import Route, RunningCall, follow, split_arguments
+from jaxguard.cli._loops.compiles import Compiles, CompilingCall
+from jaxguard.cli._loops.readings import LeafReader
+from jaxguard.cli._loops.runs import CallChain, EnteredCall, Runs, Track
 from jaxguard.cli._loops.steps import Traces, Variant
 
 # A result that is not fed back is looked for in this many other calls, at this many steps.
@@ -33,7 +33,7 @@ _STAGES = versions.TRACE_EVENT, versions.LOWERING_EVENT, versions.COMPILE_EVENT
 
 
 @dataclasses.dataclass
-class _Loop:
+class _WatchedFunction:
     """All that is known of the calls of one definition of a function."""
 
     name: str
@@ -81,11 +81,11 @@ class _Running:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     traces: Traces
-    loop: _Loop
+    loop: _WatchedFunction
     is_eager: bool
     variant: Variant | None = None
-    entry: Entry | None = None
-    skimmed: Run | None = None
+    entry: EnteredCall | None = None
+    skimmed: CallChain | None = None
     crossings: Sequence[tuple[Track, Route]] = ()
     jaxpr: Any = None
     seconds: dict[str, float] | None = None
@@ -96,8 +96,8 @@ class _Awaited:
     """New parameters that were not fed back. Another function may get them."""
 
     result: weakref.ref[Any]
-    run: Run
-    loop: _Loop
+    run: CallChain
+    loop: _WatchedFunction
     looks: int = _LOOKS
 
 
@@ -110,9 +110,11 @@ class LoopWatcher:
 
     def __init__(self) -> None:
         self._functions: dict[int, _Function] = {}
-        self._loops: dict[Hashable, _Loop] = {}
-        self._training: collections.deque[_Loop] = collections.deque(maxlen=_MOST_TRAINING)
-        self._reader = Reader()
+        self._loops: dict[Hashable, _WatchedFunction] = {}
+        self._training: collections.deque[_WatchedFunction] = collections.deque(
+            maxlen=_MOST_TRAINING
+        )
+        self._reader = LeafReader()
         self._thread = _Thread()
         self._lock = threading.RLock()
         self._process = os.getpid()
@@ -174,8 +176,8 @@ class LoopWatcher:
         functions[key] = _Function(reference, _definition(fn), Traces())
         return functions[key]
 
-    def _add_loop(self, function: _Function, fn: Any) -> _Loop:
-        return self._loops.setdefault(function.definition, _Loop(versions.jit_name(fn)))
+    def _add_loop(self, function: _Function, fn: Any) -> _WatchedFunction:
+        return self._loops.setdefault(function.definition, _WatchedFunction(versions.jit_name(fn)))
 
     def _on_jax_event(self, event: str, duration_secs: float, **_: Any) -> None:
         if running := self._thread.running:
@@ -229,7 +231,7 @@ class LoopWatcher:
             if not runs.runs:
                 self._training.append(running.loop)
             self._reader.catch_up()
-            running.entry = runs.enter(Call(variant.step, arguments, self._reader))
+            running.entry = runs.enter(RunningCall(variant.step, arguments, self._reader))
 
     def _after(self, running: _Running, result: Any) -> None:
         entry, loop = running.entry, running.loop
@@ -243,7 +245,7 @@ class LoopWatcher:
             self._follow_results(entry, loop)
         if running.seconds and versions.COMPILE_EVENT in running.seconds:
             loop.compiles.add(
-                Compilation(
+                CompilingCall(
                     running.callee,
                     running.args,
                     running.kwargs,
@@ -255,11 +257,11 @@ class LoopWatcher:
                 )
             )
 
-    def _follow_results(self, entry: Entry, loop: _Loop) -> None:
+    def _follow_results(self, entry: EnteredCall, loop: _WatchedFunction) -> None:
         run, anatomy = entry.run, entry.call.step.anatomy
         if anatomy.updates and (run.is_chained or run.calls > _STEPS_LOOKED_AFTER):
             return
-        trained = next(part for part in anatomy.parts if part.role is Role.PARAMETERS)
+        trained = next(part for part in anatomy.parts if part.role is LeafRole.PARAMETERS)
         result = weakref.ref(entry.call.output(trained.places[0][1]))
         if anatomy.updates:
             self._awaited = _Awaited(result, run, loop)

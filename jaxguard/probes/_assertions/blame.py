@@ -11,7 +11,7 @@ from jaxguard._core.rendering import listed
 from jaxguard._core.versions import traced_function
 from jaxguard._ir.control import CUSTOM_RULES
 from jaxguard._ir.nodes import Scope, Value
-from jaxguard.checks.analyses import ops, search
+from jaxguard.checks._analyses import ops, search
 from jaxguard.probes._assertions import contents
 from jaxguard.probes._assertions.calls import Call, exceeds, on_host, typical_size
 from jaxguard.probes._assertions.contents import Bag, Recording, Reference, TooLargeError

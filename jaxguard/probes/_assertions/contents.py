@@ -16,7 +16,7 @@ import numpy as np
 
 from jaxguard._ir.control import Scan, ShardMap
 from jaxguard._ir.nodes import Scope, Value
-from jaxguard.checks.analyses import ops
+from jaxguard.checks._analyses import ops
 from jaxguard.probes._assertions.calls import Call, widened_run
 from jaxguard.probes._tapping import has_equation
 

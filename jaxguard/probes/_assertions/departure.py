@@ -16,7 +16,7 @@ from jaxguard._ir.control import Scan, ShardMap
 from jaxguard._ir.graph import Graph
 from jaxguard._ir.nodes import Value, Wire
 from jaxguard._ir.primitives import Kind
-from jaxguard.checks.analyses import ops
+from jaxguard.checks._analyses import ops
 from jaxguard.probes._assertions.contents import Bag, Reference, stacking
 
 _MOVES = primitives.of_kind(Kind.LAYOUT, Kind.IDENTITY, Kind.INDEXING, Kind.SOURCE)

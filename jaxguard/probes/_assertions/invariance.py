@@ -14,8 +14,8 @@ from jaxguard._core.kinds import AssertionKind
 from jaxguard._core.source import caller_source, function_source
 from jaxguard._core.tracing import trace
 from jaxguard._ir.nodes import Value
-from jaxguard.checks.analyses import ops
-from jaxguard.checks.program import Program
+from jaxguard.checks._analyses import ops
+from jaxguard.checks._program import Program
 from jaxguard.probes._assertions.calls import (
     GuardAssertionError,
     entry,

@@ -14,7 +14,7 @@ from jaxguard._core.kinds import AssertionKind
 from jaxguard._core.rendering import listed
 from jaxguard._core.source import caller_source, function_source
 from jaxguard._core.tracing import trace
-from jaxguard.checks.analyses import ops
+from jaxguard.checks._analyses import ops
 from jaxguard.probes._assertions import blame
 from jaxguard.probes._assertions.calls import (
     Call,

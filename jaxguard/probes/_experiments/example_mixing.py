@@ -16,8 +16,9 @@ from numpy.typing import NDArray
 from jaxguard._core.kinds import ProbeKind
 from jaxguard._ir.graph import reach
 from jaxguard._ir.nodes import Value
-from jaxguard.checks.analyses import losses, ops
-from jaxguard.checks.analyses.places import place
+from jaxguard.checks._analyses import ops
+from jaxguard.checks._analyses.data import losses
+from jaxguard.checks._analyses.source.places import place
 from jaxguard.probes._changes import changed
 from jaxguard.probes._findings import Measured, NotApplicableError, percent
 from jaxguard.probes._locating import Trial, first_crossing

@@ -15,9 +15,10 @@ from numpy.typing import NDArray
 
 from jaxguard._core.kinds import ProbeKind
 from jaxguard._ir.nodes import Value
-from jaxguard.checks.analyses import losses, ops
-from jaxguard.checks.analyses.losses import Score
-from jaxguard.checks.analyses.places import place
+from jaxguard.checks._analyses import ops
+from jaxguard.checks._analyses.data import losses
+from jaxguard.checks._analyses.data.losses import Score
+from jaxguard.checks._analyses.source.places import place
 from jaxguard.probes._changes import changed
 from jaxguard.probes._findings import Measured, NotApplicableError, percent
 from jaxguard.probes._labels import Task, tasks, telling
@@ -204,7 +205,7 @@ def _is_causal(outcomes: list[_Outcome]) -> bool:
         if own.size and moved.size:
             if moved.min() < own.min():
                 return False
-            moves_later = moves_later or moved.max() > own.max()
+            moves_later = moves_later or bool(moved.max() > own.max())
     return moves_later
 
 
@@ -273,7 +274,7 @@ def _still_causal(subject: Subject, task: Task, trial: Trial) -> set[Value]:
         # The first value of each length shows where the token itself stands.
         is_first = positions.size and moved.shape[-1] not in own
         if is_first and value not in route.crossings:
-            own[moved.shape[-1]] = positions[0]
+            own[moved.shape[-1]] = int(positions[0])
         if not positions.size or positions[0] >= own.get(moved.shape[-1], np.inf):
             innocent.add(value)
     return innocent

@@ -12,8 +12,8 @@ import numpy as np
 from jaxguard._core.kinds import ProbeKind
 from jaxguard._ir.graph import reach
 from jaxguard._ir.nodes import Phase, Value
-from jaxguard.checks.analyses import ops, search
-from jaxguard.checks.analyses.places import place
+from jaxguard.checks._analyses import ops, search
+from jaxguard.checks._analyses.source.places import place
 from jaxguard.probes._findings import Measured, NotApplicableError, percent
 from jaxguard.probes._subject import Subject, ancestors, descendants
 from jaxguard.probes._training import Training

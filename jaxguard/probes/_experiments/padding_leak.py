@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from jaxguard._core.findings import Severity
 from jaxguard._core.kinds import ProbeKind
 from jaxguard._ir.nodes import Value
-from jaxguard.checks.analyses import losses
-from jaxguard.checks.analyses.places import place
+from jaxguard.checks._analyses.data import losses
+from jaxguard.checks._analyses.source.places import place
 from jaxguard.probes._changes import changed
 from jaxguard.probes._findings import Measured, NotApplicableError, percent
 from jaxguard.probes._locating import Trial, first_crossing

@@ -16,8 +16,8 @@ from jaxguard._core.kinds import ProbeKind
 from jaxguard._ir import primitives
 from jaxguard._ir.graph import reach
 from jaxguard._ir.nodes import Value, Wire
-from jaxguard.checks.analyses import ops
-from jaxguard.checks.analyses.places import place
+from jaxguard.checks._analyses import ops
+from jaxguard.checks._analyses.source.places import place
 from jaxguard.probes._findings import Measured, NotApplicableError, percent
 from jaxguard.probes._lockstep import Lockstep, Runs
 from jaxguard.probes._subject import Inputs, Subject, ancestors, descendants

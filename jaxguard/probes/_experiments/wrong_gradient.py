@@ -28,8 +28,8 @@ from jaxguard._ir import primitives
 from jaxguard._ir.control import walk
 from jaxguard._ir.graph import Graph
 from jaxguard._ir.obstacles import without_dead_code
-from jaxguard.checks.analyses import ops, search
-from jaxguard.checks.analyses.places import place
+from jaxguard.checks._analyses import ops, search
+from jaxguard.checks._analyses.source.places import place
 from jaxguard.probes._changes import SEED
 from jaxguard.probes._custom_rules import CustomCall, catching, may_have_custom_rules
 from jaxguard.probes._findings import Measured, NotApplicableError, percent

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from jaxguard._core.findings import Source
 
 
-class Value(NamedTuple):
+class TosaValue(NamedTuple):
     """A tensor, or a shape: a list of sizes, whose `dtype` is `"shape"` and `shape` its length.
 
     `variable` is the name of the persistent variable that a tensor stands for.
@@ -40,7 +40,7 @@ class Block(NamedTuple):
     name: str
     inputs: Sequence[str]
     outputs: Sequence[str]
-    values: Sequence[Value]
+    values: Sequence[TosaValue]
     operators: Sequence[Operator]
 
 
@@ -61,7 +61,7 @@ class Version(NamedTuple):
         return f"{self.major}.{self.minor}.{self.patch}{' draft' * self.draft}"
 
 
-class Graph(NamedTuple):
+class TosaGraph(NamedTuple):
     regions: Sequence[Region]
     version: Version = Version()
 

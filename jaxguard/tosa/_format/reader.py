@@ -1,4 +1,4 @@
-"""From the bytes of a `.tosa` file to a `Graph`."""
+"""From the bytes of a `.tosa` file to a `TosaGraph`."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -9,7 +9,15 @@ import numpy as np
 from jaxguard.tosa._findings import EnvelopeError
 from jaxguard.tosa._format import schema
 from jaxguard.tosa._format.columns import Buffer, Bytes, Tables, check_limit, split
-from jaxguard.tosa._format.graph import Attributes, Block, Graph, Operator, Region, Value, Version
+from jaxguard.tosa._format.graph import (
+    Attributes,
+    Block,
+    Operator,
+    Region,
+    TosaGraph,
+    TosaValue,
+    Version,
+)
 from jaxguard.tosa._format.schema import (
     MAX_NAME_BYTES,
     BlockSlot,
@@ -25,7 +33,7 @@ from jaxguard.tosa._format.schema import (
 Record = TypeVar("Record", bound=tuple[Any, ...])
 
 
-def read_graph(data: Bytes) -> Graph:
+def read_graph(data: Bytes) -> TosaGraph:
     """Raises `EnvelopeError`. The tensors' data stays in `data`, and is not touched."""
     check_limit("bytes", len(data), schema.MAX_FILE_BYTES)
     buffer = Buffer(data)
@@ -37,7 +45,7 @@ def read_graph(data: Bytes) -> Graph:
     regions, _ = root.table_vectors(GraphSlot.REGIONS, "regions", schema.MAX_REGIONS)
     blocks, counts = regions.table_vectors(RegionSlot.BLOCKS, "blocks", schema.MAX_REGIONS)
     names = regions.strings(RegionSlot.NAME, MAX_NAME_BYTES)
-    return Graph(_records(Region, names, split(_blocks(blocks), counts)), version)
+    return TosaGraph(_records(Region, names, split(_blocks(blocks), counts)), version)
 
 
 def _version(table: Tables) -> Version:
@@ -72,7 +80,7 @@ def _blocks(blocks: Tables) -> list[Block]:
     )
 
 
-def _tensors(tensors: Tables) -> list[Value]:
+def _tensors(tensors: Tables) -> list[TosaValue]:
     names = tensors.strings(TensorSlot.NAME, MAX_NAME_BYTES)
     codes = tensors.numbers(TensorSlot.TYPE, "<u4")
     dtypes = _named(codes, schema.TYPE_NAMES)
@@ -88,7 +96,7 @@ def _tensors(tensors: Tables) -> list[Value]:
     for row in np.flatnonzero(codes == schema.SHAPE_ENTRY.code):
         if len(shapes[row]) == 1 and shapes[row][0] >= 0:  # Drafts list shapes among the tensors.
             dtypes[row] = schema.SHAPE
-    return _records(Value, names, dtypes, shapes, _tensor_data(tensors), variables, unranked)
+    return _records(TosaValue, names, dtypes, shapes, _tensor_data(tensors), variables, unranked)
 
 
 def _tensor_data(tensors: Tables) -> list[bytes | memoryview]:
@@ -103,11 +111,11 @@ def _tensor_data(tensors: Tables) -> list[bytes | memoryview]:
     return tensors.buffer.views(np.where(behind, offsets, starts), np.where(behind, sizes, lengths))
 
 
-def _shapes(shapes: Tables) -> list[Value]:
+def _shapes(shapes: Tables) -> list[TosaValue]:
     names = shapes.strings(ShapeSlot.NAME, MAX_NAME_BYTES)
     lengths = shapes.numbers(ShapeSlot.LENGTH, "<u4").tolist()
     rows = zip(names, lengths, shapes.byte_vectors(ShapeSlot.DATA), strict=True)
-    return [Value(name, schema.SHAPE, (length,), data) for name, length, data in rows]
+    return [TosaValue(name, schema.SHAPE, (length,), data) for name, length, data in rows]
 
 
 def _operators(operators: Tables) -> list[Operator]:

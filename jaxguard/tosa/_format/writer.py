@@ -1,4 +1,4 @@
-"""From a `Graph` to the bytes of a `.tosa` file."""
+"""From a `TosaGraph` to the bytes of a `.tosa` file."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxguard._core.extras import import_extra
 from jaxguard.tosa._format import schema
-from jaxguard.tosa._format.graph import Attributes, Block, Graph, Operator, Region, Value
+from jaxguard.tosa._format.graph import Attributes, Block, Operator, Region, TosaGraph, TosaValue
 from jaxguard.tosa._format.schema import (
     BlockSlot,
     GraphSlot,
@@ -29,7 +29,7 @@ _OPERATOR_CODES = {name: code for code, name in schema.OPERATOR_NAMES.items()}
 _TYPE_CODES = {name: code for code, name in schema.TYPE_NAMES.items()}
 
 
-def write_graph(graph: Graph, inline_bytes: int = _INLINE_BYTES) -> bytes:
+def write_graph(graph: TosaGraph, inline_bytes: int = _INLINE_BYTES) -> bytes:
     """Serialize `graph`, valid or not.
 
     FlatBuffers ends at 2 GiB, so the tensors' data past the first `inline_bytes` goes behind it.
@@ -38,7 +38,7 @@ def write_graph(graph: Graph, inline_bytes: int = _INLINE_BYTES) -> bytes:
 
 
 class _Writer:
-    def __init__(self, graph: Graph, inline_bytes: int) -> None:
+    def __init__(self, graph: TosaGraph, inline_bytes: int) -> None:
         self.graph, self.room = graph, inline_bytes
         self.builder = import_extra("flatbuffers", "tosa").Builder()
         self.builder.ForceDefaults(True)
@@ -84,7 +84,7 @@ class _Writer:
         }
         return self.table(fields)
 
-    def tensor(self, value: Value) -> Field:
+    def tensor(self, value: TosaValue) -> Field:
         inline = len(value.data) <= self.room
         self.room -= len(value.data) * inline
         fields = {
@@ -107,7 +107,7 @@ class _Writer:
         self.behind.append((self.builder.Offset(), value.data))
         return _OFFSET, self.builder.EndObject()
 
-    def shape(self, value: Value) -> Field:
+    def shape(self, value: TosaValue) -> Field:
         fields = {
             ShapeSlot.NAME: self.string(value.name),
             ShapeSlot.LENGTH: ("Uint32", value.shape[0]),

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxguard.tosa._format.graph import Attributes, Block, Graph, Operator, Region, Value
+from jaxguard.tosa._format.graph import Attributes, Block, Operator, Region, TosaGraph, TosaValue
 from jaxguard.tosa._format.schema import ATTRIBUTES, SHAPE
 from jaxguard.tosa._lowering.tidying import tidied
 from jaxguard.tosa._target import Level
@@ -68,7 +68,7 @@ class Tensor:
 
 @dataclasses.dataclass
 class _Draft:
-    values: list[Value] = dataclasses.field(default_factory=list)
+    values: list[TosaValue] = dataclasses.field(default_factory=list)
     operators: list[Operator] = dataclasses.field(default_factory=list)
     constants: dict[Hashable, str] = dataclasses.field(default_factory=dict)
     kept: set[str] = dataclasses.field(default_factory=set)
@@ -85,9 +85,9 @@ class Builder:
         # The reference model looks names up across regions, so they are unique in the graph.
         self._numbers = itertools.count()
 
-    def graph(self) -> Graph:
+    def graph(self) -> TosaGraph:
         """The regions so far. The one that was opened first and closed last is the entry."""
-        return Graph(self._regions[::-1])
+        return TosaGraph(self._regions[::-1])
 
     def region(
         self,
@@ -160,7 +160,7 @@ class Builder:
 
     def _declare(self, dtype: Any, shape: Sequence[int], name: str | None = None) -> Tensor:
         name, shape = name or self.fresh_name("value"), tuple(map(int, shape))
-        self._draft.values.append(Value(name, TYPE_NAMES[dtype], shape))
+        self._draft.values.append(TosaValue(name, TYPE_NAMES[dtype], shape))
         return Tensor(dtype, shape, name)
 
     def _name(self, operand: Tensor | Sequence[int]) -> str:
@@ -179,6 +179,6 @@ class Builder:
         if key not in self._draft.constants:
             name = self._draft.constants[key] = self.fresh_name("const")
             data = np.ravel(array).view(np.uint8).data
-            self._draft.values.append(Value(name, dtype, array.shape, data))
+            self._draft.values.append(TosaValue(name, dtype, array.shape, data))
             self._add(operator, [], [Tensor(array.dtype, array.shape, name)])
         return self._draft.constants[key]

@@ -12,7 +12,7 @@ from jaxguard._core.errors import raise_findings
 from jaxguard._core.findings import Finding
 from jaxguard._core.tracing import Trace, trace
 from jaxguard._ir.obstacles import first_use, without_dead_code
-from jaxguard.tosa._format.graph import Graph
+from jaxguard.tosa._format.graph import TosaGraph
 from jaxguard.tosa._format.writer import write_graph
 from jaxguard.tosa._lowering.builder import Tensor
 from jaxguard.tosa._lowering.constants import stand_in
@@ -74,7 +74,7 @@ def serialize(
 
 def lower(
     body: Body, target: Target, input_paths: Sequence[str], result_paths: Sequence[str]
-) -> tuple[Graph, list[Finding]]:
+) -> tuple[TosaGraph, list[Finding]]:
     """The graph of `body`, which is of use only if there are no findings."""
     body, lowering = without_dead_code(body), Lowering(target)
     inputs = [stand_in(var.aval) for var in body.jaxpr.invars]

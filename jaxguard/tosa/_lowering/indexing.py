@@ -36,7 +36,7 @@ def put_rows(table: Array, rows: Array, updates: Array) -> Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Slices:
+class _RowTable:
     """The slices of a gather or a scatter, as rows of a table.
 
     The operand's batching axes become the table's first axis, the axes that a slice spans in full
@@ -115,7 +115,7 @@ class _Slices:
 
 
 def _gather(x: Array, indices: Array, *, slice_sizes: Sequence[int], **params: Any) -> Array:
-    slices = _Slices(x.shape, *params["dimension_numbers"])
+    slices = _RowTable(x.shape, *params["dimension_numbers"])
     rows, in_range = slices.rows(indices, slice_sizes)
     taken = take_rows(group_axes(x, *slices.groups(slice_sizes)), rows)
     if params["mode"] == _CHECKED:
@@ -157,7 +157,7 @@ def refuse_repeats(eqn: JaxprEqn, indices: Tensor) -> None:
     if eqn.params["unique_indices"] and not clips:  # Clipping can make distinct indices equal.
         return
     x, full_indices, updates = (atom.aval for atom in eqn.invars)
-    slices = _Slices(stand_in(x).shape, *eqn.params["dimension_numbers"])
+    slices = _RowTable(stand_in(x).shape, *eqn.params["dimension_numbers"])
     known = indices.columns or _constant_columns([indices], [len(slices.indexed)])
     if not slices.are_apart(full_indices, known, slices.sizes(stand_in(updates).shape), clips):
         raise NotLowerableError("scatter whose indices may repeat; pass unique_indices=True if not")
@@ -171,7 +171,7 @@ def _scatter(
     combine: Callable[[Array, Array], Array] | None = None,
     **params: Any,
 ) -> Array:
-    slices = _Slices(x.shape, *params["dimension_numbers"])
+    slices = _RowTable(x.shape, *params["dimension_numbers"])
     sizes = slices.sizes(updates.shape)
     groups, clips = slices.groups(sizes), params["mode"] == lax.GatherScatterMode.CLIP
     table = group_axes(x, *groups)

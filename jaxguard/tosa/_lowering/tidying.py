@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxguard.tosa._format.graph import Attributes, Block, Operator, Value
+from jaxguard.tosa._format.graph import Attributes, Block, Operator, TosaValue
 
 _CONVOLUTIONS = ("CONV2D", "CONV3D", "DEPTHWISE_CONV2D")
 _BY_ENTRY = ("CLAMP", "RESCALE", "TABLE")
@@ -61,7 +61,9 @@ def _with_transposes_last(block: Block) -> Block:
             transpose(source or inputs[0], composed, operator)
         elif source and operator.name in _BY_ENTRY and not _field(operator, "per_channel"):
             early = f"early-{operator.outputs[0]}"
-            values[early] = Value(early, values[operator.outputs[0]].dtype, values[source].shape)
+            values[early] = TosaValue(
+                early, values[operator.outputs[0]].dtype, values[source].shape
+            )
             operators.append(operator._replace(inputs=(source, *inputs[1:]), outputs=(early,)))
             transpose(early, order, operator)
         else:
@@ -135,7 +137,7 @@ class _BiasFuser:
             *(np.frombuffer(x.data, "<i4") for x in (self.values[inputs[_BIAS]], addend))
         )
         name = inputs[_BIAS] = f"bias-{operator.outputs[0]}"
-        self.values[name] = Value(name, "i32", bias.shape, bias.tobytes())
+        self.values[name] = TosaValue(name, "i32", bias.shape, bias.tobytes())
         self.biases.append(Operator("CONST", (), (name,), Attributes("CONST"), operator.location))
         self.operators[first] = self.operators[first]._replace(inputs=tuple(inputs))
         self.operators[last] = self.operators[last]._replace(outputs=operator.outputs)

@@ -126,7 +126,7 @@ def settled(numbers: Any) -> Any:
 def read(body: Body) -> tuple[list[Node], list[Node], list[Node]]:
     """The inputs, what is computed from them in order, and the results."""
     inputs = [Node(x.dtype, x.shape) for x in (stand_in(var.aval) for var in body.jaxpr.invars)]
-    reader = _Reader()
+    reader = _NodeReader()
     results = list(map(_computed, reader.run(body, inputs)))
     live = set(results)
     for node in reversed(reader.nodes):
@@ -135,7 +135,7 @@ def read(body: Body) -> tuple[list[Node], list[Node], list[Node]]:
     return inputs, [node for node in reader.nodes if node in live], results
 
 
-class _Reader(Evaluator[Node]):
+class _NodeReader(Evaluator[Node]):
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self._constants: dict[tuple[int, Any], tuple[Any, Node]] = {}

@@ -13,7 +13,7 @@ from jaxguard.tosa._target import Target
 from jaxguard.tosa._validator.calls import Faults
 from jaxguard.tosa._validator.cycles import components, is_cycle
 from jaxguard.tosa._validator.operator_checks import operator_faults
-from jaxguard.tosa._validator.values import Operand, Origin
+from jaxguard.tosa._validator.values import Operand, Provenance
 from jaxguard.tosa._validator.wiring import Wiring
 
 # Data this short is compared, so that equal zero points and shapes count as one operand.
@@ -45,13 +45,15 @@ class BlockChecker:
         return _without_orphans(faults)
 
     def _describe(self, wiring: Wiring) -> dict[str, Operand]:
-        origins = dict.fromkeys([*wiring.producers, *wiring.block.inputs], Origin.RUN_TIME)
+        origins = dict.fromkeys([*wiring.producers, *wiring.block.inputs], Provenance.RUN_TIME)
         for operator in wiring.block.operators:
             if operator.name in ("CONST", "CONST_SHAPE"):
-                origins.update(dict.fromkeys(operator.outputs, Origin.CONSTANT))
+                origins.update(dict.fromkeys(operator.outputs, Provenance.CONSTANT))
         operands, known = {}, self._operands
         for name, dtype, shape, data, variable, unranked in wiring.block.values:
-            origin = origins.get(name, Origin.NOWHERE) if variable is None else Origin.VARIABLE
+            origin = (
+                origins.get(name, Provenance.NOWHERE) if variable is None else Provenance.VARIABLE
+            )
             content = bytes(data) if len(data) <= _SHORT_DATA else id(data)
             key = dtype, shape, content, unranked, origin
             if (operand := known.get(key)) is None:
@@ -128,7 +130,7 @@ def _interface_faults(wiring: Wiring) -> Faults:
 
 
 def _value_faults(wiring: Wiring, operands: Mapping[str, Operand]) -> Faults:
-    suspects = {o for o in set(operands.values()) if o.faults or o.origin is Origin.NOWHERE}
+    suspects = {o for o in set(operands.values()) if o.faults or o.origin is Provenance.NOWHERE}
     if not suspects:
         return
     mentions: dict[str, tuple[int | None, Role | None, int | None]] = {}
@@ -146,7 +148,7 @@ def _value_faults(wiring: Wiring, operands: Mapping[str, Operand]) -> Faults:
         # An operator hands an excessive rank or size on to its result, which is no new fault.
         echoes = inherited.get(position, ()) if side == "output" else ()
         faults = [fault for fault in operand.faults if fault.kind not in echoes]
-        if operand.origin is Origin.NOWHERE:
+        if operand.origin is Provenance.NOWHERE:
             faults.append(_disconnected(operand))
         for fault in faults:
             message = f"{quoted(name)} {fault.message}"

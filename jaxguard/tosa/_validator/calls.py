@@ -7,15 +7,15 @@ from typing import Any, TypeAlias
 from jaxguard._core.kinds import SemanticKind as Kind
 from jaxguard.tosa._findings import GraphFinding, LimitFinding, MismatchFinding, RankFinding, Role
 from jaxguard.tosa._target import Target
-from jaxguard.tosa._validator.signatures import Parameter, Signature
+from jaxguard.tosa._validator.signatures import Parameter, TypeRow
 from jaxguard.tosa._validator.values import Operand, dims
 
 Faults: TypeAlias = Iterator[GraphFinding]
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
-    signature: Signature
+class OperatorCall:
+    signature: TypeRow
     inputs: Sequence[Operand]
     outputs: Sequence[Operand]
     attributes: Mapping[str, Any]

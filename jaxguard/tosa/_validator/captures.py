@@ -3,10 +3,10 @@
 import itertools
 from collections.abc import Iterator, Mapping
 
-from jaxguard.tosa._format.graph import Attributes, Block, Graph, Operator, Region, Value
+from jaxguard.tosa._format.graph import Attributes, Block, Operator, Region, TosaGraph, TosaValue
 
 
-def isolate_regions(graph: Graph) -> Graph:
+def isolate_regions(graph: TosaGraph) -> TosaGraph:
     """Make each region stand on its own.
 
     A region's input may repeat the declaration of the constant that is passed in, data and all.
@@ -15,7 +15,7 @@ def isolate_regions(graph: Graph) -> Graph:
     if len(graph.regions) < 2:
         return graph
     regions = [graph.regions[0]]
-    outer: dict[str, tuple[Value, str]] = {}
+    outer: dict[str, tuple[TosaValue, str]] = {}
     for earlier, region in itertools.pairwise(graph.regions):
         if graph.version.draft:
             outer.update(item for block in earlier.blocks for item in _stand_ins(block))
@@ -23,7 +23,7 @@ def isolate_regions(graph: Graph) -> Graph:
     return graph._replace(regions=regions)
 
 
-def _stand_ins(block: Block) -> Iterator[tuple[str, tuple[Value, str]]]:
+def _stand_ins(block: Block) -> Iterator[tuple[str, tuple[TosaValue, str]]]:
     """Each value, and an operator without inputs that would give one like it."""
     constants = {
         name: operator.name
@@ -38,7 +38,7 @@ def _stand_ins(block: Block) -> Iterator[tuple[str, tuple[Value, str]]]:
             yield value.name, (value._replace(data=b""), "CUSTOM")
 
 
-def _isolate(block: Block, outer: Mapping[str, tuple[Value, str]]) -> Block:
+def _isolate(block: Block, outer: Mapping[str, tuple[TosaValue, str]]) -> Block:
     inputs, declared = set(block.inputs), {value.name for value in block.values}
     values = [value._replace(data=b"") if value.name in inputs else value for value in block.values]
     read = dict.fromkeys(name for operator in block.operators for name in operator.inputs)

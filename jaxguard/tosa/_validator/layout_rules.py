@@ -4,15 +4,15 @@ import math
 from collections.abc import Sequence
 
 from jaxguard.tosa._findings import GraphFinding
-from jaxguard.tosa._validator.calls import Call, Faults
+from jaxguard.tosa._validator.calls import Faults, OperatorCall
 from jaxguard.tosa._validator.values import dims
 
 
-def same_shape(call: Call) -> Faults:
+def same_shape(call: OperatorCall) -> Faults:
     return call.expect_result(call.inputs[0].shape)
 
 
-def broadcast(call: Call, count: int | None = None) -> Faults:
+def broadcast(call: OperatorCall, count: int | None = None) -> Faults:
     """The first `count` inputs have one rank, and stretch each other's axes of size 1."""
     shape = call.inputs[0].shape
     for index, operand in enumerate(call.inputs[1:count], start=1):
@@ -29,20 +29,20 @@ def broadcast(call: Call, count: int | None = None) -> Faults:
     yield from call.expect_result(shape)
 
 
-def argmax(call: Call) -> Faults:
+def argmax(call: OperatorCall) -> Faults:
     yield from _axis_faults(call) or call.expect_result(_along_axis(call, ()))
 
 
-def reduction(call: Call) -> Faults:
+def reduction(call: OperatorCall) -> Faults:
     yield from _axis_faults(call) or call.expect_result(_along_axis(call, (1,)))
 
 
-def reverse(call: Call) -> Faults:
+def reverse(call: OperatorCall) -> Faults:
     yield from _axis_faults(call)
     yield from same_shape(call)
 
 
-def concat(call: Call) -> Faults:
+def concat(call: OperatorCall) -> Faults:
     axis, rank = call.attributes["axis"], len(call.inputs[0].shape)
     misfits = [i for i, operand in enumerate(call.inputs) if len(operand.shape) != rank]
     if faults := [call.rank_fault("input", i, rank, rank) for i in misfits] or _axis_faults(call):
@@ -56,13 +56,13 @@ def concat(call: Call) -> Faults:
     ] or call.expect_result(_along_axis(call, (sum(sizes),)))
 
 
-def matmul(call: Call) -> Faults:
+def matmul(call: OperatorCall) -> Faults:
     (batch, rows, inner), columns = call.inputs[0].shape, call.inputs[1].shape[2]
     faults = list(call.expect("input", 1, (batch, inner, columns)))
     yield from faults or call.expect_result((batch, rows, columns))
 
 
-def pad(call: Call) -> Faults:
+def pad(call: OperatorCall) -> Faults:
     shape, padding = call.inputs[0].shape, call.entries(1)
     yield from call.expect("input", 2, (1,))
     if faults := list(call.expect("input", 1, (2 * len(shape),))):
@@ -77,7 +77,7 @@ def pad(call: Call) -> Faults:
         )
 
 
-def reshape(call: Call) -> Faults:
+def reshape(call: OperatorCall) -> Faults:
     source, result, entries = call.inputs[0].shape, call.outputs[0].shape, call.entries(1)
     wanted = result if entries is None else tuple(entries)
     if math.prod(wanted) != math.prod(source) or min(wanted, default=1) < 1:
@@ -87,7 +87,7 @@ def reshape(call: Call) -> Faults:
         yield from list(call.expect_result(wanted)) or call.expect("input", 1, (len(result),))
 
 
-def slice_(call: Call) -> Faults:
+def slice_(call: OperatorCall) -> Faults:
     shape, start, size = call.inputs[0].shape, call.entries(1), call.entries(2)
     if faults := [fault for i in (1, 2) for fault in call.expect("input", i, (len(shape),))]:
         yield from faults
@@ -105,7 +105,7 @@ def slice_(call: Call) -> Faults:
         yield from call.expect_result(size)
 
 
-def tile(call: Call) -> Faults:
+def tile(call: OperatorCall) -> Faults:
     shape, multiples = call.inputs[0].shape, call.entries(1)
     if faults := list(call.expect("input", 1, (len(shape),))):
         yield from faults
@@ -117,7 +117,7 @@ def tile(call: Call) -> Faults:
         yield from call.expect_result([a * b for a, b in zip(shape, multiples, strict=True)])
 
 
-def transpose(call: Call) -> Faults:
+def transpose(call: OperatorCall) -> Faults:
     shape, order = call.inputs[0].shape, call.attributes["perms"]
     if sorted(order) != list(range(len(shape))):
         yield call.attribute_fault("perms", f"must list each of the {len(shape)} axes once")
@@ -125,13 +125,13 @@ def transpose(call: Call) -> Faults:
         yield from call.expect_result([shape[axis] for axis in order])
 
 
-def gather(call: Call) -> Faults:
+def gather(call: OperatorCall) -> Faults:
     (batch, _, channels), count = call.inputs[0].shape, call.inputs[1].shape[1]
     yield from call.expect("input", 1, (batch, count))
     yield from call.expect_result((batch, count, channels))
 
 
-def scatter(call: Call) -> Faults:
+def scatter(call: OperatorCall) -> Faults:
     (batch, rows, channels), count = call.inputs[0].shape, call.inputs[1].shape[1]
     yield from call.expect("input", 1, (batch, count))
     yield from call.expect("input", 2, (batch, count, channels))
@@ -141,26 +141,26 @@ def scatter(call: Call) -> Faults:
     yield from same_shape(call)
 
 
-def condition(call: Call) -> Faults:
+def condition(call: OperatorCall) -> Faults:
     shape = call.inputs[0].shape
     if math.prod(shape) != 1:
         yield call.input_fault(0, f"has shape {dims(shape)}, but must have one element", shape)
 
 
-def _axis_faults(call: Call) -> list[GraphFinding]:
+def _axis_faults(call: OperatorCall) -> list[GraphFinding]:
     rank = len(call.inputs[0].shape)
     if 0 <= call.attributes["axis"] < rank:
         return []
     return [call.attribute_fault("axis", f"the input has the axes 0 to {rank - 1}")]
 
 
-def _along_axis(call: Call, sizes: Sequence[int]) -> tuple[int, ...]:
+def _along_axis(call: OperatorCall, sizes: Sequence[int]) -> tuple[int, ...]:
     """The first input's shape, with `sizes` in place of the axis."""
     shape, axis = call.inputs[0].shape, call.attributes["axis"]
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
-def _same_rank(call: Call) -> Faults:
+def _same_rank(call: OperatorCall) -> Faults:
     """All that can be said of a result whose shape is settled at run time."""
     rank = len(call.inputs[0].shape)
     if len(call.outputs[0].shape) != rank:

@@ -11,10 +11,10 @@ from jaxguard.tosa._findings import ArityFinding, GraphFinding, LimitFinding, Mi
 from jaxguard.tosa._format.graph import Attributes
 from jaxguard.tosa._format.schema import ATTRIBUTES, ENUMERATIONS, LATER_OPERATORS, SHAPE
 from jaxguard.tosa._target import Target
-from jaxguard.tosa._validator.calls import Call, Faults
+from jaxguard.tosa._validator.calls import Faults, OperatorCall
 from jaxguard.tosa._validator.operators import OPERATORS
 from jaxguard.tosa._validator.signatures import Parameter
-from jaxguard.tosa._validator.values import Operand, Origin
+from jaxguard.tosa._validator.values import Operand, Provenance
 
 # Arm's tools store a variable's reads and writes as IDENTITY, with these operators' attributes.
 _STORED_AS_IDENTITY = ("VARIABLE_READ", "VARIABLE_WRITE")
@@ -41,7 +41,7 @@ def operator_faults(
     signature = OPERATORS[name]
     table_faults = list(_attribute_table_faults(name, attributes))
     fields = dict(attributes.fields) if attributes and not table_faults else {}
-    call = Call(signature, inputs, outputs, fields, target)
+    call = OperatorCall(signature, inputs, outputs, fields, target)
     if faults := list(_arity_faults(call)):
         return table_faults + faults
     arguments = list(_arguments(call))
@@ -66,13 +66,13 @@ def _unknown_operator(name: str) -> GraphFinding:
     return GraphFinding(kind=Kind.INVALID_ENVELOPE, message=message)
 
 
-def _arguments(call: Call) -> Iterator[_Argument]:
+def _arguments(call: OperatorCall) -> Iterator[_Argument]:
     for role, _, operands in _sides(call):
         for position, operand in enumerate(operands):
             yield _Argument(role, position, call.parameter(role, position), operand)
 
 
-def _sides(call: Call) -> Iterator[tuple[Role, Sequence[Parameter], Sequence[Operand]]]:
+def _sides(call: OperatorCall) -> Iterator[tuple[Role, Sequence[Parameter], Sequence[Operand]]]:
     yield "input", call.signature.inputs, call.inputs
     yield "output", call.signature.outputs, call.outputs
 
@@ -86,7 +86,7 @@ def _attribute_table_faults(name: str, attributes: Attributes | None) -> Faults:
         yield GraphFinding(kind=Kind.INVALID_ATTRIBUTE, message=message)
 
 
-def _arity_faults(call: Call) -> Faults:
+def _arity_faults(call: OperatorCall) -> Faults:
     for role, parameters, operands in _sides(call):
         # A list of a stated type, unlike one of `any`, takes its type from its first tensor.
         low = sum(not (p.is_optional or (p.is_list and p.type == "any")) for p in parameters)
@@ -103,7 +103,7 @@ def _arity_faults(call: Call) -> Faults:
             )
 
 
-def _list_faults(call: Call) -> Faults:
+def _list_faults(call: OperatorCall) -> Faults:
     level = call.target.level
     for role, parameters, operands in _sides(call):
         length = len(operands) - len(parameters) + 1
@@ -118,7 +118,7 @@ def _list_faults(call: Call) -> Faults:
             )
 
 
-def _category_faults(call: Call, arguments: Sequence[_Argument]) -> Faults:
+def _category_faults(call: OperatorCall, arguments: Sequence[_Argument]) -> Faults:
     for role, position, parameter, operand in arguments:
         if (parameter.type == SHAPE) != (operand.dtype == SHAPE):
             is_shape = operand.dtype == SHAPE
@@ -133,7 +133,7 @@ def _category_faults(call: Call, arguments: Sequence[_Argument]) -> Faults:
             )
 
 
-def _rank_faults(call: Call, arguments: Sequence[_Argument]) -> Faults:
+def _rank_faults(call: OperatorCall, arguments: Sequence[_Argument]) -> Faults:
     reported: set[int] = set()
     for role, position, parameter, operand in arguments:
         rank, high = len(operand.shape), parameter.max_rank or call.target.level.max_rank
@@ -143,7 +143,7 @@ def _rank_faults(call: Call, arguments: Sequence[_Argument]) -> Faults:
             yield call.rank_fault(role, position, parameter.min_rank, high)
 
 
-def _enum_faults(call: Call) -> Faults:
+def _enum_faults(call: OperatorCall) -> Faults:
     for name, word in call.attributes.items():
         if name not in ENUMERATIONS or name == "acc_type":  # That one is part of the types.
             continue
@@ -154,11 +154,11 @@ def _enum_faults(call: Call) -> Faults:
             yield call.attribute_fault(name, f"must be {' or '.join(words)}")
 
 
-def _constant_faults(call: Call, arguments: Sequence[_Argument]) -> Faults:
+def _constant_faults(call: OperatorCall, arguments: Sequence[_Argument]) -> Faults:
     if "EXT-DYNAMIC" in call.target.extensions:
         return
     for role, position, parameter, operand in arguments:
-        if parameter.is_constant and operand.origin in (Origin.RUN_TIME, Origin.VARIABLE):
+        if parameter.is_constant and operand.origin in (Provenance.RUN_TIME, Provenance.VARIABLE):
             maker = "CONST_SHAPE" if parameter.type == SHAPE else "CONST"
             yield GraphFinding(
                 kind=Kind.CONSTANT_REQUIRED,
@@ -169,7 +169,7 @@ def _constant_faults(call: Call, arguments: Sequence[_Argument]) -> Faults:
             )
 
 
-def _zero_point_faults(call: Call, arguments: Sequence[_Argument]) -> Faults:
+def _zero_point_faults(call: OperatorCall, arguments: Sequence[_Argument]) -> Faults:
     for _, position, parameter, operand in arguments:
         if not parameter.name.endswith("_zp"):
             continue
@@ -183,7 +183,7 @@ def _zero_point_faults(call: Call, arguments: Sequence[_Argument]) -> Faults:
             yield call.input_fault(position, problem, actual, Kind.INVALID_CONSTANT_DATA)
 
 
-def _type_faults(call: Call, arguments: Sequence[_Argument]) -> Faults:
+def _type_faults(call: OperatorCall, arguments: Sequence[_Argument]) -> Faults:
     letters: dict[str, str] = {}
     reported: set[str] = set()
     for role, position, parameter, operand in arguments:
@@ -204,7 +204,7 @@ def _type_faults(call: Call, arguments: Sequence[_Argument]) -> Faults:
         yield from _combination_faults(call, tuple(letters.values()))
 
 
-def _combination_faults(call: Call, types: tuple[str, ...]) -> Faults:
+def _combination_faults(call: OperatorCall, types: tuple[str, ...]) -> Faults:
     signature, needs = call.signature, call.signature.needs
     if signature.types:
         known = [other for other in signature.types if other[: len(types)] == types]
@@ -226,7 +226,7 @@ def _combination_faults(call: Call, types: tuple[str, ...]) -> Faults:
         )
 
 
-def _unknown_combination(call: Call, types: tuple[str, ...]) -> GraphFinding:
+def _unknown_combination(call: OperatorCall, types: tuple[str, ...]) -> GraphFinding:
     known = list(dict.fromkeys(other[: len(types)] for other in call.signature.types))
     close = [other for other in known if other[0] == types[0]] or known
     return MismatchFinding(

@@ -5,7 +5,7 @@ from jaxguard.tosa._validator import (
     value_rules as value,
     window_rules as window,
 )
-from jaxguard.tosa._validator.signatures import Signature, signature
+from jaxguard.tosa._validator.signatures import TypeRow, signature
 
 
 def _pairs(sources: str, results: str) -> str:
@@ -29,19 +29,19 @@ _CAST_TYPES = (
 )
 
 
-def _unary(types: str) -> Signature:
+def _unary(types: str) -> TypeRow:
     return signature("input:T -> output:T", types, layout.same_shape)
 
 
-def _binary(types: str) -> Signature:
+def _binary(types: str) -> TypeRow:
     return signature("input1:T input2:T -> output:T", types, layout.broadcast)
 
 
-def _comparison() -> Signature:
+def _comparison() -> TypeRow:
     return signature("input1:T input2:T -> output:bool", "i32 " + _FLOATS, layout.broadcast)
 
 
-def _reduction(types: str) -> Signature:
+def _reduction(types: str) -> TypeRow:
     return signature("input:T/1+ -> output:T/1+", types, layout.reduction)
 
 
@@ -51,7 +51,7 @@ def _convolution(rank: int) -> str:
     )
 
 
-OPERATORS: dict[str, Signature] = {
+OPERATORS: dict[str, TypeRow] = {
     "ARGMAX": signature("input:T/1+ -> output:i32", "i8 i16+ " + _FP8 + _FLOATS, layout.argmax),
     "AVG_POOL2D": signature(
         "input:T/4 input_zp:T/1! output_zp:T/1! -> output:T/4",

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from jaxguard._core.kinds import SemanticKind as Kind
 from jaxguard.tosa._findings import GraphFinding, LimitFinding, MismatchFinding, Role, quoted
-from jaxguard.tosa._format.graph import Value
+from jaxguard.tosa._format.graph import TosaValue
 from jaxguard.tosa._target import Level
 from jaxguard.tosa._validator.calls import Faults
 from jaxguard.tosa._validator.cycles import components, is_cycle
@@ -16,7 +16,7 @@ from jaxguard.tosa._validator.wiring import Wiring
 _CONTROL_FLOW = ("COND_IF", "WHILE_LOOP")
 
 
-class _Entry(NamedTuple):
+class _RegionCall(NamedTuple):
     """An operator's reference to a region. `caller` and `callee` are positions of blocks."""
 
     caller: int
@@ -35,7 +35,7 @@ def control_flow_faults(blocks: Sequence[Wiring], level: Level) -> Faults:
             faults: list[GraphFinding] = []
             for attribute, region in attributes.fields:
                 if region in first_blocks:
-                    entries.append(_Entry(caller, position, attribute, first_blocks[region]))
+                    entries.append(_RegionCall(caller, position, attribute, first_blocks[region]))
                     faults += _signature_faults(entries[-1], blocks)
                 else:
                     faults.append(_unknown_region(attribute, region))
@@ -52,7 +52,7 @@ def _unknown_region(attribute: str, region: str) -> GraphFinding:
     )
 
 
-def _signature_faults(entry: _Entry, blocks: Sequence[Wiring]) -> Faults:
+def _signature_faults(entry: _RegionCall, blocks: Sequence[Wiring]) -> Faults:
     caller, callee = blocks[entry.caller], blocks[entry.callee]
     operator = caller.block.operators[entry.position]
     passed = operator.inputs[1:] if operator.name == "COND_IF" else operator.inputs
@@ -103,8 +103,10 @@ def _predicate_faults(region: str, callee: Wiring) -> Faults:
         )
 
 
-def _nesting_faults(entries: Sequence[_Entry], blocks: Sequence[Wiring], level: Level) -> Faults:
-    leaving: list[list[_Entry]] = [[] for _ in blocks]
+def _nesting_faults(
+    entries: Sequence[_RegionCall], blocks: Sequence[Wiring], level: Level
+) -> Faults:
+    leaving: list[list[_RegionCall]] = [[] for _ in blocks]
     for entry in entries:
         leaving[entry.caller].append(entry)
     edges = [[entry.callee for entry in own] for own in leaving]
@@ -142,7 +144,7 @@ def _nesting_faults(entries: Sequence[_Entry], blocks: Sequence[Wiring], level: 
 
 def variable_faults(blocks: Sequence[Wiring]) -> Faults:
     """Each block that uses a variable has a tensor of its own for it."""
-    stand_ins: dict[str, list[tuple[Wiring, Value]]] = {}
+    stand_ins: dict[str, list[tuple[Wiring, TosaValue]]] = {}
     for wiring in blocks:
         for value in wiring.block.values:
             if value.variable is not None:
@@ -174,8 +176,8 @@ def _accessed_variables(blocks: Sequence[Wiring]) -> tuple[set[str | None], set[
 
 
 def _declaration_problems(
-    tensors: Sequence[tuple[Wiring, Value]],
-) -> Iterator[tuple[Wiring, Value, str]]:
+    tensors: Sequence[tuple[Wiring, TosaValue]],
+) -> Iterator[tuple[Wiring, TosaValue, str]]:
     for (earlier_block, earlier), (wiring, value) in itertools.pairwise(tensors):
         if wiring is earlier_block:
             yield wiring, value, "is declared twice"
@@ -183,9 +185,9 @@ def _declaration_problems(
             yield wiring, value, f"is {_type(value)} here, and {_type(earlier)} in another region"
 
 
-def _alike(first: Value, second: Value) -> bool:
+def _alike(first: TosaValue, second: TosaValue) -> bool:
     return first.dtype == second.dtype and first.shape == second.shape
 
 
-def _type(value: Value) -> str:
+def _type(value: TosaValue) -> str:
     return value.dtype + dims(value.shape)

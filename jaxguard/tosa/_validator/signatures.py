@@ -22,9 +22,9 @@ from jaxguard.tosa._findings import GraphFinding
 from jaxguard.tosa._format.schema import ELEMENT_TYPES
 
 if TYPE_CHECKING:
-    from jaxguard.tosa._validator.calls import Call
+    from jaxguard.tosa._validator.calls import OperatorCall
 
-Rule: TypeAlias = Callable[["Call"], Iterator[GraphFinding]]
+Rule: TypeAlias = Callable[["OperatorCall"], Iterator[GraphFinding]]
 
 _PARAMETER = re.compile(r"(\w+):(\w+)(?:/(\d)(\+)?)?([!*?]?)")
 
@@ -43,7 +43,7 @@ class Parameter:
 
 
 @dataclasses.dataclass(frozen=True)
-class Signature:
+class TypeRow:
     """One row of the operator table.
 
     Attributes:
@@ -59,12 +59,10 @@ class Signature:
     needs: frozenset[str]
 
 
-def signature(
-    operands: str, types: str = "", rule: Rule | None = None, needs: str = ""
-) -> Signature:
+def signature(operands: str, types: str = "", rule: Rule | None = None, needs: str = "") -> TypeRow:
     inputs, outputs = (tuple(map(_parameter, side.split())) for side in operands.split("->"))
     combinations = dict(map(_combination, types.split()))
-    return Signature(inputs, outputs, combinations, rule, frozenset(needs.split()))
+    return TypeRow(inputs, outputs, combinations, rule, frozenset(needs.split()))
 
 
 def _parameter(text: str) -> Parameter:

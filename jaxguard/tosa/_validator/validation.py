@@ -11,7 +11,7 @@ from jaxguard._core.findings import Finding, Severity
 from jaxguard._core.report import Report
 from jaxguard.tosa._findings import EnvelopeError, NoteKind
 from jaxguard.tosa._format.columns import Bytes
-from jaxguard.tosa._format.graph import Graph
+from jaxguard.tosa._format.graph import TosaGraph
 from jaxguard.tosa._format.reader import read_graph
 from jaxguard.tosa._target import Target, resolve_target
 from jaxguard.tosa._validator.block_checks import BlockChecker
@@ -42,7 +42,7 @@ def validate(
         return Report([error.finding])
 
 
-def graph_findings(graph: Graph, target: Target) -> list[Finding]:
+def graph_findings(graph: TosaGraph, target: Target) -> list[Finding]:
     findings: list[Finding] = []
     if graph.version.draft:
         message = f"the file is marked TOSA {graph.version}, and is checked as TOSA 1.0"

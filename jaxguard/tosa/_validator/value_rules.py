@@ -2,21 +2,21 @@
 
 from jaxguard._core.kinds import SemanticKind as Kind
 from jaxguard.tosa._findings import GraphFinding, MismatchFinding
-from jaxguard.tosa._validator.calls import Call, Faults
+from jaxguard.tosa._validator.calls import Faults, OperatorCall
 from jaxguard.tosa._validator.layout_rules import broadcast, same_shape
-from jaxguard.tosa._validator.values import Origin, decode, holds, stored_bytes
+from jaxguard.tosa._validator.values import Provenance, decode, holds, stored_bytes
 
 _TABLE_SIZES = {"i8": 256, "i16": 513}
 _ROUNDING_EXTENSIONS = {"DOUBLE_ROUND": "EXT-DOUBLEROUND", "INEXACT_ROUND": "EXT-INEXACTROUND"}
 
 
-def cast(call: Call) -> Faults:
+def cast(call: OperatorCall) -> Faults:
     yield from same_shape(call)
     if call.attributes.get("input_unsigned"):
         yield call.attribute_fault("input_unsigned", "that belongs to a later version than 1.0")
 
 
-def clamp(call: Call) -> Faults:
+def clamp(call: OperatorCall) -> Faults:
     yield from same_shape(call)
     dtype, bounds = call.inputs[0].dtype, []
     if (dtype,) not in call.signature.types:
@@ -37,19 +37,19 @@ def clamp(call: Call) -> Faults:
         )
 
 
-def multiply(call: Call) -> Faults:
+def multiply(call: OperatorCall) -> Faults:
     yield from broadcast(call, count=2)
     yield from call.expect("input", 2, (1,))
     yield from _range_faults(call, 2, 0, 63 if call.inputs[0].dtype == "i32" else 0)
 
 
-def table(call: Call) -> Faults:
+def table(call: OperatorCall) -> Faults:
     yield from same_shape(call)
     if size := _TABLE_SIZES.get(call.inputs[0].dtype):
         yield from call.expect("input", 1, (size,))
 
 
-def rescale(call: Call) -> Faults:
+def rescale(call: OperatorCall) -> Faults:
     yield from same_shape(call)
     yield from _precision_faults(call)
     yield from _sign_faults(call)
@@ -63,9 +63,9 @@ def rescale(call: Call) -> Faults:
         yield from call.expect("input", index, shape[-1:] if per_channel else (1,))
 
 
-def variable(call: Call) -> Faults:
+def variable(call: OperatorCall) -> Faults:
     operands = [*call.inputs, *call.outputs]
-    if operands and all(operand.origin is not Origin.VARIABLE for operand in operands):
+    if operands and all(operand.origin is not Provenance.VARIABLE for operand in operands):
         yield GraphFinding(kind=Kind.INVALID_VARIABLE, message="none of its tensors is a variable")
     elif len(set(map(str, operands))) > 1:
         yield MismatchFinding(
@@ -76,7 +76,7 @@ def variable(call: Call) -> Faults:
         )
 
 
-def _precision_faults(call: Call) -> Faults:
+def _precision_faults(call: OperatorCall) -> Faults:
     wide, rounding = call.attributes["scale32"], call.attributes["rounding_mode"]
     multiplier, expected = call.inputs[1].dtype, "i32" if wide else "i16"
     if wide and call.inputs[0].dtype == "i48":
@@ -91,7 +91,7 @@ def _precision_faults(call: Call) -> Faults:
         yield call.attribute_fault("rounding_mode", f"the target lacks {extension}")
 
 
-def _sign_faults(call: Call) -> Faults:
+def _sign_faults(call: OperatorCall) -> Faults:
     unsigned = [name for name in ("input_unsigned", "output_unsigned") if call.attributes[name]]
     if len(unsigned) == 2:
         yield call.attribute_fault("output_unsigned", "so is input_unsigned")
@@ -99,7 +99,7 @@ def _sign_faults(call: Call) -> Faults:
         yield call.attribute_fault(unsigned[0], "that needs an input and an output of i8 or i16")
 
 
-def _range_faults(call: Call, index: int, low: int, high: int) -> Faults:
+def _range_faults(call: OperatorCall, index: int, low: int, high: int) -> Faults:
     for actual in [n for n in call.inputs[index].extremes if not low <= n <= high][:1]:
         allowed = low if low == high else f"{low} to {high}"
         problem = f"holds {actual}, but must be {allowed}"

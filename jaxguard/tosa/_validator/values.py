@@ -18,7 +18,7 @@ from jaxguard.tosa._target import Level, Target
 _VARIABLE_PROFILES = {"i8": "PRO-INT", "f16": "PRO-FP", "f32": "PRO-FP"}
 
 
-class Origin(StrEnum):
+class Provenance(StrEnum):
     RUN_TIME = auto()
     CONSTANT = auto()
     VARIABLE = auto()
@@ -33,7 +33,7 @@ class Operand:
     shape: tuple[int, ...]
     data: bytes | memoryview
     unranked: bool
-    origin: Origin
+    origin: Provenance
     target: Target
 
     @functools.cached_property
@@ -53,7 +53,7 @@ class Operand:
     @functools.cached_property
     def numbers(self) -> NDArray[Any] | None:
         """The entries of a well-formed constant."""
-        if self.origin is not Origin.CONSTANT or self.faults:
+        if self.origin is not Provenance.CONSTANT or self.faults:
             return None
         return decode(self.dtype, self.data, math.prod(self.shape))
 
@@ -152,13 +152,13 @@ def _shape_faults(shape: Operand) -> Iterator[GraphFinding]:
 
 def _data_faults(value: Operand) -> Iterator[GraphFinding]:
     count = math.prod(value.shape)
-    size, constant = stored_bytes(value.dtype, count), value.origin is Origin.CONSTANT
-    if value.origin is Origin.VARIABLE:
+    size, constant = stored_bytes(value.dtype, count), value.origin is Provenance.CONSTANT
+    if value.origin is Provenance.VARIABLE:
         yield from _variable_faults(value)
-    if not constant and (not value.data or value.origin is Origin.NOWHERE):
+    if not constant and (not value.data or value.origin is Provenance.NOWHERE):
         return
     kind = Kind.INVALID_CONSTANT_DATA if constant else Kind.INVALID_TENSOR_DATA
-    if value.origin is Origin.RUN_TIME:
+    if value.origin is Provenance.RUN_TIME:
         message = "carries data, but is neither a constant nor a variable"
         yield MismatchFinding(kind=kind, message=message, actual=len(value.data), expected=0)
     elif not holds(value.data, size):

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 from jaxguard._core.kinds import SemanticKind as Kind
 from jaxguard.tosa._findings import GraphFinding
-from jaxguard.tosa._validator.calls import Call, Faults
+from jaxguard.tosa._validator.calls import Faults, OperatorCall
 from jaxguard.tosa._validator.values import dims
 
 _MAX_RESIZED = 16383
 _MAX_NUMERATOR = 2048
 
 
-def pool(call: Call) -> Faults:
+def pool(call: OperatorCall) -> Faults:
     if faults := _vector_faults(call, kernel=1, stride=1, pad=0):
         yield from faults
         return
@@ -22,19 +22,19 @@ def pool(call: Call) -> Faults:
         yield from _slide(call, kernel, call.inputs[0].shape[-1])
 
 
-def convolution(call: Call) -> Faults:
+def convolution(call: OperatorCall) -> Faults:
     features, *kernel, _ = call.inputs[1].shape
     yield from call.expect("input", 1, (features, *kernel, call.inputs[0].shape[-1]))
     yield from _convolve(call, kernel, features)
 
 
-def depthwise(call: Call) -> Faults:
+def depthwise(call: OperatorCall) -> Faults:
     channels, (*kernel, _, multiplier) = call.inputs[0].shape[-1], call.inputs[1].shape
     yield from call.expect("input", 1, (*kernel, channels, multiplier))
     yield from _convolve(call, kernel, channels * multiplier)
 
 
-def transposed(call: Call) -> Faults:
+def transposed(call: OperatorCall) -> Faults:
     (batch, *image, channels), (features, *kernel, _) = call.inputs[0].shape, call.inputs[1].shape
     yield from call.expect("input", 1, (features, *kernel, channels))
     yield from _bias_faults(call, features)
@@ -51,7 +51,7 @@ def transposed(call: Call) -> Faults:
     yield from call.expect_result((batch, *sizes, features))
 
 
-def fft(call: Call) -> Faults:
+def fft(call: OperatorCall) -> Faults:
     batch, height, width = shape = call.inputs[0].shape
     is_complex = len(call.inputs) == 2
     if is_complex:
@@ -64,7 +64,7 @@ def fft(call: Call) -> Faults:
         yield from call.expect_result((batch, height, width if is_complex else width // 2 + 1))
 
 
-def resize(call: Call) -> Faults:
+def resize(call: OperatorCall) -> Faults:
     source, result, mode = call.inputs[0], call.outputs[0], call.attributes["mode"]
     needed = "NEAREST" if source.dtype == result.dtype else "BILINEAR"
     if source.dtype.startswith("i") and mode in {"NEAREST", "BILINEAR"} - {needed}:
@@ -92,7 +92,9 @@ def resize(call: Call) -> Faults:
     yield from call.expect_result((source.shape[0], *sizes, source.shape[3]))
 
 
-def _sampling_faults(call: Call, scale: list[int], offset: list[int], border: list[int]) -> Faults:
+def _sampling_faults(
+    call: OperatorCall, scale: list[int], offset: list[int], border: list[int]
+) -> Faults:
     def fault(index: int, entries: list[int], problem: str) -> GraphFinding:
         text = f"is {dims(entries)}, but {problem}"
         return call.input_fault(index, text, tuple(entries), Kind.INVALID_CONSTANT_DATA)
@@ -111,7 +113,7 @@ def _sampling_faults(call: Call, scale: list[int], offset: list[int], border: li
         yield fault(3, border, "must lie from -16 to under 1 times the scale's numerator")
 
 
-def _convolve(call: Call, kernel: Sequence[int], features: int) -> Faults:
+def _convolve(call: OperatorCall, kernel: Sequence[int], features: int) -> Faults:
     yield from _bias_faults(call, features)
     if faults := _vector_faults(call, pad=0, stride=1, dilation=1):
         yield from faults
@@ -122,7 +124,7 @@ def _convolve(call: Call, kernel: Sequence[int], features: int) -> Faults:
     yield from _slide(call, [(size - 1) * step + 1 for size, step in axes], features)
 
 
-def _slide(call: Call, window: Sequence[int], features: int) -> Faults:
+def _slide(call: OperatorCall, window: Sequence[int], features: int) -> Faults:
     batch, *image, _ = call.inputs[0].shape
     stride, pad = call.attributes["stride"], call.attributes["pad"]
     axes = zip(image, window, pad[::2], pad[1::2], strict=True)
@@ -138,12 +140,12 @@ def _slide(call: Call, window: Sequence[int], features: int) -> Faults:
         yield from call.expect_result((batch, *sizes, features))
 
 
-def _bias_faults(call: Call, features: int) -> Faults:
+def _bias_faults(call: OperatorCall, features: int) -> Faults:
     if call.inputs[2].shape != (1,):
         yield from call.expect("input", 2, (features,))
 
 
-def _vector_faults(call: Call, **lowest: int | None) -> list[GraphFinding]:
+def _vector_faults(call: OperatorCall, **lowest: int | None) -> list[GraphFinding]:
     """Check the length, the lowest entry and the level's limit of each of these attributes."""
     faults: list[GraphFinding] = []
     level, image_axes = call.target.level, len(call.inputs[0].shape) - 2

@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxguard._core.kinds import SemanticKind as Kind
 from jaxguard.tosa._findings import GraphFinding, Role, place, quoted
-from jaxguard.tosa._format.graph import Block, Graph, Operator, Value
+from jaxguard.tosa._format.graph import Block, Operator, TosaGraph, TosaValue
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Wiring:
 
     region: str
     block: Block
-    values: dict[str, Value]
+    values: dict[str, TosaValue]
     producers: dict[str, int]
 
     @classmethod
@@ -39,7 +39,7 @@ class Wiring:
                 yield name, position, "output", index
 
 
-def region_name_faults(graph: Graph) -> Iterator[GraphFinding]:
+def region_name_faults(graph: TosaGraph) -> Iterator[GraphFinding]:
     if not graph.regions:
         yield _fault("the graph has no region")
     for problem in _name_problems("region", (region.name for region in graph.regions)):

@@ -9,7 +9,7 @@ from jax import lax
 from jax.sharding import AxisType, PartitionSpec as P
 
 import jaxguard as jg
-from jaxguard.cli.interception import Interception
+from jaxguard.cli._interception import Interception
 from tests.checks.helpers import alarms, clean, f32, findings, on_shards, pair
 
 KIND = "replica_divergence"

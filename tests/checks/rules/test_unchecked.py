@@ -37,8 +37,8 @@ def test_a_runtime_assertion_hides_nothing():
 
 
 def test_a_rule_whose_searches_grow_too_long_says_so(monkeypatch):
-    monkeypatch.setattr("jaxguard.checks.registry._LEAST_STEPS", 0)
-    monkeypatch.setattr("jaxguard.checks.registry._STEPS_FOR_EACH", 0)
+    monkeypatch.setattr("jaxguard.checks._registry._LEAST_STEPS", 0)
+    monkeypatch.setattr("jaxguard.checks._registry._STEPS_FOR_EACH", 0)
     report = jg.check(lambda a, b: jnp.mean(a - b), f32(4, 1), f32(4))
     assert "the rule outer_broadcast could not finish: its searches grew too long" in str(report)
 

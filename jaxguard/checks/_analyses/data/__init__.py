@@ -1,0 +1,1 @@
+"""The batch: which arguments it is, how a loss scores it, and how devices share it."""

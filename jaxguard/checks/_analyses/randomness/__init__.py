@@ -1,0 +1,1 @@
+"""Random keys, and the samples that are drawn from them."""

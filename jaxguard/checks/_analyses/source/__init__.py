@@ -1,0 +1,1 @@
+"""What the author wrote, where the jaxpr alone does not tell."""

@@ -1,0 +1,134 @@
+"""The function closes over arrays of 64 KiB or more, one or many together.
+
+They are frozen into the compiled program: later changes to them are ignored, compiling is slower,
+and every compiled version holds its own copy. Up to 16 MiB it is only a note for integers that no
+loss reads, such as a game's lookup tables, and for a data set that is used whole by a function
+which takes no other data, as a sampler's is.
+
+Left alone: small constants, whatever the step computes with `jnp`, a causal mask from NumPy, and
+traced values that a loop body or an inner function closes over.
+
+Bad:
+
+```python
+table = jnp.ones((1024, 64))
+
+report = jg.check(lambda ids: table[ids], jnp.arange(8))
+```
+
+Good:
+
+```python
+table = jnp.ones((1024, 64))
+
+report = jg.check(lambda table, ids: table[ids], table, jnp.arange(8))
+```
+"""
+
+import dataclasses
+from collections.abc import Iterator
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxguard._core import versions
+from jaxguard._core.findings import Severity
+from jaxguard._ir.nodes import Value
+from jaxguard.checks._analyses import ops, search
+from jaxguard.checks._analyses.source import intent
+from jaxguard.checks._analyses.source.places import place, written_at
+from jaxguard.checks._program import Program
+from jaxguard.checks._registry import RuleKind, Suspicion, rule
+
+_LARGE, _HUGE = 64 * 1024, 16 * 1024**2
+_OTHERS_SHOWN = 3
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CapturedConstant(Suspicion):
+    nbytes: int
+    arrays: int
+
+
+@rule(RuleKind.CAPTURED_CONSTANT)
+def find(program: Program) -> Iterator[Suspicion]:
+    arrays: dict[int, Value] = {}
+    for constant in program.values("constant"):
+        if constant.shape and constant.users:
+            arrays.setdefault(id(constant.data), constant)
+    if _total(list(arrays.values())) < _LARGE:
+        return
+    captured = [array for array in arrays.values() if not _follows_from_shapes(array)]
+    nbytes = _total(captured)
+    if nbytes < _LARGE:
+        return
+
+    largest, *others = sorted(captured, key=ops.nbytes, reverse=True)
+    what = f"{len(captured)} arrays, the largest {largest}" if others else str(largest)
+    large = [other for other in others if ops.nbytes(other) >= _LARGE]
+    lines = dict.fromkeys(written_at(_first_use(array)) for array in [largest, *large])
+    yield CapturedConstant(
+        kind=RuleKind.CAPTURED_CONSTANT,
+        severity=Severity.WARNING if _matter(captured, program) else Severity.NOTE,
+        message=f"the function closes over {nbytes / 1024:,.0f} KiB: {what}",
+        notes=(
+            "they are frozen into the compiled program, which ignores later changes to them",
+            *(f"another large one is used at {at}" for at in list(lines)[1 : 1 + _OTHERS_SHOWN]),
+        ),
+        help="pass them as arguments, or compute them in the function with `jnp`",
+        nbytes=nbytes,
+        arrays=len(captured),
+        **place(_first_use(largest)),
+    )
+
+
+def _total(arrays: list[Value]) -> int:
+    return sum(map(ops.nbytes, arrays))
+
+
+def _matter(arrays: list[Value], program: Program) -> bool:
+    """Whether they take much room, or are of a kind that changes while the function is in use."""
+    if _total(arrays) >= _HUGE:
+        return True
+    # A table of integers, such as a game's moves, is fixed unless it is a data set's tokens.
+    arrays = [x for x in arrays if jnp.issubdtype(x.dtype, jnp.inexact) or _is_trained_on(x)]
+    if not _takes_data(program):
+        # They are the one data set that it fits or samples for, unless it draws batches from them.
+        arrays = list(filter(_is_looked_up, arrays))
+    return _total(arrays) >= _LARGE
+
+
+def _takes_data(program: Program) -> bool:
+    """Whether it has an array among its arguments that is neither state nor a key."""
+    state = {slot.old for slot in program.state}
+    for argument in program.graph.inputs:
+        is_data = argument.is_live and argument.shape and argument not in state
+        if is_data and not any(user.op.startswith("random_") for user in search.uses(argument)):
+            return True
+    return False
+
+
+def _is_looked_up(array: Value) -> bool:
+    return any(user.op in ("gather", "dynamic_slice") for user in search.uses(array))
+
+
+def _is_trained_on(array: Value) -> bool:
+    batches = search.downstream(array, ops.ENTRYWISE | ops.PICKS)
+    return any(user.is_forward for batch in batches for user in batch.users)
+
+
+def _follows_from_shapes(constant: Value) -> bool:
+    """Whether it is a rotary table or a causal mask, which cannot go stale."""
+    if intent.is_called_by(constant.users[0], versions.TABULATING_CALLERS):
+        return True
+    if not isinstance(constant.data, np.ndarray):
+        return False
+    table = np.squeeze(constant.data)
+    if table.ndim != 2 or not table.size:
+        return False
+    has_constant_diagonals = np.array_equal(table[1:, 1:], table[:-1, :-1])
+    return has_constant_diagonals and bool(table[0, -1] != table[-1, 0])
+
+
+def _first_use(constant: Value) -> Value:
+    return next(search.uses(constant), constant.users[0])

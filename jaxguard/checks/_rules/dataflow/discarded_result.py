@@ -1,0 +1,136 @@
+"""An update is computed and then dropped.
+
+JAX changes nothing in place, so a result that is not returned or used is lost without a word:
+
+- the array that `.at[].set` gives, while the old one is used or returned;
+- new optimizer state, a moving average of the weights, or one network's new parameters (if no
+  parameter at all is updated, the finding is `lost_update`);
+- the new running statistics of a network that the step trains;
+- clipped gradients or weights, while the step goes on with the unclipped ones, even if the norm of
+  the clipped ones is reported;
+- one of two gradients, or all but the last of a loop's.
+
+Left alone: a loss value or a metric that nobody needs; the statistics and the gradients of frozen
+layers; state of which another new version is kept, as after a second pass or a trial step; an inner
+step that is differentiated; and `value_and_grad` reused for its value in an evaluation, on a
+validation batch or after the update. JAX removes dead code inside a differentiated
+`jax.checkpoint`, so a write that is dropped there is not seen.
+
+Bad:
+
+```python
+tx = optax.adam(1e-3)
+
+def step(w, state):
+    updates, _ = tx.update(jax.grad(jnp.vdot)(w, w), state)
+    return w + updates, state
+
+report = jg.check(step, jnp.ones(4), tx.init(jnp.ones(4)))
+```
+
+Good:
+
+```python
+tx = optax.adam(1e-3)
+
+def step(w, state):
+    updates, state = tx.update(jax.grad(jnp.vdot)(w, w), state)
+    return w + updates, state
+
+report = jg.check(step, jnp.ones(4), tx.init(jnp.ones(4)))
+```
+"""
+
+import dataclasses
+from collections.abc import Iterator
+
+from jaxguard._core.findings import Source
+from jaxguard.checks._analyses.source import intent
+from jaxguard.checks._analyses.source.places import Place, place_in, stack
+from jaxguard.checks._analyses.steps.dropped import dropped_results
+from jaxguard.checks._analyses.steps.successors import Dropped, LostResult
+from jaxguard.checks._program import Program
+from jaxguard.checks._registry import RuleKind, Suspicion, rule
+
+# For each kind of result: what it is called, what losing it does, and the remedy.
+_WORDS = {
+    LostResult.WRITE: (
+        "the array with this write is",
+        "a write gives a new array, and leaves the old one as it was",
+        "keep the result, as in `x = x.at[i].set(v)`, and return it if it is state",
+    ),
+    LostResult.PARAMETERS: (
+        "the new parameters are",
+        "the step returns the old ones, so they never train",
+        "return the updated parameters",
+    ),
+    LostResult.OPTIMIZER_STATE: (
+        "the new optimizer state is",
+        "every step starts from the same moments and the same count",
+        "return the new state, and pass it to the next step",
+    ),
+    LostResult.STATISTICS: (
+        "the new running statistics are",
+        "the network trains, and an evaluation will normalise with its initial statistics",
+        "return them with the loss, and store them in the state",
+    ),
+    LostResult.AVERAGE: (
+        "the new average of the weights is",
+        "the step returns the old one, which never follows them",
+        "return the new average",
+    ),
+    LostResult.GRADIENT: (
+        "this gradient is",
+        "the step applies another one, and this one moves nothing",
+        "apply it, or call the loss without `grad` if only its value is wanted",
+    ),
+    LostResult.OVERWRITTEN: (
+        "the gradient of each turn but the last is",
+        "the loop overwrites it, so only the last microbatch trains the model",
+        "add it to the carry",
+    ),
+    LostResult.CLIPPING: (
+        "the clipped values are",
+        "the step goes on with the ones that were not clipped",
+        "use the result of the clipping",
+    ),
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DiscardedResult(Suspicion):
+    """`result` says what is lost, such as `"write"`, `"optimizer_state"` or `"gradient"`."""
+
+    result: str
+
+
+@rule(RuleKind.DISCARDED_RESULT)
+def find(program: Program) -> Iterator[Suspicion]:
+    firsts: dict[object, Place] = {}
+    for dropped in dropped_results(program):
+        subject, note, remedy = _WORDS[dropped.what]
+        at = place_in(_lines(dropped))
+        if dropped.what in (LostResult.OPTIMIZER_STATE, LostResult.STATISTICS):
+            # An optimizer that is written out has a line for each moment, and loses them together.
+            line = at["source"] or at["library"]
+            at = firsts.setdefault((dropped.what, line and (line.file, line.function)), at)
+        yield DiscardedResult(
+            kind=RuleKind.DISCARDED_RESULT,
+            message=f"{subject} computed and then dropped",
+            path=program.path(dropped.leaf) if dropped.leaf else None,
+            notes=(note,),
+            help=remedy,
+            result=str(dropped.what),
+            **at,
+        )
+
+
+def _lines(dropped: Dropped) -> list[Source]:
+    """The stack of the line that gets the result, which may be far outside the one that made it."""
+    lines = stack(dropped.value)
+    outside = len(intent.gradient_call(dropped.value))
+    if dropped.what in (LostResult.GRADIENT, LostResult.OVERWRITTEN) and outside:
+        return lines[-outside:]
+    if dropped.what is LostResult.STATISTICS and outside:
+        return lines[-outside - 1 :]  # The loss's call of the model, and not each of its layers.
+    return lines

@@ -1,0 +1,255 @@
+"""A softmax runs along one axis, and its labels or its weighted sum run along another.
+
+The classes of an example, or the weights of a query, then do not add up to 1, and examples compete
+with each other. A softmax over a single entry is 1 whatever its logits, and gives them no gradient.
+That is also so of a router that keeps its best logit and then normalises it.
+
+Left alone: logits that are normalised along both axes, as in a contrastive loss or Sinkhorn's
+iteration; weights that are normalised again, as in slot attention; soft assignments to learned
+clusters or capsules; transition matrices; and attention or a mixture that has only one entry.
+
+Bad:
+
+```python
+def loss(w, x, tags):
+    logp = jax.nn.log_softmax(x @ w, axis=1)
+    return -jnp.take_along_axis(logp, tags[..., None], axis=2).mean()
+
+report = jg.check(loss, jnp.ones((5, 3)), jnp.ones((6, 9, 5)), jnp.zeros((6, 9), int))
+```
+
+Good:
+
+```python
+def loss(w, x, tags):
+    logp = jax.nn.log_softmax(x @ w, axis=2)
+    return -jnp.take_along_axis(logp, tags[..., None], axis=2).mean()
+
+report = jg.check(loss, jnp.ones((5, 3)), jnp.ones((6, 9, 5)), jnp.zeros((6, 9), int))
+```
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from jaxguard._ir.nodes import Value
+from jaxguard.checks._analyses import ops, search
+from jaxguard.checks._analyses.data import losses
+from jaxguard.checks._analyses.data.losses import Softmax
+from jaxguard.checks._analyses.geometry.distributions import Reading, Readings, SoftmaxUse
+from jaxguard.checks._analyses.geometry.factors import Dimension, Origin, dimensions
+from jaxguard.checks._analyses.geometry.regrouping import is_blank
+from jaxguard.checks._analyses.source.places import place, written_at
+from jaxguard.checks._program import Program, is_judged
+from jaxguard.checks._registry import RuleKind, Suspicion, rule
+
+_SHIFTS = ops.COPIES | {"add", "sub", "mul", "div", "neg", "select_n", "carry"}
+_READINGS = {
+    SoftmaxUse.LABELS: "the labels choose",
+    SoftmaxUse.TARGETS: "its product with the targets is summed",
+    SoftmaxUse.WEIGHTS: "it weighs a sum",
+}
+
+
+class _Logits(NamedTuple):
+    """The dimensions of each axis of the logits, of the softmax's `own`, and of those `read`."""
+
+    layout: list[list[Dimension]]
+    own: list[Dimension]
+    read: list[Dimension]
+    are_similarities: bool
+
+
+@rule(RuleKind.WRONG_AXIS)
+def find(program: Program) -> Iterator[Suspicion]:
+    softmaxes, outputs = list(losses.softmaxes(program.graph)), set(program.graph.outputs)
+    for softmax in softmaxes:
+        readings = Readings(softmax, outputs)
+        strays = _unless_proper(readings)
+        if readings.is_single and _starves_a_router(softmax):
+            yield _top_one_finding(softmax)
+            continue
+        if not strays or not is_judged(softmax.result):
+            continue
+        if readings.is_single:
+            faults = [each for each in strays if _needs_entries(softmax, each, program)]
+        elif _is_normalised_both_ways(softmax, softmaxes):
+            continue
+        else:
+            faults = [each for each in strays if _is_fault(softmax, each, program)]
+        if faults:
+            yield _finding(softmax, faults[0], readings.is_single)
+
+
+def _unless_proper(readings: Readings) -> list[Reading]:
+    """All the readings, unless one shows that the axis is meant."""
+    strays = []
+    for reading in readings:
+        if reading.role is SoftmaxUse.PROPER:
+            return []
+        strays.append(reading)
+    return strays
+
+
+def _starves_a_router(softmax: Softmax) -> bool:
+    """Whether its one entry is the best of several logits, which nothing else trains."""
+    best = ops.original(softmax.logits)
+    if best.op != "top_k" or not best.is_forward:
+        return False
+    scores = best.inputs[0]
+    if scores.shape == best.shape:  # There is only one expert.
+        return False
+    # A loss that balances the load would read them too, or the probabilities that they are.
+    if any(use.is_forward and use.op != "top_k" for use in search.uses(scores)):
+        return False
+    return _product(scores) is not None
+
+
+def _needs_entries(softmax: Softmax, reading: Reading, program: Program) -> bool:
+    """Whether one entry is a mistake, and no short sequence or small batch."""
+    if reading.role is SoftmaxUse.WEIGHTS:
+        return True
+    product = _product(softmax.logits)
+    if product is None:
+        return reading.role is not SoftmaxUse.RESULT
+    weights = program.orders.layers.get(product)
+    return (
+        weights is not None
+        and 1 in weights.shape
+        and 1 not in ops.other_operand(product, weights).shape
+    )
+
+
+def _is_normalised_both_ways(softmax: Softmax, softmaxes: Sequence[Softmax]) -> bool:
+    ours = set(search.chain(softmax.logits))
+    earlier = set(search.upstream(softmax.logits, _SHIFTS))
+    for other in softmaxes:
+        search.spend(1)
+        if other.total is softmax.total:
+            continue
+        if other.result in earlier:
+            return True
+        theirs = set(search.chain(other.logits))
+        is_turned = any(value.op == "transpose" for value in ours ^ theirs)
+        if ours & theirs and (is_turned or other.axes != softmax.axes):
+            return True
+    return False
+
+
+def _is_fault(softmax: Softmax, reading: Reading, program: Program) -> bool:
+    if reading.role is SoftmaxUse.RESULT:
+        return False
+    product = _product(softmax.logits)
+    terms = program.orders[softmax.total.inputs[0]]
+    layout = [dimensions(order.factors) for order in terms]
+    logits = _Logits(
+        layout,
+        own=[each for axis in softmax.axes for each in layout[axis]],
+        read=[each for axis in reading.axes for each in layout[axis]],
+        are_similarities=product is not None and product not in program.orders.layers,
+    )
+    if not logits.own or not logits.read:
+        return False
+    if reading.role is SoftmaxUse.WEIGHTS:
+        return _weighs_wrongly(softmax, reading, logits, program)
+    return _is_scored_wrongly(softmax, reading, logits, program)
+
+
+def _weighs_wrongly(softmax: Softmax, reading: Reading, logits: _Logits, program: Program) -> bool:
+    if reading.at in program.orders.layers:  # The softmax is a layer's input, and weighs nothing.
+        return False
+    if _is_self_attention(logits, reading, program):
+        return True
+    if not all(_is_data(each, program) for each in logits.own):
+        return False
+    if reading.along_own:  # Each example has its own values, as in pooling or a gate of experts.
+        return bool(program.trained) or all(each.is_rows for each in logits.own)
+    # Along the last axis it assigns each row softly, to prototypes that may be data too.
+    is_transposed = max(softmax.axes) < max(reading.axes)
+    return logits.are_similarities and is_transposed and _are_queries(logits, program)
+
+
+def _is_scored_wrongly(
+    softmax: Softmax, reading: Reading, logits: _Logits, program: Program
+) -> bool:
+    shape = softmax.total.inputs[0].shape
+    # The positives of a contrastive loss lie on the diagonal, whichever axis picks them.
+    if logits.are_similarities and shape[softmax.axes[0]] == shape[min(reading.axes)]:
+        return False
+    if reading.role is SoftmaxUse.LABELS:
+        # An index that is broadcast along the softmax's axis takes a whole distribution.
+        labels = program.orders[reading.other] if reading.other else ()
+        copied = [order.factors[0].size for order in labels if order.factors and is_blank(order)]
+        return all(shape[axis] not in copied for axis in softmax.axes)
+    is_last = reading.axes == {len(shape) - 1}
+    is_classes = is_last or all(each.is_features for each in logits.read)
+    return is_classes and not any(each.is_features for each in logits.own)
+
+
+def _product(logits: Value) -> Value | None:
+    """The matmul whose result the logits are, once scaled, masked or given a bias."""
+    for value in search.upstream(logits, _SHIFTS | {"tanh"}):
+        if value.op in ops.MATMULS:
+            return value
+    return None
+
+
+def _is_self_attention(logits: _Logits, reading: Reading, program: Program) -> bool:
+    """Whether tokens weigh the features of the same tokens. A Markov chain weighs no features."""
+    keys = logits.read[-1].identity
+    axes = [axis for axis in logits.layout if keys in [each.identity for each in axis]]
+    if not keys.is_rows or len(axes) < 2:
+        return False
+    values = program.orders[reading.other] if reading.other else ()
+    return any(each.is_features for order in values for each in dimensions(order.factors))
+
+
+def _is_data(dimension: Dimension, program: Program) -> bool:
+    """Whether it lists examples or tokens, and not slots or clusters that are learned or drawn."""
+    return dimension.origin is Origin.DATA and dimension.source not in program.trained
+
+
+def _are_queries(logits: _Logits, program: Program) -> bool:
+    """Where nothing is trained, only an axis of examples tells queries from learned slots."""
+    if program.trained:
+        return True
+    queries = logits.own[0]
+    others = {each.identity for axis in logits.layout for each in axis} - {queries.identity}
+    source = program.orders[queries.source]
+    return any(each.identity in others for order in source for each in dimensions(order.factors))
+
+
+def _finding(softmax: Softmax, reading: Reading, is_single: bool) -> Suspicion:
+    terms, where = softmax.total.inputs[0], reading.at.source or written_at(reading.at)
+    subject = f"this softmax runs along {_spelt(softmax.axes)} of {terms}"
+    others = sorted(reading.axes - set(softmax.axes) if is_single else reading.axes)
+    notes = [f"at {where} {_READINGS[reading.role]} along {_spelt(others)}"] if others else []
+    remedy = f"normalise along {_spelt(others)}"
+    if is_single:
+        message = f"{subject}, which has one entry"
+        notes.insert(0, "it is 1 whatever the logits are, so they get no gradient")
+        remedy = remedy if others else "use a sigmoid for one logit, or give each class its own"
+    else:
+        message = f"{subject}, and is read along {_spelt(others)}"
+        notes.append("the entries along that axis do not add up to 1")
+    return Suspicion(
+        kind=RuleKind.WRONG_AXIS,
+        message=message,
+        notes=tuple(notes),
+        help=remedy,
+        **place(softmax.total),
+    )
+
+
+def _top_one_finding(softmax: Softmax) -> Suspicion:
+    return Suspicion(
+        kind=RuleKind.WRONG_AXIS,
+        message="this softmax runs along the best logit alone, which is one entry",
+        notes=("it is 1 whatever the logits are, so they get no gradient",),
+        help="take the softmax over all the logits, and then pick the best",
+        **place(softmax.total),
+    )
+
+
+def _spelt(axes: Sequence[int]) -> str:
+    return f"axis {axes[0]}" if len(axes) == 1 else f"axes {tuple(axes)}"

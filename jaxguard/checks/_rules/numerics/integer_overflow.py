@@ -1,0 +1,323 @@
+"""Integer arithmetic wraps.
+
+The rule looks at arithmetic on 8-bit and 16-bit data, at positions and sums that pass 2^31, at
+shifts by the dtype's width or more, at histograms whose average bin overflows, and at counters in
+the state, and what is computed from them, over a run of a million steps. An integer scalar that a
+training step is given counts as the step's number, and so does one that is declared as `state`.
+
+Left alone: hashes, whose result is mixed with `^` or reduced with `%` or `&`; counters that are
+reset or reduced, or that end an episode; a 32-bit counter that adds one; a difference that a
+comparison guards; and shifts that pack, rotate or reach the sign bit.
+
+Bad:
+
+```python
+def step(state):
+    return {"tokens": state["tokens"] + 2**20}
+
+report = jg.check(step, {"tokens": jnp.int32(0)})
+```
+
+Good:
+
+```python
+def step(state):
+    return {"steps": state["steps"] + 1}
+
+report = jg.check(step, {"steps": jnp.int32(0)})
+```
+"""
+
+import bisect
+import dataclasses
+import math
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+
+from jaxguard._core import versions
+from jaxguard._ir.nodes import Value
+from jaxguard.checks._analyses import ops, search
+from jaxguard.checks._analyses.numerics import intervals
+from jaxguard.checks._analyses.numerics.intervals import Range, Varying
+from jaxguard.checks._analyses.numerics.ranges import Ranges
+from jaxguard.checks._analyses.source import intent
+from jaxguard.checks._analyses.source.places import place
+from jaxguard.checks._analyses.steps.lineage import Lineage, Slot
+from jaxguard.checks._program import Program, is_judged
+from jaxguard.checks._registry import RuleKind, Suspicion, rule
+
+_PLAUSIBLE_STEPS = 1_000_000
+_ARITHMETIC = ("add", "sub", "mul", "integer_pow", "square", "reduce_sum", "cumsum", "dot_general")
+_OTHER_CAUSES = ("iota", "argmax", "argmin", "carry", "shift_left", "scatter-add", ops.CAST)
+_KEEPING_LOW_BITS = ops.COPIES | ops.SUMS | {"mul"}
+_MIXING = frozenset({"xor", "and", "random_seed", "random_fold_in"})
+_SHIFTS = frozenset({"shift_right_logical", "shift_right_arithmetic"})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class IntegerOverflow(Suspicion):
+    """`step` is the first at which it wraps, counting from zero, if it grows with the run."""
+
+    step: int | None = None
+
+
+@rule(RuleKind.INTEGER_OVERFLOW)
+def find(program: Program) -> Iterator[Suspicion]:
+    run = _LongRun(program)
+    ranges = run.until(_PLAUSIBLE_STEPS)
+    for value in program.graph.values(*_ARITHMETIC, *_OTHER_CAUSES):
+        if not _is_users_integer(value):
+            continue
+        if not _wraps(value, ranges) or _is_meant(value, ranges):
+            continue
+        operation = value
+        if value.op == "carry":
+            # A carry has no line of its own. The user has to change what computes the next one.
+            operation = ops.original(value.inputs[1])
+        name, bounds = operation.op, _bounds(value, ranges)
+        if value.op == "mul" and versions.POWER_FRAMES & intent.jax_functions(value):
+            name, bounds = "power", _power(value, ranges, program)
+            if bounds.sources is None or intervals.of_dtype(value.dtype).holds(bounds):
+                continue
+        if counter := _counter(bounds):
+            step, path = run.first_wrap(value), program.path(counter)
+            when = f"at step {step:,}"
+            remedy = "count steps in int32, and multiply in float32 or on the host"
+        else:
+            step, path = None, None
+            when = f"on its way to {_end_out_of_reach(bounds, value):,.0f}"
+            remedy = "cast to a wider dtype first; 64 bits need `jax_enable_x64`"
+        yield IntegerOverflow(
+            kind=RuleKind.INTEGER_OVERFLOW,
+            message=f"`{name}` wraps in {value.dtype} {when}",
+            path=path,
+            notes=("a large number comes out small or negative, with no error",),
+            help=remedy,
+            step=step,
+            **place(operation),
+        )
+
+
+def _end_out_of_reach(bounds: Range, value: Value) -> float:
+    if bounds.high > intervals.of_dtype(value.dtype).high:
+        return bounds.high
+    return bounds.low
+
+
+def _is_users_integer(value: Value) -> bool:
+    if not ops.is_integer(value.dtype) or not is_judged(value):
+        return False
+    # What happens inside JAX's own functions is their affair: its samplers wrap on purpose.
+    function = intent.jax_function(value)
+    is_written = function is None or function in versions.PLAIN_ARITHMETIC
+    return is_written and not value.is_backward
+
+
+def _power(product: Value, ranges: Ranges, program: Program) -> Range:
+    """The range of the `jnp.power` that `product` is a step of.
+
+    It squares its base once for each bit that an exponent can have. The last squares wrap, and are
+    selected only for an exponent that overflows anyway.
+    """
+
+    def first(name: str) -> Value:
+        return next(v for v in program.graph.values(name) if intent.is_same_call(v, product))
+
+    base, exponent = ranges[first("mul").inputs[1]], ranges[first("shift_right_logical").inputs[0]]
+    if base.low < 1 or exponent.low < 0:
+        return intervals.ANYTHING
+    return intervals.whole_power(base, exponent)
+
+
+class _LongRun:
+    """The ranges over many steps, in which the counters start at zero."""
+
+    def __init__(self, program: Program) -> None:
+        self._growth = {x: 1.0 for x in program.graph.inputs if _is_step_number(x, program)}
+        self._state: dict[Value, Range] = {}
+        for subtree in program.subtrees:
+            if not subtree.is_fed_back:
+                continue
+            for slot in subtree.slots.values():
+                if ops.is_integer(slot.old.dtype):
+                    # A board or a stock is kept in few bits because it is small, unlike pixels.
+                    self._state[slot.old] = intervals.of_dtype(slot.old.dtype)
+                    self._growth[slot.old] = _growth(slot, program)
+
+    def until(self, steps: int) -> Ranges:
+        assumed = dict(self._state)
+        for counter, growth in self._growth.items():
+            highest = min(int(steps * growth), intervals.of_dtype(counter.dtype).high)
+            if growth:
+                assumed[counter] = Range(0, highest, frozenset([Varying(counter, "steps")]))
+        return Ranges(assumed)
+
+    def first_wrap(self, value: Value) -> int:
+        steps = range(_PLAUSIBLE_STEPS)
+        return bisect.bisect(steps, False, key=lambda step: _wraps(value, self.until(step)))
+
+
+def _is_step_number(argument: Value, program: Program) -> bool:
+    if argument.shape or not ops.is_integer(argument.dtype):
+        return False
+    declared = program.is_declared_state(argument)
+    if declared is not None:
+        return declared
+    # A step that trains something gets an integer for its schedule, or for its key.
+    return program.differentiates and any(subtree.is_fed_back for subtree in program.subtrees)
+
+
+def _ends_an_episode(old: Value, new: Value, program: Program) -> bool:
+    """Whether an environment holds this count against a limit, and so is soon reset."""
+    if program.differentiates:  # A training step does that to end its warm-up.
+        return False
+    users = [*search.uses(old), *search.uses(ops.original(new))]
+    limits = [user for user in users if user.op in ("gt", "ge", "eq")]
+    return any(limit.is_live for limit in limits)
+
+
+def _growth(slot: Slot, program: Program) -> float:
+    """What a step adds to a counter at most. Zero if it is reset or limited, or no counter."""
+    old, new, lineage = slot
+    if lineage is None or not ops.is_integer(new.dtype):
+        return 0
+    limit, ranges = intervals.of_dtype(new.dtype).high, program.ranges
+    if _ends_an_episode(old, new, program) or _is_held_down(lineage, limit, ranges):
+        return 0
+    growth = 0.0
+    for total, term in lineage.additions():
+        # A term that is not known has the range of its whole dtype, which proves nothing.
+        if ranges[term].low < 0 or ranges[term].high >= limit:
+            return 0
+        growth += ranges[term].high * ops.repeats(total) * _hits(total)
+    return growth
+
+
+def _is_held_down(lineage: Lineage, limit: float, ranges: Ranges) -> bool:
+    """Whether a count is capped, scaled, reduced or reset on its way through the step."""
+    if lineage.has("min", "mul", "div", "sub"):
+        return True
+    choices = [step for step in lineage.steps if step.op in ops.CHOICES]
+    cases = [case for choice in choices for case in choice.inputs[1:]]
+    # Optax's counters stop at the limit, which is no reset.
+    return any(ranges.constant(case) not in (None, limit) for case in cases)
+
+
+def _hits(total: Value) -> float:
+    """How often a sum adds to an entry: for a scatter, to the average one."""
+    if total.op != "scatter-add":
+        return 1
+    writes = ops.writes(total)
+    if writes == 1 and total.dtype.itemsize == 1 and ops.repeats(total) == 1:
+        return 0  # One move on a game's board is no tally: the game ends long before.
+    axes = total.params["dimension_numbers"].scatter_dims_to_operand_dims
+    return writes / max(ops.size([total.shape[axis] for axis in axes]), 1)
+
+
+def _bounds(value: Value, ranges: Ranges) -> Range:
+    """Its range if nothing wrapped. Some bin of a histogram gets at least the average."""
+    if value.op != "scatter-add":
+        return ranges.unwrapped(value)
+    start, added = value.inputs[0], _hits(value) * ranges[value.inputs[2]].low
+    # A histogram that loops fill gets as much again in each turn.
+    while start.op == "carry" and ops.original(start.inputs[1]) is value:
+        start, added = start.inputs[0], added * (start.scope.trips or 1)
+    if added > 0 and (ranges[start].is_proven or _counter(ranges[start])):
+        return intervals.add(ranges[start], intervals.point(math.ceil(added)))
+    return ranges[value]
+
+
+def _wraps(value: Value, ranges: Ranges) -> bool:
+    bounds = _bounds(value, ranges)
+    if intervals.of_dtype(value.dtype).holds(bounds):
+        return False
+    if value.op == "shift_left" and not _counter(bounds):
+        return _shifts_too_far(value, bounds, ranges)
+    if value.op == "dot_general" and value.dtype.itemsize == 1:
+        return True  # Hardly any sum of products fits in 8 bits.
+    # Without sources the range is only an outer bound, whose ends may never be reached.
+    return bounds.sources is not None
+
+
+def _shifts_too_far(shift: Value, bounds: Range, ranges: Ranges) -> bool:
+    """Data may have high bits to spare, so only what is certain counts."""
+    bits, width = ranges[shift.inputs[1]], jax.dtypes.itemsize_bits(shift.dtype)
+    loses_every_bit = bits.is_proven and bits.high >= width
+    if loses_every_bit and bounds.magnitude < math.inf:
+        return True
+    # The limit is not the dtype's largest number, since a mask may use the sign bit.
+    return bounds.is_proven and bounds.magnitude >= 2**width
+
+
+def _counter(bounds: Range) -> Value | None:
+    """The counter that a range grows with."""
+    for source in bounds.sources or ():
+        if source.kind == "steps" and isinstance(source.value, Value):
+            return source.value
+    return None
+
+
+def _is_meant(value: Value, ranges: Ranges) -> bool:
+    if value.op == ops.CAST and value.dtype.itemsize >= value.inputs[0].dtype.itemsize:
+        return True  # A sign is traded for a bit.
+    bounds = _bounds(value, ranges)
+    is_data = not bounds.is_proven and not _counter(bounds)
+    if is_data and _has_small_data(value, ranges):
+        return True
+    if _is_hash(value, ranges):
+        return True
+    return any(search.is_guarded(value, operand) for operand in value.inputs)
+
+
+def _has_small_data(value: Value, ranges: Ranges) -> bool:
+    """Whether it is what people do to labels and masks, which do not fill their dtype."""
+    if value.op == ops.CAST:
+        # Labels are narrowed as they come, with no arithmetic before.
+        return ops.original(value).op not in _ARITHMETIC
+    if value.op in ops.SUMS:
+        # Labels are shifted by one, to make room for a background or a padding class.
+        return any(ranges[term].magnitude <= 1 for term in value.inputs)
+    if value.op == "mul" and value.dtype == np.uint8:
+        # Nobody multiplies two images, unless one is a mask.
+        return not ops.squared(value) and not any(map(ops.is_scalar, value.inputs))
+    return False
+
+
+def _is_hash(value: Value, ranges: Ranges) -> bool:
+    """Whether only the low bits matter, or only that the bits are scrambled."""
+    factors = _constant_factors(value, ranges)
+    # A hash multiplies by a large odd number: an even one would lose the low bits.
+    odd_factors = [factor for factor in factors if factor % 2]
+    if any(abs(factor) > 2**24 for factor in odd_factors):
+        return True
+    is_stride = len(odd_factors) < len(factors)
+
+    def mixes(user: Value) -> bool:
+        if user.op in _SHIFTS:
+            # On pixels and samples a shift is a cheap division, as in `(a + b) >> 1`.
+            return bool(value.dtype.itemsize >= 4)
+        # `//` takes a remainder too, but only to round its quotient.
+        if user.op == "rem" and intent.jax_function(user) != "floor_divide":
+            # Wrapping leaves the remainder by a power of two as it was.
+            return not is_stride or _modulus(user, ranges).bit_count() == 1
+        return user.op in _MIXING
+
+    later = search.downstream(value, _KEEPING_LOW_BITS | {value.op})
+    return any(mixes(user) for each in later for user in each.users)
+
+
+def _constant_factors(value: Value, ranges: Ranges) -> list[int]:
+    if value.op != "mul":
+        return []
+    return [int(constant) for constant in map(ranges.constant, value.inputs) if constant]
+
+
+def _modulus(remainder: Value, ranges: Ranges) -> int:
+    """Zero if it is not known."""
+    divisor = remainder.inputs[-1]
+    if call := remainder.scope.library:
+        # `jnp.remainder` guards against zero, so the user's number is the operand of the call.
+        divisor = call.operands[-1]
+    return int(ranges.constant(divisor) or 0)

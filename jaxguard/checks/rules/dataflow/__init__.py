@@ -1,3 +1,0 @@
-"""Rules about what goes into a step and affects nothing, or is computed and never comes out."""
-
-from jaxguard.checks.rules.dataflow import discarded_result, unused_input  # noqa: F401

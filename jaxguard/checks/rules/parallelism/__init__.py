@@ -1,3 +1,0 @@
-"""Rules about a batch that is shared out over devices or microbatches."""
-
-from jaxguard.checks.rules.parallelism import mean_of_means, replica_divergence  # noqa: F401

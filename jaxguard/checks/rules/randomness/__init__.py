@@ -1,3 +1,0 @@
-"""Rules about random keys."""
-
-from jaxguard.checks.rules.randomness import key_reuse  # noqa: F401

@@ -1,0 +1,1 @@
+"""Finding the conditions on sizes under which a function traces."""

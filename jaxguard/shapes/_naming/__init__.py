@@ -1,0 +1,1 @@
+"""Contracts: the names that `expect` gives to axes, and their disagreements."""

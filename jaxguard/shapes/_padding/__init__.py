@@ -1,0 +1,1 @@
+"""Padded axes: declaring their bounds, and following those through a program."""

@@ -1,0 +1,1 @@
+"""Symbolic sizes: their algebra, conditions on them, and sizes that meet those."""
