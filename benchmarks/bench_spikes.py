@@ -26,7 +26,7 @@ def trained(tx, step, lines, seed, corrupts):
     state, rng = tx.init(params), np.random.default_rng(seed)
     for window in range(WINDOWS):
         for _ in range(demo.EVERY):
-            batch = demo.sample(lines, rng)
+            batch = demo.shifted(demo.sample(lines, rng))
             is_bad = corrupts and window % PERIOD == PERIOD - 1
             params, state, _ = step(params, state, corrupted(batch) if is_bad else batch)
     return params, int(jg.status(state).skipped_spikes)
@@ -36,13 +36,13 @@ def main():
     lines = demo.read_lines(None, None)
     training, held_out = [line for i, line in enumerate(lines) if i % 10], lines[::10]
     rng, loss = np.random.default_rng(0), jax.jit(transformer.mean_loss)
-    batches = [demo.sample(held_out, rng) for _ in range(40)]
+    batches = [demo.shifted(demo.sample(held_out, rng)) for _ in range(40)]
     rate = optax.warmup_cosine_decay_schedule(0, 1e-2, WINDOWS // 10, WINDOWS)
     print(f"held-out loss after {WINDOWS} windows, and the spikes skipped, for each seed")
     for skips in (False, True):
         settings = {"weighted": True, "clip": 1.0, "loss_scale": "dynamic", "warn": False}
         tx = jg.guard(optax.adamw(rate), every=demo.EVERY, skip_spikes=skips, **settings)
-        step = demo.make_step(tx)
+        step = demo.make_step(tx, transformer.mean_loss)
         for corrupts in (False, True):
             runs = [trained(tx, step, training, seed, corrupts) for seed in range(SEEDS)]
             results = [f"{np.mean([loss(p, b) for b in batches]):.3f} ({n})" for p, n in runs]

@@ -1,7 +1,7 @@
-"""Train a small transformer on the lines of a text, in float16, behind `guard`.
+"""A tour of jaxguard on a small transformer, which learns the lines of a text in float16.
 
-Lines differ in length, so each microbatch is weighted by its tokens. Halfway through, one batch is
-poisoned; at the end, a gradient of the wrong shape is offered.
+The checker finds a planted leak, `jg.cost` gives the mended step's memory, and `jg.guard` trains it
+through a poisoned batch. Lines differ in length, so each microbatch is weighted by its tokens.
 """
 
 import argparse
@@ -14,11 +14,18 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import transformer
+from rich.console import Console
 from rich.progress import Progress
 
 import jaxguard as jg
 
 LENGTH, ROWS, EVERY = 64, 8, 4
+console = Console()
+
+
+def leaky_mix(scores, values):
+    """`transformer.causal_mix` with the planted mistake: `k=1` shows each position the next one."""
+    return jax.nn.softmax(scores, where=jnp.tri(LENGTH, k=1) > 0).astype(values.dtype) @ values
 
 
 def read_lines(parser, path):
@@ -37,21 +44,31 @@ def sample(lines, rng):
     for row, index in enumerate(rng.integers(len(lines), size=ROWS)):
         line = lines[index]
         tokens[row, : len(line)], mask[row, : len(line) - 1] = list(line), 1
-    return {"inputs": tokens[:, :-1], "targets": tokens[:, 1:], "mask": mask}
+    return {"tokens": tokens, "mask": mask}
 
 
-def make_step(tx):
+def shifted(batch):
+    tokens = batch["tokens"]
+    return {"inputs": tokens[:, :-1], "targets": tokens[:, 1:], "mask": batch["mask"]}
+
+
+def next_byte_loss(params, batch, mix=transformer.causal_mix):
+    # Shifting inside the step shows the checker which label is which token.
+    return transformer.mean_loss(params, shifted(batch), mix=mix)
+
+
+def make_step(tx, loss_fn):
     @functools.partial(jg.jit, donate_argnums=(0, 1))
     def step(params, state, batch):
         tokens = jnp.count_nonzero(batch["mask"])
-        return tx.step(transformer.mean_loss, params, state, batch, weight=tokens)
+        return tx.step(loss_fn, params, state, batch, weight=tokens)
 
     return step
 
 
 def train(step, params, state, lines, windows):
     rng, losses = np.random.default_rng(0), []
-    with Progress() as progress:
+    with Progress(console=console) as progress:
         bar = progress.add_task("compiling", total=windows)
         for window in range(windows):
             batches = [sample(lines, rng) for _ in range(EVERY)]
@@ -75,7 +92,7 @@ def train(step, params, state, lines, windows):
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", nargs="?", type=Path, help="default: Python's own documentation")
-    parser.add_argument("--windows", type=int, default=600, help="optimizer steps (default: 600)")
+    parser.add_argument("--windows", type=int, default=400, help="optimizer steps (default: 400)")
     arguments = parser.parse_args(argv)
     if arguments.windows < 10:
         parser.error("--windows must be 10 or more")
@@ -85,17 +102,22 @@ def main(argv=None):
     tx = jg.guard(optax.adamw(rate), every=EVERY, weighted=True, clip=1.0, loss_scale="dynamic")
     params = transformer.init(jax.random.key(0), width=96, layers=2, length=LENGTH)
     print(f"{optax.tree.size(params):,} parameters, {len(lines):,} lines of text")
-    params, state, losses = train(make_step(tx), params, tx.init(params), lines, arguments.windows)
+    state, batch = tx.init(params), sample(lines, np.random.default_rng(0))
+
+    console.rule("1. Is the step right?")
+    leaky_step = make_step(tx, functools.partial(next_byte_loss, mix=leaky_mix))
+    console.print(jg.check(leaky_step, params, state, batch), soft_wrap=True)
+    step = make_step(tx, next_byte_loss)
+    print("\nWith the mask mended:", jg.check(step, params, state, batch))
+
+    console.rule("2. Will it fit?")
+    console.print(jg.cost(step, params, state, batch))
+
+    console.rule("3. Will it survive a bad batch?")
+    params, state, losses = train(step, params, state, lines, arguments.windows)
     status = jg.status(state)
     print(f"loss {losses[0]:.3f} -> {np.mean(losses[-5:]):.3f}", end=": ")
     print(f"{status.steps} windows applied, {status.skipped_nonfinite} skipped")
-
-    print("\nA gradient that would broadcast against its parameter is refused:\n")
-    grads = jax.tree.map(jnp.zeros_like, params) | {"head": jnp.zeros(transformer.VOCABULARY)}
-    try:
-        tx.update(grads, state, params, weight=1)
-    except jg.GradientTransformError as error:
-        print(error)
 
 
 if __name__ == "__main__":

@@ -40,13 +40,18 @@ def rms_norm(x, gain):
     return (normed * gain).astype(x.dtype)
 
 
-def attention(x, block):
+def causal_mix(scores, values):
+    """The average of the values that each position may read: its own and the earlier ones."""
+    may_read = jnp.tri(scores.shape[-1], dtype=bool)
+    return jax.nn.softmax(jnp.where(may_read, scores, -1e9)).astype(values.dtype) @ values
+
+
+def attention(x, block, mix=causal_mix):
     batch, length, _ = x.shape
     qkv = (x @ block["qkv"].astype(x.dtype)).reshape(batch, length, 3, -1, HEAD_SIZE)
     queries, keys, values = qkv.transpose(2, 0, 3, 1, 4)
     scores = (queries @ keys.mT).astype(jnp.float32) * HEAD_SIZE**-0.5
-    weights = jax.nn.softmax(jnp.where(jnp.tri(length, dtype=bool), scores, -1e9))
-    mixed = (weights.astype(x.dtype) @ values).transpose(0, 2, 1, 3).reshape(x.shape)
+    mixed = mix(scores, values).transpose(0, 2, 1, 3).reshape(x.shape)
     return mixed @ block["attention_out"].astype(x.dtype)
 
 
@@ -54,17 +59,17 @@ def mlp(x, block):
     return jax.nn.relu(x @ block["mlp_in"].astype(x.dtype)) @ block["mlp_out"].astype(x.dtype)
 
 
-def logits(params, tokens, dtype):
+def logits(params, tokens, dtype, mix=causal_mix):
     # Looked up before the cast, so that the embedding's gradient is summed in float32.
     x = (params["embedding"][tokens] + params["position"][: tokens.shape[1]]).astype(dtype)
     for block in params["blocks"]:
-        x += attention(rms_norm(x, block["attention_norm"]), block)
+        x += attention(rms_norm(x, block["attention_norm"]), block, mix)
         x += mlp(rms_norm(x, block["mlp_norm"]), block)
     return (rms_norm(x, params["final_norm"]) @ params["head"].astype(dtype)).astype(jnp.float32)
 
 
-def mean_loss(params, batch, dtype=jnp.float16):
+def mean_loss(params, batch, dtype=jnp.float16, mix=causal_mix):
     """The mean cross-entropy of the next byte, over the tokens that `batch['mask']` keeps."""
-    predicted = logits(params, batch["inputs"], dtype)
+    predicted = logits(params, batch["inputs"], dtype, mix)
     losses = optax.softmax_cross_entropy_with_integer_labels(predicted, batch["targets"])
     return jnp.sum(losses * batch["mask"]) / jnp.maximum(batch["mask"].sum(), 1)
