@@ -30,6 +30,10 @@ def assert_causal(
 ) -> None:
     """Assert that no position of `fn(x)` depends on a later position of `x`.
 
+    It cuts the sequence, changes all that follows the cut, and compares the results before it. It
+    tries every cut of a short sequence. Of a long one it tries 32 to 512, by the cost of a run,
+    with the last position and the powers of two among them.
+
     Args:
         fn: A function of one argument. It may close over its weights.
         x: Tokens or floats, or a pytree of them.
@@ -60,6 +64,8 @@ def assert_independent(
     """Assert that each example of `fn(x)` depends on no other example of `x`.
 
     The arguments are those of `assert_causal`, with `axis` the axis of the examples.
+
+    It covers every pair of `n` examples in about `2 log n` runs.
 
     >>> import jax
     >>> assert_independent(jax.nn.softmax, jax.numpy.eye(3), axis=0)
@@ -110,6 +116,19 @@ def assert_matches(
     """Assert that `fn(*args)` has the values and the gradients of `reference(*args)`.
 
     If it has not, the error names the first line of `fn` that departs from the reference.
+
+    The results are paired in order, and must have the same shapes and dict keys. A NaN equals a
+    NaN, and integers must be equal. Matmuls are traced at the highest precision.
+
+    The gradients are those of a random sum of all results, with your own derivative rules. Where
+    the reference's gradient is NaN, any will do. Through a `while_loop`, which JAX cannot reverse,
+    the derivatives along a random direction are compared. A reference in NumPy gets float64 copies,
+    and its gradient is a difference quotient along a random direction.
+
+    By default `rtol` is 5e-5 in float32, 1e-9 if all is float64, and twice the epsilon of any
+    narrower float in either function. `atol` is `rtol` times the result's root mean square, plus
+    four times what the result moves when the last bits of the arguments do. So a gradient that is
+    zero in theory passes.
 
     Args:
         fn: The function to test: a port, a sharded step, cached decoding.

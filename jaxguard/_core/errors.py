@@ -13,7 +13,11 @@ _MOST_PRINTED = 50
 
 
 class GuardError(Exception):
-    """One or more findings. The first one's fields read as the error's own: `error.path`."""
+    """The base class of jaxguard's errors. It is named after the package, not after `guard`.
+
+    It holds one or more `findings`, and the first one's fields read as the error's own, as in
+    `error.kind` and `error.path`. It can be pickled.
+    """
 
     def __init__(self, *findings: Finding) -> None:
         super().__init__(*findings)

@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
 class Report:
-    """Findings in order. Prints in a terminal (in colour through rich), a log and a notebook."""
+    """Findings in order. Prints in a terminal (in colour through rich), a log and a notebook.
+
+    Control characters in names are spelt out, so a name cannot garble a terminal.
+    """
 
     findings: tuple[Finding, ...]
 
@@ -32,10 +35,12 @@ class Report:
 
     @property
     def errors(self) -> tuple[Finding, ...]:
+        """The findings that are certainly wrong."""
         return tuple(f for f in self.findings if f.severity == Severity.ERROR)
 
     @property
     def warnings(self) -> tuple[Finding, ...]:
+        """The findings that are inferred, and probably wrong."""
         return tuple(f for f in self.findings if f.severity == Severity.WARNING)
 
     @property

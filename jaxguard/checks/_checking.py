@@ -121,6 +121,12 @@ def check(
 ) -> Report:
     """Report the mistakes of `fn(*args, **kwargs)`. It is traced once, and nothing runs.
 
+    Check the whole training step where you can: the rules on gradients need its backward pass, and
+    the rules on state need to see the state go in and come out. `fn` may also come from `nnx.jit`.
+
+    A rule's finding is a warning or a note. Errors come from broken `expect` contracts and from the
+    obstacles of a `target`. In a test, assert `report.ok`, which is false for a warning too.
+
     Args:
         fn: A plain, jitted or `eqx.filter_jit` function.
         args: Arrays, `ShapeDtypeStruct`s or specs, in any pytrees.

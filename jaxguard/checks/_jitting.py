@@ -75,6 +75,13 @@ def jit(
     Errors raise, and each warning goes through `warnings` once, as a `GuardWarning`. The result's
     `report()` gives all findings so far, notes included.
 
+    To make warnings raise, call `warnings.simplefilter("error", GuardWarning)`. `target`, `ignore`,
+    `state` and `data` are those of `check`.
+
+    The result is a real jitted function, and a trace is checked whether a call, `.trace`, `.lower`
+    or `.eval_shape` asks for it. Inside another checked function it is checked as a part of that
+    one, with the outer `target` and `ignore`.
+
     >>> @jit(donate_argnums=0)
     ... def step(total, x):
     ...     return total + x.sum()

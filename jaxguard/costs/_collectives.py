@@ -17,6 +17,9 @@ _KINDS = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collectiv
 class Collective:
     """An exchange between devices.
 
+    It may be written in the step or inserted by the compiler. XLA combines collectives to launch
+    fewer, and `cost` lists them apart again, each at its own line.
+
     Attributes:
         kind: XLA's name, such as `all-reduce`, `all-gather` or `reduce-scatter`.
         bytes: The size on one device of what goes in or of what comes out, whichever is larger.

@@ -21,6 +21,14 @@ if TYPE_CHECKING:
 class Cost:
     """The compiler's figures for one call. Prints as tables in a terminal, a log and a notebook.
 
+    The peak is what one device holds during a call: the arguments, the results that do not reuse a
+    donated argument, XLA's block of temporaries, and constants of 1 MiB or more.
+
+    A multiply-add counts as two operations, and any other as one for each entry. Loops multiply,
+    and a conditional counts as its dearest branch. Linear algebra, FFTs and foreign kernels are not
+    counted. The times are lower bounds, not forecasts: they take the card's dense 16-bit rate,
+    halved for 32 bits and doubled for 8, and know nothing of its cache.
+
     Attributes:
         name: The function's.
         on: What it was compiled for.
@@ -51,6 +59,7 @@ class Cost:
 
     @property
     def fits(self) -> bool:
+        """Whether `peak_bytes` is within `device_bytes`."""
         return self.peak_bytes <= self.device_bytes
 
     @property
@@ -83,6 +92,7 @@ class Cost:
         return dict(jsonable(self), **{name: getattr(self, name) for name in derived})
 
     def to_json(self) -> str:
+        """Every row of the tables, as JSON."""
         return json.dumps(self.to_dict(), indent=2)
 
     def to_svg(self) -> str:

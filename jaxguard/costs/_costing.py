@@ -35,6 +35,9 @@ def cost(
 ) -> Cost:
     """Compile `fn(*args, **kwargs)`, and say what it holds, sends and computes. Nothing runs.
 
+    `fn` may come from `jax.jit`, `jax.pmap`, `jit`, `nnx.jit` or `eqx.filter_jit`, whose compiler
+    options count too. An argument with no sharding is placed as `jax.jit` would place it.
+
     Args:
         fn: A plain or a jitted function. A jit's donations and shardings count.
         args: Arrays or `ShapeDtypeStruct`s, in any pytrees. Their mesh may be abstract.

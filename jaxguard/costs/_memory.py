@@ -24,6 +24,11 @@ _GROUPS = {
 class MemoryUse:
     """A part of one device's peak: a leaf, or all that one line holds.
 
+    What a scan stacks, or the backward pass keeps, is charged to the line that computed it. A
+    gradient is charged to the line that it is the derivative of, a fused kernel's result to its
+    last operation, and an array that the compiler adds to the nearest line. A step that has no line
+    of the user's shows the library's lines.
+
     Attributes:
         bytes: Its size.
         group: What it holds, such as `"parameters"` or `"temporaries"`.

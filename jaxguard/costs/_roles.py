@@ -19,7 +19,18 @@ _UPDATES = _WRITES | {"squeeze", "reshape"}
 
 
 class Group(StrEnum):
-    """What a part of the peak holds."""
+    """What a part of the peak holds.
+
+    - `parameters`: floats that a differentiated function reads, and that come back updated or as
+      gradients.
+    - `optimizer state`: arguments that come back updated, and that this function does not read.
+    - `other state`: other arguments that come back updated, such as keys and caches.
+    - `batch`: in a step with gradients, another argument whose arrays are all equally long.
+    - `other arguments`: the rest, such as frozen weights and those of a step with no gradients.
+    - `results` and `constants`: results by leaf, and captured arrays by the line that uses them.
+    - `temporaries`: all that one line made.
+    - `reserved`: gaps between the temporaries, by the line that fills them at another time.
+    """
 
     PARAMETERS = "parameters"
     OPTIMIZER_STATE = "optimizer state"

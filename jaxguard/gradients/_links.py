@@ -36,6 +36,9 @@ from jaxguard.gradients._validation import Gradients, validated
 def check_gradients() -> optax.GradientTransformationExtraArgs:
     """Refuse gradients that do not fit their parameters, and pass the rest on untouched.
 
+    The test is made while the step is traced, and compiles to nothing. It needs the `params` of
+    `update` to check more than dtypes.
+
     >>> import jax.numpy as jnp, jaxguard
     >>> tx, params = check_gradients(), {"w": jnp.ones((3, 1))}
     >>> try:
@@ -97,6 +100,8 @@ def clip_by_global_norm(
     """Scale gradients down to a global norm of at most `max_norm`, in float32 or wider.
 
     Under `shard_map`, `param_specs` say which leaves are split, so that the norm is global.
+
+    The norm is right for entries from 1e-31 up to the largest float32.
 
     >>> import jax.numpy as jnp
     >>> tx = clip_by_global_norm(1.0)

@@ -212,7 +212,7 @@ def unboxed(field: Any) -> jax.Array:
 
 
 def status(state: PyTree) -> Status:
-    """The `Status` of the guard inside `state`.
+    """The `Status` of the guard inside `state`, which may be a chain's or a framework's.
 
     >>> import jaxguard, optax
     >>> tx, params = jaxguard.guard(optax.sgd(0.1)), {"w": jnp.ones(2)}

@@ -28,6 +28,11 @@ VERSION = 1
 class Guard:
     """A condition on the names of the specs. It prints as that condition.
 
+    A guard that says just what a failed check asks for is exact: other sizes fail. Any other may be
+    stricter than needed, so it is broken on purpose at a few sizes, and marked `sufficient_only` if
+    the function still traces. That is evidence and not proof. Size 1 is not tried, since it
+    broadcasts against anything.
+
     Attributes:
         condition: Such as `m == n`, `d % 4 == 0` or `n >= 4`.
         source: The line that needs it.

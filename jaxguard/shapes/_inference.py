@@ -40,6 +40,16 @@ def infer_shapes(
 
     Nothing is run. The axes of an example array are fixed, and the names of a spec are free.
 
+    A *guard* is here a condition on the names, such as `d % 4 == 0`. The search traces with
+    symbolic sizes, assumes what a failure needs, and traces again until nothing more is assumed. It
+    also checks the reshapes that JAX takes on trust, keeps divisors from zero, and compares the
+    results with a trace at the smallest sizes that it admits. Derivatives count if you pass
+    `jax.grad(fn)`. A guard that always holds, or follows from the others, is left out, unless the
+    code branches on it.
+
+    Weights may be NumPy arrays. One that `fn` holds, and slices or reshapes by a named size, is
+    swapped for a view during the trace. One that `fn` makes itself needs `jnp.asarray` first.
+
     Raises:
         ShapeGuardError: `constraint_violation` with the line, if no condition on the names lets
             `fn` be traced; `non_exact_shape` if a `require_exact` fails.

@@ -123,11 +123,19 @@ class ShapeTable:
         return Report(self._graph.findings() if self._graph else ())
 
     def accepts(self, /, *args: Any, **kwargs: Any) -> bool:
-        """Whether the table holds for a call with these arguments. Nothing is traced."""
+        """Whether the table holds for a call with these arguments. Nothing is traced.
+
+        It also compares the dtypes, the pytree and the static arguments with those that were
+        traced.
+        """
         return self.domain.accepts(*args, **kwargs)
 
     def symbolic_args(self) -> tuple[Any, ...]:
-        """The arguments for `jax.export.export(...)`, with the guards as their constraints."""
+        """The arguments for `jax.export.export(...)`, with the guards as their constraints.
+
+        With these in place of `export`, NumPy weights cannot be sliced by a named size, and JAX may
+        miss an equality of two sums that `export` proves.
+        """
         return tuple(self._inference.arguments[name] for name in self.domain.positional)
 
     def symbolic_kwargs(self) -> dict[str, Any]:

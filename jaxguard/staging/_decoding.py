@@ -50,6 +50,21 @@ def decode_batch(
     Images of one size and sample type become one array. A source that gives no image goes to
     `.errors`, with a `GuardWarning`, and costs only itself.
 
+    Formats are told apart by content, and JPEG 2000 may be raw, JP2 or JPH. Palettes are expanded,
+    and a transform that is part of the compression is undone, such as JPEG's YCbCr. Nothing is
+    rescaled, and no ICC profile or gamma is applied. A TIFF palette has 16 bits, and PNG's single
+    transparent colour adds no channel. A file that names no colour space is taken as grey with 1 or
+    2 channels, and as RGB with 3 or 4.
+
+    `color="rgb"` repeats grey, converts YCbCr and CMYK, and leaves alpha out. It refuses an image
+    whose further channels are not marked as alpha. A TIFF file of several pages is refused without
+    `page`, which does not count overviews. `region` saves work only in a tiled JPEG 2000 image;
+    others are decoded whole and cut. A group that lost an image may no longer divide by `sharding`.
+
+    Images are decoded straight into their group's buffer, which a CPU device adopts without a copy.
+    A path is read twice, for its header and for its pixels, so that the files are never all in
+    memory.
+
     Args:
         sources: Paths, or files' contents as bytes or another buffer.
         sharding: Where each group's array goes, as for `stage`.

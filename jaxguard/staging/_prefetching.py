@@ -38,6 +38,10 @@ def prefetch(
     Each batch is copied before the next is read, so the loader may refill one buffer. An error,
     the loader's or staging's, is raised in place of its batch. The other arguments are `stage`'s.
 
+    The thread uses the mesh, default device and x64 setting that held at the call. It makes one
+    pass over the loader, so call this in each epoch: a loop over a prefetcher that is used up gives
+    a `GuardWarning`.
+
     >>> import numpy as np
     >>> [int(batch.sum()) for batch in prefetch(np.arange(n) for n in (2, 3, 4))]
     [1, 3, 6]

@@ -35,6 +35,23 @@ def stage(
 ) -> Any:
     """Put a batch on the device with no value wrapped, and no memory shared with the loader.
 
+    Host arrays are copied before it returns, and a `jax.Array` is only moved. A tensor on another
+    device goes by way of the host. Transfers are started and not waited for, so staging overlaps
+    with a running step. These casts are refused:
+
+    - between integers, floats and booleans, or to a narrower integer, if any value would change;
+    - to a narrower float, if a value overflows, or if the leaf has only whole numbers, such as ids
+      or timestamps, and one would change;
+    - from strings, dates, objects, records, or a masked array with masked entries.
+
+    In a table, a null among floats becomes NaN, and one among integers or booleans is refused.
+    Arrow's fixed-size lists give a second axis. A pandas index is no column: use `reset_index()`.
+    NumPy arrays and columns that pass through come back as NumPy copies.
+
+    A `spec` describes the leaf as it will be on the device, and a name in it means one size in all
+    leaves. With several processes it describes one process's part. The parts must have one shape,
+    and every process must pass the same values for a replicated leaf.
+
     Args:
         tree: A pytree of NumPy arrays, buffers, DLPack producers such as PyTorch tensors, and
             Python numbers, in any byte order and with any strides. Any `Mapping` becomes a dict,

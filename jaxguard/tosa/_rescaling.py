@@ -34,6 +34,10 @@ def rescale(
     It computes in integers, bit for bit as TOSA's RESCALE does: the scale becomes a multiplier of
     31 bits and a shift, and halves round up. `export` writes it as that operator.
 
+    TOSA pairs `uint8` only with `int8` and `int16`, so with any other type a second RESCALE
+    converts it. For export, the scale and the zero points must not depend on the inputs. TOSA may
+    leave a product past 2^29 undefined, where this saturates.
+
     Args:
         x: An array of `int8`, `uint8`, `int16` or `int32`.
         scale: A number from 0 to 2**28, or one for each channel. It is broadcast against `x`, so a

@@ -53,6 +53,23 @@ def microbatched(
     axis, and the last microbatch may be short. Each microbatch gets its own version of every random
     key that is shared. What cannot be put together into the whole batch's value is refused.
 
+    To know how to put the parts together, it traces `loss_fn` at two numbers of rows:
+
+    - The loss must be a sum or a mean over the rows, or a sum divided by a count such as
+      `mask.sum()`, which is then each microbatch's weight. For any other loss, give `weight`. It is
+      trusted unless the loss is a plain sum. A batch with no weight gives zeros. Statistics over
+      the rows, as in a batch norm, are each microbatch's own.
+    - Aux values are combined in the way that they were computed. Rows are concatenated. Sums,
+      means, maxima and minima are continued, also through a monotone function such as `1 -
+      x.min()`. A value that is divided by the loss's own count gets the loss's weights. Others need
+      `aux`, such as a variance over the rows, or a value that is normalised by statistics that the
+      loss does not use.
+    - A raw `PRNGKey` is recognised by its use, by position or as a keyword. Noise from a seed or a
+      closed-over key would be the same in each microbatch, and is refused.
+
+    A function that has the microbatch's size built in, or that loops over the rows in Python,
+    cannot be read in this way, and needs `weight` and `aux`.
+
     Args:
         loss_fn: Gives a microbatch's loss, or `(loss, aux)`.
         size: The rows in a microbatch.

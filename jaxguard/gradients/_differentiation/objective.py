@@ -55,6 +55,9 @@ def value_and_grad(
     The result is the true loss, and true gradients in float32 or wider. The first argument may be
     an Equinox model or hold NNX models. Its leaves that are not floats get no gradient.
 
+    Call it inside the step, with that step's `state`. A dynamic scale that was closed over would
+    never change, so this warns of one, and the guard refuses its gradients.
+
     Args:
         loss_fn: Gives the mean loss, or `(loss, aux)`.
         state: Anything that holds the current state of a `guard`. If that is an `nnx.Optimizer`,

@@ -47,9 +47,25 @@ class Evidence(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class DynamicLossScale:
-    """Halves after a window that is not finite, and doubles after `growth_interval` good ones.
+    """A loss scale that halves after a window that is not finite, and doubles after good ones.
 
-    `loss_scale="dynamic"` stands for these defaults.
+    `loss_scale="dynamic"` stands for these defaults. No scale can mend bad data, so bad data must
+    not leave the scale low:
+
+    - If the loss itself is not finite, the scale stays.
+    - If the guard is not given the loss, bad data looks like an overflow. So a scale that has
+      fallen 16-fold returns to where it was as soon as a window is finite, or the minimum fails
+      too. If the overflow was real, that try costs one more window.
+    - Only failures in a row lower the scale that it returns to. After scattered ones it tries a
+      step higher, up to `initial`. If the fall was needed, that try costs about six windows.
+    - A finite window at such a fallen scale is skipped if the root mean square of its scaled
+      gradient is below 2^-10, since float16 may have lost a part of it.
+
+    Attributes:
+        initial: The scale of the first window.
+        growth_interval: How many good windows double the scale.
+        minimum: The lowest scale.
+        maximum: The highest scale.
     """
 
     initial: float = 2.0**15
@@ -110,6 +126,10 @@ class SpikeSkipping:
 
     The level is a median and the spread a quantile of the deviations from it, so that no single
     outlier moves either, and a steady trend does not count as noise.
+
+    The level is taken over the last 16 windows, and the spread over the last 128, both of the loss
+    and of the logarithm of the gradient's norm. A spike must also at least double the norm, or add
+    a tenth to the loss. It leaves the loss scale alone.
 
     Attributes:
         threshold: How many robust standard deviations above its level a spike lies.

@@ -118,8 +118,17 @@ def guard(
 class GuardedTransformation(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
     """What `guard` returns: Optax's `init` and `update`, and the methods below.
 
-    Those that take `params` and `state` also take an NNX model and its `nnx.Optimizer`, and change
-    them in place.
+    `init(params)` gives a state whose types never change, so a step is traced only once.
+
+    `update(grads, state, params, ...)` gives `(updates, state)` as in Optax, and takes the keywords
+    of `apply`. The updates have their parameter's dtype, and are zero until a window closes. It is
+    slower than `apply`, because `optax.apply_updates` then rewrites the parameters on every call.
+    In a chain its keywords may be meant for another link, so it refuses only those that look like a
+    misspelling of its own, such as `weights=`.
+
+    The methods that take `params` and `state` also take an NNX model and its `nnx.Optimizer`, and
+    change them in place. Without jit, the inner optimizer runs as plain Python, so a learning rate
+    that Python computes is followed.
     """
 
     @property
@@ -145,6 +154,10 @@ class GuardedTransformation(optax.GradientTransformationExtraArgs):  # type: ign
         It differentiates `loss_fn(params, *args, **kwargs)` by the leaves that are trained, at the
         current loss scale, adds the gradients to the window, and applies a window that is full.
 
+        With `every` above 1, each gradient is added to its sum inside the backward pass, so no
+        whole gradient is ever stored. A recorder that measures gradients needs them whole, and the
+        sums may then round differently.
+
         Args:
             loss_fn: Gives the microbatch's mean loss, or `(loss, aux)`. With an `axis_name` that is
                 each device's own, and the loss that comes back is the weighted mean of all.
@@ -161,7 +174,17 @@ class GuardedTransformation(optax.GradientTransformationExtraArgs):  # type: ign
         return trained_once(self._guard, loss_fn, has_aux, params, state, args, kwargs, keywords)
 
     def apply(self, grads: PyTree, state: Any, params: PyTree, **extra: Any) -> tuple[PyTree, Any]:
-        """`update` and `optax.apply_updates` in one, touching `params` only once a window."""
+        """`update` and `optax.apply_updates` in one, touching `params` only once a window.
+
+        It gives the new `(params, state)`, for gradients that you have computed yourself. Its
+        keywords:
+
+        - `weight` and `flush` are those of `step`. `flush` may be traced.
+        - `value` is the microbatch's loss. It is averaged like the gradients, and then serves
+          `status`, the loss scale, the test for spikes and the inner optimizer.
+        - Any other goes to the inner optimizer, from the call that closes the window. A number or
+          an array that the optimizer does not read is refused.
+        """
         plain = Unboxed(params, state, takes_objects=False)
         grads = plain.like_params(grads)
         return plain.boxed(*self._guard.apply(grads, plain.state, plain.params, extra))

@@ -18,7 +18,12 @@ from jaxguard.probes._tapping import CALLBACKS
 
 
 class GuardAssertionError(GuardError, AssertionError):
-    """An assertion of `jaxguard.testing` that does not hold."""
+    """An assertion of `jaxguard.testing` that does not hold.
+
+    It is an `AssertionError` and a `GuardError`. Its `source` and `operation` say where the fault
+    begins, `path` names the result, and `size` is the error as a fraction of that result's typical
+    size.
+    """
 
 
 @contextlib.contextmanager

@@ -100,6 +100,15 @@ def find_nonfinite(
     Values that are masked away before they reach a result are passed over. The report is empty if
     all results are finite. The arguments are left intact, even if `fn` donates them.
 
+    Where two origins meet in one entry the earlier is blamed, unless that one is a mask: minus
+    infinity, or an infinity that was written as a constant.
+
+    It runs the call up to three times, compiled and with the callbacks that return something, and
+    keeps four more bytes for each entry of a float array. XLA fuses that program differently, so a
+    value at the very edge of overflow can differ from the step's. Through a sort, a window or a
+    solve it follows whole axes, not single entries. It runs in one process, and refuses a `jax.Ref`
+    that the function did not make.
+
     >>> report = find_nonfinite(lambda x: jnp.log(x - 1).sum(), jnp.arange(3.0))
     >>> print(report.findings[0].message)
     log gives NaN in 1 and infinity in 1 of 3 entries, in the forward pass

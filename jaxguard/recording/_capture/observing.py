@@ -57,6 +57,8 @@ def observe(x: Tree, name: str, *, gradient: bool = False) -> Tree:
     A `Recorder` and `infer_shapes` find the value by that name. Without either, this does nothing.
     Go on with the result, not with `x`, to learn about the gradient that flows through it.
 
+    It works under `jit`, `grad`, `vmap`, `scan` and `remat`.
+
     Args:
         x: The value. The leaves of a pytree are named as in `name['dense']['kernel']`.
         name: Its id. Values of one name are compared with each other, wherever they are made.

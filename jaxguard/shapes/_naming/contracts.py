@@ -26,6 +26,16 @@ _names_of_traces: weakref.WeakKeyDictionary[object, Names] = weakref.WeakKeyDict
 def expect(x: Tree, axes: Any, /, **sizes: Size) -> Tree:
     """Return `x`, and require its axes to be `axes`. A name has one size in a whole trace.
 
+    - `8`, `time` and `2*d+1` match that size. In `rows=8` the label is a comment.
+    - `_` matches any one axis, and `...` or `*batch` any number of axes.
+    - `#time` and `*#batch` also match a size that broadcasts to theirs.
+    - `?n` is a size of its own for each leaf, shared by trees of one structure.
+
+    Under `check`, a disagreement is a finding with both lines, and under `infer_shapes` it becomes
+    a guard. Under `jit` and JAX's transformations it raises, and names are not bound across a
+    nested function that JAX has cached. In eager code they are bound within one call. Under `vmap`
+    a contract sees one example. Code that is annotated with jaxtyping keeps its own names.
+
     Args:
         x: An array, or a pytree of them.
         axes: In jaxtyping's notation. One string holds for every leaf, and a pytree of strings

@@ -41,6 +41,20 @@ def bounded(x: Tree, length: Any, axis: int = 0, *, zero_padded: bool = False) -
     `check`, `jit` and `infer_shapes` follow the bound from the result on, and report a mean,
     softmax or norm that takes the padding in.
 
+    The results of `jnp.nonzero`, `where`, `argwhere`, `unique`, `compress`, `extract` and the set
+    operations are bounded too, whenever they are given `size=`.
+
+    The bound follows the axis through elementwise work, transposes, reshapes, slices, indexing,
+    matmuls, convolutions, control flow and the batch axes of any other operation. After one that
+    mixes the entries, such as a sort or an FFT along it, the axis is unknown.
+
+    A write of new entries, as into a cache, keeps the bound and leaves the rest of the padding as
+    it was. A write of a constant counts as masking. After a loop of writes, or one that reaches the
+    axis's end, the padding may be gone, and nothing is warned of.
+
+    Under `jit` the result is `x` itself, so that the compiled program stays as it is. The bound
+    then holds for every later use of that array in the same function.
+
     Args:
         x: An array, or a pytree of arrays that are padded alike.
         length: A number, or an array with one for each example. The axis's own size, as an `int`,

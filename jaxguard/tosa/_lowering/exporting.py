@@ -34,6 +34,10 @@ def export(
     The leaves of the arguments become the graph's inputs, and those of the result its outputs, in
     order. Arrays that `fn` closes over, such as a model's weights, become constants.
 
+    Tensors get names such as `batch.image` and `result.0`, and each operator carries its line of
+    Python as an MLIR location. TOSA's integers have no sign, so a `uint8` input or output is an
+    `i8` tensor with the same bits.
+
     Args:
         fn: A function that JAX can trace.
         *args: Arrays, `ShapeDtypeStruct`s or specs. Only their shapes and dtypes matter.

@@ -108,6 +108,16 @@ def export_quantized(
     It takes the arguments of `export`. Float inputs and results become integers too, whose scales
     come back with the file.
 
+    The application does the model's first rounding, so the model must round a float input in one
+    way, before any other use. Integer inputs stay as they are, and a function that takes `uint8`
+    pixels normalizes them in the file. A float result becomes `int8` if the model has rounded it,
+    and otherwise `int32` with one scale.
+
+    Ranges are those of the worst input, so nothing overflows, and the error of each step is carried
+    along. For a function of more than 8 bits, that error is found by sampling it at tens of
+    thousands of points. The bound leaves a quarter of a step for the model's own `float32`
+    rounding.
+
     Raises:
         GuardError: With every obstacle, each at its line.
 

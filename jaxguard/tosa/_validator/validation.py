@@ -26,6 +26,15 @@ def validate(
 ) -> Report:
     """Check a serialized TOSA 1.0 graph, and report all its faults.
 
+    It does not import JAX. Time and memory are linear in the graph's size, and a file's weights are
+    mapped, not read.
+
+    A file that is damaged, has another identifier or version, or has names that are repeated,
+    undeclared or produced twice gives `invalid_envelope`, and is checked no further. Drafts of 1.0
+    and 1.1 open with the note `draft_version` and are checked as 1.0, and what only 1.1 has is
+    named as such. Only in a draft may a region use a value of an earlier region that was not passed
+    to it.
+
     Args:
         bytes_or_path: The contents of a `.tosa` file, or its path.
         target: A `Target`, or its parts as in `"PRO-INT, EXT-INT16, 8K"`. The default is both
