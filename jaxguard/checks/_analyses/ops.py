@@ -128,6 +128,11 @@ def is_row_product(value: Value) -> bool:
     return len(value.shape) == len(batch_axes)
 
 
+def is_layer(value: Value) -> bool:
+    """Whether it is a convolution, or a matmul that is more than a product of rows."""
+    return value.op in MATMULS and not is_row_product(value)
+
+
 def squared(value: Value) -> Value | None:
     """The `x` of a value that is `x * x`, or the sum of it that `vdot(x, x)` gives."""
     match value.op:

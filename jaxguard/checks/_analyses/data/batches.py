@@ -1,10 +1,10 @@
 """Which arguments are a batch, and what a function does over its examples and positions."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jaxguard._ir.nodes import Value
@@ -14,14 +14,15 @@ from jaxguard.checks._program import Program, is_judged
 
 Axes = tuple[Any, ...]
 _PREDICTIONS = ops.MATMULS | {"argmax"}
+_HANDING_ON = ops.COPIES | {"carry"}
 _UNSTACKING = ops.COPIES | {"slice", "dynamic_slice", "unstack"}
 
 
 class LabelArgument(NamedTuple):
-    """An argument that reaches a loss by a way with no layer on it.
+    """An argument that reaches a loss without passing through a layer, as labels do.
 
     Attributes:
-        total: The sum over the batch.
+        total: The sum over the batch that the loss takes.
         is_also_input: Whether the model reads the same floats, as an autoencoder does.
         is_embedded: Whether the model looks up the same integers, as a language model does.
     """
@@ -33,7 +34,10 @@ class LabelArgument(NamedTuple):
 
 
 class Batch:
-    """The arrays that a function reads and does not update. An evaluation's weights are too."""
+    """The arrays that a function reads and does not update.
+
+    Nothing tells the weights of an evaluation from its data, so those are among them.
+    """
 
     def __init__(self, program: Program) -> None:
         self._program = program
@@ -43,46 +47,54 @@ class Batch:
         self._arrays = [leaf for leaf in read if leaf not in updated and not is_key(leaf)]
 
     def companions(self, leaf: Value) -> list[Value]:
-        """Those with the same leading axis, in the tree of `leaf` or arguments of their own."""
-        rows, tree = leaf.shape[0], self._tree(leaf)
-        by_tree = self._by_rows.get(rows, {})
-        trees = list(by_tree) if tree is None else [tree, None]
-        return [other for each in trees for other in by_tree.get(each, ())]
+        """The arrays that may be in one batch with `leaf`.
+
+        They have as many rows, and are not fields of two different arguments.
+        """
+        by_tree = self._by_rows.get(leaf.shape[0], {})
+        tree = self._tree(leaf)
+        if tree is None:
+            return list(itertools.chain(*by_tree.values()))
+        return [*by_tree.get(tree, ()), *by_tree.get(None, ())]
 
     def share_a_tree(self, first: Value, second: Value) -> bool:
         return self._tree(first) == self._tree(second)
 
     def labels(self, leaf: Value) -> list[LabelArgument]:
-        """Those of the batch that `leaf` belongs to."""
+        """The labels of the batch that `leaf` belongs to."""
         return list(filter(None, map(self._as_labels, self.companions(leaf))))
 
     def inner_axes(self, leaf: Value) -> Axes:
-        """Its axes, less those that a loop, a `pmap` or a `vmap` around the whole loss takes."""
+        """The axes of `leaf`, less those that a loop, a `pmap` or a `vmap` of the loss takes."""
         outer = 0
         for labels in self.labels(leaf):
             outer = max(outer, _unstacked_axes(labels.leaf) + len(axes_of(labels.total)))
         return axes_of(leaf)[outer:]
 
     def has_entry_for_each(self, leaf: Value) -> bool:
-        """Whether it has one number for each token, or each vector of features, of the batch."""
+        """Whether `leaf` has one number for each token, or each feature vector, of the batch."""
         *rows, last = axes_of(leaf) or leaf.shape
+        fitting = [(*rows, last)]
+        if rows:  # Tokens are one longer than the inputs and the labels that are cut from them.
+            fitting.append((*rows, last + 1))
         for other in self.companions(leaf):
+            axes = other.shape
             # The last axis of floats holds features. More numbers along it are more features.
-            has_features = ops.is_float(other.dtype) and leaf.dtype != np.bool_
-            axes = other.shape[:-1] if has_features else other.shape
-            # Tokens are one longer than the inputs and the labels that are cut from them.
-            for length in (last, last + 1) if rows else (last,):
-                if axes[: len(rows) + 1] == (*rows, length):
-                    return True
+            if ops.is_float(other.dtype) and leaf.dtype != np.bool_:
+                axes = axes[:-1]
+            if axes[: len(rows) + 1] in fitting:
+                return True
         return False
 
     def attention_along(self, leaf: Value) -> Value | None:
-        """The weights of an attention whose keys are as many as the last axis of `leaf` is long."""
+        """The weights of an attention with one key for each entry on the last axis of `leaf`."""
         for softmax in softmaxes(self._program.graph):
             shape = softmax.logits.shape
-            if len(shape) < 3 or softmax.is_log or not softmax.result.is_live:
+            # Attention has axes of examples, queries and keys. A log-softmax belongs to a loss.
+            if len(shape) < 3 or softmax.is_log:
                 continue
-            if softmax.axes == (len(shape) - 1,) and shape[-1] == leaf.shape[-1]:
+            is_along = softmax.axes == (len(shape) - 1,) and shape[-1] == leaf.shape[-1]
+            if is_along and softmax.result.is_live:
                 return softmax.result
         return None
 
@@ -103,7 +115,7 @@ class Batch:
         return by_rows
 
     def _tree(self, leaf: Value) -> int | None:
-        """The argument that it is a leaf of, unless it is one itself."""
+        """The place of the argument that holds `leaf`, or `None` if `leaf` is a whole argument."""
         keys = self._program.keys(leaf) or ()
         return keys[0].idx if len(keys) > 1 else None
 
@@ -114,7 +126,7 @@ class Batch:
 
 
 def axes_of(value: Value) -> Axes:
-    """Its shape, without axes of length 1 at the end."""
+    """The shape of `value`, without axes of length 1 at the end."""
     shape = value.shape
     while shape and shape[-1] == 1:
         shape = shape[:-1]
@@ -122,20 +134,23 @@ def axes_of(value: Value) -> Axes:
 
 
 def is_key(leaf: Value) -> bool:
-    if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+    """Whether an array with at least one axis is a random key, typed or raw."""
+    if ops.is_key(leaf.dtype):
         return True
     return bool(leaf.dtype == np.uint32 and leaf.shape[-1] in (2, 4))
 
 
 def is_unused(leaf: Value) -> bool:
-    """Whether nothing that is live computes with it. It may still be handed back."""
+    """Whether no live operation computes with `leaf`. It may still be returned as it is."""
     if not leaf.is_live:
         return True
-    wires = ops.COPIES | {"carry"}
-    if any(user.is_live and user.op not in wires for user in leaf.users):
-        return False  # Nearly all are, and need no search.
-    users = (user for copy in search.downstream(leaf, wires) for user in copy.users)
-    return not any(user.is_live and user.op not in wires for user in users)
+    if _is_computed_with(leaf):  # Nearly all arguments are, and need no search.
+        return False
+    return not any(map(_is_computed_with, search.downstream(leaf, _HANDING_ON)))
+
+
+def _is_computed_with(value: Value) -> bool:
+    return any(user.is_live and user.op not in _HANDING_ON for user in value.users)
 
 
 def _as_labels(leaf: Value) -> LabelArgument | None:
@@ -143,15 +158,22 @@ def _as_labels(leaf: Value) -> LabelArgument | None:
     total = next((value for value in later if _is_loss(value, leaf)), None)
     if total is None:
         return None
-    layers = (user for value in later for user in value.users if not user.is_backward)
-    is_also_input = ops.is_float(leaf.dtype) and any(map(_is_layer, layers))
-    is_embedded = any(_is_embedding(user, value) for value in later for user in value.users)
-    return LabelArgument(leaf, total, is_also_input, is_embedded)
+    is_also_input = ops.is_float(leaf.dtype) and any(map(_enters_a_layer, later))
+    return LabelArgument(leaf, total, is_also_input, any(map(_is_embedded, later)))
+
+
+def _enters_a_layer(value: Value) -> bool:
+    return any(ops.is_layer(user) for user in value.users if not user.is_backward)
+
+
+def _is_embedded(ids: Value) -> bool:
+    return any(_is_embedding(user, ids) for user in ids.users)
 
 
 def _without_a_layer(value: Value) -> Iterator[Value]:
+    """The users of `value` that labels could pass through on their way to the loss."""
     for user in value.users:
-        if user.is_backward or not is_judged(user) or _is_layer(user):
+        if user.is_backward or not is_judged(user) or ops.is_layer(user):
             continue
         # A bias, or a table of positions, is the same for all rows.
         if user.op == "broadcast_in_dim" and 0 not in user.params["broadcast_dimensions"]:
@@ -161,37 +183,39 @@ def _without_a_layer(value: Value) -> Iterator[Value]:
 
 
 def _is_embedding(lookup: Value, ids: Value) -> bool:
+    """Whether `lookup` takes a vector of floats from an argument for each of `ids`."""
     if lookup.op != "gather" or ops.original(lookup.inputs[0]).op != "input":
         return False
     return ops.is_float(lookup.dtype) and len(lookup.shape) > len(axes_of(ids))
 
 
-def _is_layer(value: Value) -> bool:
-    return value.op in ops.MATMULS and not ops.is_row_product(value)
-
-
 def _is_loss(total: Value, leaf: Value) -> bool:
-    """Whether it sums all of a batch, in which `leaf` has met something else."""
+    """Whether `total` sums over a whole batch, in which `leaf` has met a prediction."""
     if total.op not in ("reduce_sum", "dot_general"):
         return False
-    is_one_for_each_run = total.is_mapped and len(total.shape) == 1 and _ends_a_pass(total)
-    if ops.size(total.shape) > 1 and not is_one_for_each_run:
+    if ops.size(total.shape) > 1 and not _is_loss_of_each_run(total):
         return False
-    for part in (part for term in total.inputs for part in search.expression(term)):
-        if part.op in _PREDICTIONS or (part.op == "input" and part is not leaf):
-            return True
+    for term in total.inputs:
+        for part in search.expression(term):
+            # A function that is only the loss gets its prediction as another argument.
+            is_other_argument = part.op == "input" and part is not leaf
+            if is_other_argument or part.op in _PREDICTIONS:
+                return True
     return False
 
 
-def _ends_a_pass(total: Value) -> bool:
-    """Whether it is the loss of a gradient under `vmap`, which nothing sums any further."""
-    later = search.downstream(total, ops.ENTRYWISE)
-    users = (user for value in later for user in value.users if user.is_forward)
-    return total.is_forward and all(user.op in ops.ENTRYWISE for user in users)
+def _is_loss_of_each_run(total: Value) -> bool:
+    """Whether `total` holds the losses of `vmap(grad(loss))`, which nothing sums any further."""
+    if not total.is_mapped or len(total.shape) != 1 or not total.is_forward:
+        return False
+    for value in search.downstream(total, ops.ENTRYWISE):
+        if any(user.is_forward and user.op not in ops.ENTRYWISE for user in value.users):
+            return False
+    return True
 
 
 def _unstacked_axes(leaf: Value) -> int:
-    """How many leading axes are taken off, one index at a time, before it is computed with."""
+    """How many leading axes of `leaf` a loop takes off, one index at a time, before it is used."""
     taken = {leaf: 0}
     for value in search.downstream(leaf, _UNSTACKING):
         if value is not leaf:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum, auto
 from typing import Any
 
@@ -13,8 +13,9 @@ from jaxguard._core import versions
 from jaxguard._ir import primitives
 from jaxguard._ir.axes import mesh_axes
 from jaxguard._ir.control import ShardMap
+from jaxguard._ir.graph import Graph
 from jaxguard._ir.links import Axis
-from jaxguard._ir.nodes import Value
+from jaxguard._ir.nodes import Scope, Value
 from jaxguard._ir.primitives import Kind
 from jaxguard.checks._analyses import ops
 from jaxguard.checks._program import Program
@@ -39,8 +40,9 @@ class DeviceMap:
     """One axis of a `shard_map` or of a `pmap`, along which there are several devices.
 
     Attributes:
-        entries: Each value that enters it, with its dimension that the axis splits, if any.
-        exits: The same for each that leaves it.
+        is_checked: Whether JAX checks by types which values differ between the devices.
+        entries: Each value that enters the map, with the dimension that the axis splits, if any.
+        exits: The same for each value that leaves the map.
     """
 
     axis: Axis
@@ -67,7 +69,10 @@ class DeviceMap:
 
     def sources(self, value: Value) -> Sequence[Value]:
         """The operands from which `value` may have its differences between the devices."""
-        if value in self.entries or (value.op in _EQUALIZING and self.equalizes(value)):
+        if value in self.entries:
+            return []
+        # Every value of the map is asked about, so the common case calls and copies nothing.
+        if value.op in _EQUALIZING and self.equalizes(value):
             return []
         return [*value.inputs, *value.implicit] if value.implicit else value.inputs
 
@@ -78,38 +83,44 @@ def axes_of(collective: Value) -> tuple[Axis, ...]:
 
 
 def device_maps(program: Program) -> list[DeviceMap]:
-    maps = _of_the_whole(program, program.pmap) if program.pmap else []
-    graph = program.graph
-    for scope in graph.scopes if "shard" in graph.ops else ():
-        control = scope.control
-        if not isinstance(control, ShardMap):
-            continue
-        entering = [x for x in graph.values("shard") if x.scope is scope]
-        leaving = [x for x in graph.values("unshard") if x.eqn is scope.eqn]
-        leaving = [x for x in leaving if x.scope is scope.parent]
-        is_pmap = versions.is_pmap_body(control.body.jaxpr)
-        for axis in control.axes:
-            entries = {x: _dimension(x.params["spec"], axis) for x in entering}
-            exits = {x: _dimension(x.params["spec"], axis) for x in leaving}
-            size = control.mesh.shape[axis]
-            maps.append(DeviceMap(axis, size, is_pmap, control.is_checked, entries, exits))
+    """One map for each mesh axis of each `shard_map` and `pmap` that has several devices."""
+    maps = []
+    if program.pmap:
+        maps.append(_of_whole_program(program, program.pmap))
+    if "shard" in program.graph.ops:
+        for scope in program.graph.scopes:
+            if isinstance(scope.control, ShardMap):
+                maps += _of_shard_map(program.graph, scope, scope.control)
     return [each for each in maps if each.size > 1]
 
 
-def _of_the_whole(program: Program, pmap: versions.PmapCall) -> list[DeviceMap]:
+def _of_shard_map(graph: Graph, scope: Scope, control: ShardMap) -> Iterator[DeviceMap]:
+    entering = [shard for shard in graph.values("shard") if shard.scope is scope]
+    # A jaxpr that is called twice has the same equation in two scopes.
+    outside = [whole for whole in graph.values("unshard") if whole.scope is scope.parent]
+    leaving = [whole for whole in outside if whole.eqn is scope.eqn]
+    is_pmap = versions.is_pmap_body(control.body.jaxpr)
+    for axis in control.axes:
+        entries = {value: _dimension(value.params["spec"], axis) for value in entering}
+        exits = {value: _dimension(value.params["spec"], axis) for value in leaving}
+        yield DeviceMap(axis, control.mesh.shape[axis], is_pmap, control.is_checked, entries, exits)
+
+
+def _of_whole_program(program: Program, pmap: versions.PmapCall) -> DeviceMap:
     ((axis, size),) = pmap.axes.items()
     pairs = zip(program.graph.inputs, pmap.in_specs, strict=True)
     entries = {value: _dimension(spec, axis) for value, spec in pairs}
-    # `out_axes` may stand for whole subtrees of the result.
     specs, exits = jax.tree.leaves_with_path(pmap.out_specs), {}
     for value, keys in zip(program.graph.outputs, program.output_keys, strict=True):
-        spec = next((spec for path, spec in specs if keys[1 : len(path) + 1] == path), (axis,))
-        exits[value] = _dimension(spec, axis)
-    return [DeviceMap(axis, size, True, False, entries, exits)]
+        # One entry of `out_axes` may stand for a whole subtree of the result.
+        covering = (spec for path, spec in specs if keys[1 : len(path) + 1] == path)
+        exits[value] = _dimension(next(covering, (axis,)), axis)
+    return DeviceMap(axis, size, is_pmap=True, is_checked=False, entries=entries, exits=exits)
 
 
 @functools.lru_cache(maxsize=256)  # Most leaves have one of a few specs.
 def _dimension(spec: Any, axis: Axis) -> int | None:
+    """The dimension of an array that the partition `spec` splits along the mesh's `axis`."""
     entries = getattr(spec, "partitions", spec)
     return next((i for i, names in enumerate(entries) if axis in mesh_axes(names)), None)
 
@@ -140,7 +151,7 @@ class Examples:
         leaf: Any = self._leaves.get(entry.inputs[0] if entry.op == "shard" else entry)
         if not _is_readable(leaf):
             return Copies.UNKNOWN
-        if jax.dtypes.issubdtype(entry.dtype, jax.dtypes.prng_key):
+        if ops.is_key(entry.dtype):
             leaf = jax.random.key_data(leaf)
         first, *others = np.moveaxis(np.asarray(leaf), dimension, 0)
         if any(first.tobytes() != other.tobytes() for other in others):
@@ -149,15 +160,16 @@ class Examples:
 
 
 def is_key(value: Value) -> bool:
-    """Whether it has the type of a random key, new or old."""
-    if value.dtype is None or ops.is_float(value.dtype):
-        return False
-    return jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key) or value.dtype == np.uint32
+    """Whether `value` has the dtype of a random key, typed or raw."""
+    return ops.is_key(value.dtype) or value.dtype == np.uint32
 
 
 def _is_readable(leaf: Any) -> bool:
-    if isinstance(leaf, jax.core.Tracer):
+    """Whether `leaf` has entries, and this process can fetch them."""
+    if isinstance(leaf, jax.core.Tracer) or not isinstance(leaf, jax.Array | np.ndarray):
         return False
-    if isinstance(leaf, jax.Array):
-        return bool(leaf.size) and not leaf.is_deleted() and leaf.is_fully_addressable
-    return isinstance(leaf, np.ndarray) and bool(leaf.size)
+    if not leaf.size:
+        return False
+    if isinstance(leaf, np.ndarray):
+        return True
+    return not leaf.is_deleted() and leaf.is_fully_addressable

@@ -1,6 +1,7 @@
 """How much of a batch one masked mean covers: a device's part, a microbatch, or one sequence."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 
 from jaxguard._ir.links import Kept, Move, Reduced, Regrouped, is_array_axis
@@ -10,10 +11,13 @@ from jaxguard.checks._analyses import ops, search
 from jaxguard.checks._analyses.data.devices import DeviceMap
 
 _OF_A_MASK = ops.ENTRYWISE | ops.PICKS | ops.JOINS | {"reduce_or", "reduce_and", "cumsum"}
+_OF_A_MEAN = ops.ENTRYWISE | {"reduce_sum", "dot_general"}
 _ENTRANCES = frozenset({"input", "constant", "shard", "scan_in"})
 
 
 class Extent:
+    """Which part of the batch one masked mean covers, as far as its mask tells."""
+
     def __init__(self, found: MaskedMean) -> None:
         self._found, self._count = found, found.count
 
@@ -22,12 +26,13 @@ class Extent:
         return any(map(devices.is_split, search.reach([self._count.value], devices.sources)))
 
     def differs_in(self, loop: Scope) -> bool:
-        """Whether each turn of the loop does."""
+        """Whether each turn of the loop counts a mask of its own."""
+        if loop.trips == 1:
+            return False
         steps = self._mask_steps
         if loop not in self._count.mask.scope.loops:  # The counts may be taken beforehand.
             steps = list(search.upstream(self._found.division.inputs[1], ops.ENTRYWISE))
-        is_own = any(x.op in ("scan_in", "carry") and x.scope is loop for x in steps)
-        return is_own and loop.trips != 1
+        return any(step.op in ("scan_in", "carry") and step.scope is loop for step in steps)
 
     @property
     def is_stacked(self) -> bool:
@@ -36,21 +41,28 @@ class Extent:
 
     @functools.cached_property
     def is_microbatch(self) -> bool:
-        """Whether it has rows, and so is no single sequence, image or time step."""
+        """Whether the mean covers several examples, and so no single sequence, image or step."""
+        if self.is_cut_from_rows:
+            return True
+        # An image has two axes too, but a model reads along both, and never along examples.
         axes = self._summed_axes
-        return self.is_cut_from_rows or (len(axes) > 1 and not self._is_mixed(axes[0]))
+        return len(axes) > 1 and not self._is_mixed(axes[0])
 
     @property
     def is_mapped_microbatch(self) -> bool:
+        """Whether one `vmap` takes the mean of each of several microbatches."""
         count = self._count.value
         return count.is_mapped and len(count.shape) == 1 and self.is_microbatch
 
     @functools.cached_property
     def is_cut_from_rows(self) -> bool:
-        """Whether the program itself has split the mask's first axis."""
-        reshapes = (value for value in self._mask_steps if value.op == "reshape")
-        links = (link for value in reshapes for link in value.links())
-        return any(isinstance(x, Regrouped) and x.sources == (0,) for x in links)
+        """Whether the program itself has split the mask's first axis with a reshape."""
+        for step in self._mask_steps:
+            if step.op != "reshape":
+                continue
+            if any(isinstance(link, Regrouped) and link.sources == (0,) for link in step.links()):
+                return True
+        return False
 
     @functools.cached_property
     def is_sliced(self) -> bool:
@@ -62,6 +74,7 @@ class Extent:
             if part.op == "unstack" and part.params["axis"] == 0:
                 return self.is_microbatch
             if part.shape != whole and part.shape[1:] == whole[1:]:
+                # A single row, as `mask[i]`, may be one sequence or a whole microbatch.
                 return part.shape[0] != 1 or self.is_microbatch
         return False
 
@@ -72,6 +85,7 @@ class Extent:
 
     @functools.cached_property
     def _mask_steps(self) -> list[Value]:
+        """The mask, and the values that it is cut, compared or combined from."""
         return list(search.upstream(self._count.mask, _OF_A_MASK))
 
     @functools.cached_property
@@ -86,25 +100,37 @@ class Extent:
     def _is_mixed(self, axis: int) -> bool:
         """Whether the summed terms read across this axis of the mask, as they do along time."""
         shape = self._count.mask.shape
-        sums = search.upstream(self._found.mean, ops.ENTRYWISE | {"reduce_sum", "dot_general"})
-        terms = next((x for x in sums if x.shape[: len(shape)] == shape), None)
-        places = {terms: axis} if terms else {}
+        for value in search.upstream(self._found.mean, _OF_A_MEAN):
+            if value.shape[: len(shape)] == shape:  # These are the terms: one for each flag.
+                return any(itertools.starmap(_mixes, _axis_history(value, axis)))
+        return False
 
-        def earlier(value: Value) -> Iterator[Value]:
-            for link in value.links() if value.op not in _ENTRANCES else ():
-                if not isinstance(link, Kept) or link.target != places[value]:
-                    continue
-                if is_array_axis(link.source):
-                    operand = value.inputs[link.operand]
-                    places.setdefault(operand, link.source)
-                    yield operand
 
-        values = search.reach(list(places), earlier)
-        return any(_reads_across(x, places[x]) or _is_contracted(x, places[x]) for x in values)
+def _axis_history(last: Value, axis: int) -> Iterator[tuple[Value, int]]:
+    """`last` and each earlier value from which it keeps `axis`, with the axis's place in each."""
+    places = {last: axis}
+
+    def earlier(value: Value) -> Iterator[Value]:
+        if value.op in _ENTRANCES:
+            return
+        for link in value.links():
+            if not isinstance(link, Kept) or link.target != places[value]:
+                continue
+            if is_array_axis(link.source):
+                operand = value.inputs[link.operand]
+                places.setdefault(operand, link.source)
+                yield operand
+
+    for value in search.reach([last], earlier):
+        yield value, places[value]
+
+
+def _mixes(value: Value, axis: int) -> bool:
+    return _reads_across(value, axis) or _is_contracted(value, axis)
 
 
 def _reads_across(value: Value, axis: int) -> bool:
-    """Whether positions along the axis come from others. Picking out rows does not count."""
+    """Whether a position along the axis is computed from other positions. Picking rows is not."""
     if value.op in _ENTRANCES or value.op == "reshape":
         return False
     if value.op in ops.PICKS and axis == 0:

@@ -34,6 +34,7 @@ class Forgotten(NamedTuple):
 
 
 def forgotten_fields(dead: Sequence[Value], program: Program) -> Iterator[Forgotten]:
+    """Those of the `dead` arguments that look like a mask, segment ids or weights."""
     batch = Batch(program)
     by_rows: dict[object, list[Value]] = {}
     for leaf in dead:
@@ -48,8 +49,9 @@ def forgotten_fields(dead: Sequence[Value], program: Program) -> Iterator[Forgot
 def _role(leaf: Value) -> FieldRole:
     if ops.is_float(leaf.dtype):
         return FieldRole.WEIGHTS
-    is_for_each_position = ops.is_integer(leaf.dtype) and len(leaf.shape) > 1
-    return FieldRole.SEGMENTS if is_for_each_position else FieldRole.MASK
+    if ops.is_integer(leaf.dtype) and len(leaf.shape) > 1:
+        return FieldRole.SEGMENTS
+    return FieldRole.MASK
 
 
 @dataclasses.dataclass
@@ -62,13 +64,16 @@ class _Field:
     program: Program
 
     def place(self) -> Value | None:
-        """The operation that lacks it."""
-        later = dict.fromkeys(search.reach([self.leaf], lambda value: value.users))
-        if any(value.op == "reduce_sum" and ops.size(value.shape) == 1 for value in later):
+        """The operation that lacks this array, or `None` if it may rightly be unused."""
+        # Dead code that reads the array is the best evidence of what it is for.
+        dead_code = dict.fromkeys(search.reach([self.leaf], lambda value: value.users))
+        if any(value.op == "reduce_sum" and ops.size(value.shape) == 1 for value in dead_code):
             # It belongs to a metric that nobody needs, unless a plain mean has replaced that.
-            return _plain_mean(later)
-        if dropped := next(filter(_is_dropped_mask, reversed(later)), None):
+            return _plain_mean(dead_code)
+        if dropped := next(filter(_is_dropped_mask, reversed(dead_code)), None):
             return dropped
+
+        # Otherwise only its shape and its dtype can tell.
         if self._is_in_a_record():
             return None
         if _is_laid_out_for_attention(self.leaf) and self._attention:
@@ -81,7 +86,9 @@ class _Field:
             return self._place_for_flags()
         if ops.is_integer(self.leaf.dtype):
             return self._place_for_integers()
-        return self._place_for_floats() if ops.is_float(self.leaf.dtype) else None
+        if ops.is_float(self.leaf.dtype):
+            return self._place_for_floats()
+        return None
 
     @functools.cached_property
     def _labels(self) -> list[LabelArgument]:
@@ -89,16 +96,23 @@ class _Field:
 
     @functools.cached_property
     def _given_labels(self) -> list[LabelArgument]:
-        """If the loss has none of these, the unused array may be the labels of another task."""
+        """The labels that are not the model's input as well.
+
+        If the loss has none of these, the unused array may be the labels of another task.
+        """
         return [labels for labels in self._labels if not labels.is_also_input]
 
     @functools.cached_property
     def _rank(self) -> int:
+        """1 if the array has an entry for each example, and 2 if for each position as well."""
         return len(self.batch.inner_axes(self.leaf))
 
     @property
     def _is_bare(self) -> bool:
-        """An argument of its own was asked for, while a field may only have come along."""
+        """Whether the array is a whole argument, which the function's author asked for.
+
+        A field of a larger argument may only have come along with the others.
+        """
         return len(self.program.keys(self.leaf) or ()) == 1
 
     @property
@@ -107,31 +121,35 @@ class _Field:
 
     @functools.cached_property
     def _attention(self) -> Value | None:
-        """The comparison that masks an attention along its last axis, or else that attention."""
+        """The attention along the array's last axis, or its mask of positions if it has one."""
         weights = self.batch.attention_along(self.leaf)
         if weights is None:
             return None
         for part in search.expression(weights):
+            # A causal mask compares two ranges, and `tril` adds an offset to the first.
             if part.op in ops.COMPARISONS and ops.original(part.inputs[0]).op in ("iota", "add"):
                 return part
         return weights
 
     def _is_in_a_record(self) -> bool:
-        """Whether the caller passes a whole record, of which each function reads a part."""
+        """Whether other unused fields show a whole record, of which each function reads a part."""
         axes = axes_of(self.leaf)
         if ops.is_float(self.leaf.dtype):
             return any(ops.is_float(x.dtype) or axes_of(x) == axes for x in self._others)
+        # Any batch may carry ids that nothing reads.
         others = [other for other in self._others if not self._is_id(other)]
+        if len(others) > 1:
+            return True
         floats = [other for other in others if ops.is_float(other.dtype)]
         if self._rank > 1:  # A number for each example says nothing of a mask of positions.
-            floats = [other for other in floats if len(axes_of(other)) >= len(axes)]
-        return bool(floats) or len(others) > 1
+            return any(len(axes_of(other)) >= len(axes) for other in floats)
+        return bool(floats)
 
     def _is_id(self, leaf: Value) -> bool:
         return ops.is_integer(leaf.dtype) and len(self.batch.inner_axes(leaf)) <= 1
 
     def _may_be_a_parameter(self) -> bool:
-        """Whether it is a vector ahead of the labels, and a layer is as wide as it is long."""
+        """Whether it may be a bias: a vector that is passed before the labels, and fits a layer."""
         leaf = self.leaf
         if len(leaf.shape) != 1 or not ops.is_float(leaf.dtype) or not self._is_bare:
             return False
@@ -140,7 +158,7 @@ class _Field:
         return any(leaf.shape[0] in other.shape[1:] for other in self.program.graph.inputs)
 
     def _is_in_a_transition(self) -> bool:
-        """Whether it is one field of many, as beside actions, rewards and advantages."""
+        """Whether the loss reads several fields beside it, such as actions and advantages."""
         labels = self._given_labels
         if self._is_bare or len(labels) < 2:
             return False
@@ -152,25 +170,32 @@ class _Field:
         return len(self._labels) > 1 and any(other.shape == self.leaf.shape for other in flags)
 
     def _place_in_a_prediction(self) -> Value | None:
-        """With no loss in sight it may be the labels, so only a mask of positions can be told."""
+        """The pooling or the attention that lacks a mask, in a function that takes no loss.
+
+        There the array may be the labels, so only a mask of positions can be recognised.
+        """
         leaf, results = self.leaf, self.program.graph.outputs
         if self._rank < 2 or not self.batch.has_entry_for_each(leaf):
             return None
         pooling = self.batch.pooling_along(leaf)
         if leaf.dtype != np.bool_:
-            # Without a result for each position, there are no labels for each either.
-            is_pooled = all(result.shape[:2] != leaf.shape for result in results)
-            return pooling if is_pooled and self._is_bare else None
+            # With a result for each position, these numbers may be the labels of each.
+            if any(result.shape[:2] == leaf.shape for result in results):
+                return None
+            return pooling if self._is_bare else None
         if any(_is_shaped_as_labels(leaf, result) for result in results):
             return None
         if any(axes_of(other) == axes_of(leaf) for other in self._others):
             return None  # It is the mask of labels that are unused too.
+        if self._attention is None:
+            return pooling
         # Under a causal mask, what pads the end is read by nothing before it.
-        if self._attention and self._attention.op in ops.COMPARISONS and not self._is_bare:
+        if self._attention.op in ops.COMPARISONS and not self._is_bare:
             return None
-        return self._attention or pooling
+        return self._attention
 
     def _place_for_flags(self) -> Value | None:
+        """The loss, attention or pooling that lacks these flags as its mask."""
         if not self.batch.has_entry_for_each(self.leaf):
             return None
         # The end of an episode is a flag too, which many losses have no use for.
@@ -178,27 +203,35 @@ class _Field:
         if self._is_in_a_transition() and not has_tokens:
             return self._attention if self._rank > 1 else None
         if self._rank > 1:
-            rank = len(axes_of(self.leaf))
-            totals = [each.total for each in self._labels if len(each.leaf.shape) >= rank]
-            if totals and not self._is_loss_masked():
-                return totals[0]
-            return self._attention or self.batch.pooling_along(self.leaf) or self._labels[0].total
+            return self._place_for_flags_of_positions()
         if self._is_loss_masked():
             return None  # Each split of a graph's nodes has a mask, and a step uses one.
-        is_asked_for = self._is_bare and self.program.differentiates
-        labels = self._labels if is_asked_for else self._given_labels
-        return labels[0].total if labels else None
+        # Flags that a training step asks for by name are not the labels of another task.
+        if self._is_bare and self.program.differentiates:
+            return self._labels[0].total
+        return self._given_labels[0].total if self._given_labels else None
+
+    def _place_for_flags_of_positions(self) -> Value:
+        if not self._is_loss_masked():
+            for labels in self._labels:
+                if len(labels.leaf.shape) >= len(axes_of(self.leaf)):
+                    return labels.total  # The loss has a term for each position.
+        return self._attention or self.batch.pooling_along(self.leaf) or self._labels[0].total
 
     def _place_for_integers(self) -> Value | None:
-        """One for each example is an id, and one for each pixel is another kind of label."""
+        """The attention or the loss that lacks these integers as segment ids or as a mask."""
         labels = self._given_labels
-        if not labels or self._rank != 2 or not self.batch.has_entry_for_each(self.leaf):
+        # One integer for each example is an id, and one for each pixel is another kind of label.
+        if not labels or self._rank != 2:
+            return None
+        if not self.batch.has_entry_for_each(self.leaf):
             return None
         if not self._is_bare and _needs_only_tokens(labels):
             return None
         return self._attention or labels[0].total
 
     def _place_for_floats(self) -> Value | None:
+        """The loss that lacks these floats as its weights."""
         labels = self._given_labels
         if self._is_loss_masked():
             return None
@@ -209,7 +242,7 @@ class _Field:
         if self._rank not in (1, 2) or not self.batch.has_entry_for_each(self.leaf):
             return None
         if self._rank == 1 and not labels:
-            return None
+            return None  # Beside an autoencoder's input, these may be another task's targets.
         total = (labels or self._labels)[0].total
         if self._is_bare:
             return total
@@ -220,50 +253,57 @@ class _Field:
         return None if self._is_in_a_transition() else total
 
 
-def _plain_mean(later: dict[Value, None]) -> Value | None:
-    """A loss that sums the very terms which this dead code weighs."""
-    for weighing in later:
+def _plain_mean(dead_code: dict[Value, None]) -> Value | None:
+    """A live loss that sums, without weights, the very terms that the dead code weighs."""
+    for weighing in dead_code:
         if weighing.op not in ("mul", "select_n"):
             continue
-        weights = [ops.original(operand) for operand in weighing.inputs if operand in later]
+        weights = [ops.original(operand) for operand in weighing.inputs if operand in dead_code]
         if any(map(is_one_hot, weights)):
             continue  # Those are labels.
-        for terms in (ops.original(x) for x in weighing.inputs if x not in later):
-            if terms.shape and (total := _plain_total(terms, later)):
+        for operand in weighing.inputs:
+            terms = ops.original(operand)
+            if operand in dead_code or not terms.shape:
+                continue
+            if total := _plain_total(terms, dead_code):
                 return total
     return None
 
 
-def _plain_total(terms: Value, later: dict[Value, None]) -> Value | None:
+def _plain_total(terms: Value, dead_code: dict[Value, None]) -> Value | None:
     for total in search.uses(terms):
         if total.op != "reduce_sum" or total.shape or not is_judged(total):
             continue
         # A sum that the dead code goes on to divide by is the count of a mask.
-        if later.keys().isdisjoint(search.downstream(total, ops.ENTRYWISE)):
+        if dead_code.keys().isdisjoint(search.downstream(total, ops.ENTRYWISE)):
             return total
     return None
 
 
 def _is_laid_out_for_attention(leaf: Value) -> bool:
-    """Whether it has an entry for each key, or for each pair of positions."""
+    """Whether `leaf` has an entry for each key, or for each pair of positions."""
     if len(leaf.shape) < 2:
         return False
     *outer, queries, keys = leaf.shape
-    if leaf.dtype == np.bool_:
-        return bool(queries == keys or (outer and queries == 1))
-    return len(outer) == 2 and outer[1] == 1 and queries == 1
+    if leaf.dtype != np.bool_:  # Numbers count only in the shape `(batch, 1, 1, keys)`.
+        return len(outer) == 2 and outer[1] == 1 and queries == 1
+    is_for_each_key = bool(outer) and queries == 1
+    return bool(is_for_each_key or queries == keys)
 
 
 def _is_dropped_mask(value: Value) -> bool:
-    """Whether dead code masks a live array, compares ids in pairs, or compares with positions."""
-    if value.op == "select_n" and ops.is_float(value.dtype) and not value.users:
+    """Whether this piece of dead code applies a mask or makes one."""
+    if value.op == "select_n":  # As in `where(mask, x, 0)`, with `x` used in its place.
         condition, *cases = value.inputs
-        return not condition.is_live and any(ops.original(x).is_live for x in cases if x.shape)
+        if not ops.is_float(value.dtype) or value.users or condition.is_live:
+            return False
+        return any(ops.original(case).is_live for case in cases if case.shape)
     if value.op not in ops.COMPARISONS or value.scope.library or len(value.shape) < 2:
         return False
     first, second = map(ops.original, value.inputs)
-    if value.op == "eq":
+    if value.op == "eq":  # As in `segments[:, None] == segments`.
         return first is second and len(value.shape) > len(first.shape)
+    # As in `arange(n) < lengths[:, None]`.
     return "iota" in (first.op, second.op) and ops.is_integer(first.dtype)
 
 
@@ -274,11 +314,15 @@ def _needs_only_tokens(labels: Sequence[LabelArgument]) -> bool:
     """
     if len(labels) != 1 or not labels[0].is_embedded:
         return False
-    tests = (use for part in search.downstream(labels[0].leaf, ops.PICKS) for use in part.users)
-    # Indexing tests for `< 0` by itself.
-    return any(test.op in ("gt", "ne", "eq") and ops.is_literal(test.inputs[1]) for test in tests)
+    for part in search.downstream(labels[0].leaf, ops.PICKS):
+        for test in part.users:
+            # As in `tokens != 0`. A `<` does not count, since indexing tests for `< 0` by itself.
+            if test.op in ("gt", "ne", "eq") and ops.is_literal(test.inputs[1]):
+                return True
+    return False
 
 
 def _is_shaped_as_labels(leaf: Value, result: Value) -> bool:
+    """Whether `result` has one or two logits for each flag of `leaf`, as a classifier would."""
     rank = len(leaf.shape)
     return result.shape[:rank] == leaf.shape and ops.size(result.shape[rank:]) <= 2

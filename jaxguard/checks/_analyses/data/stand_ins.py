@@ -25,18 +25,18 @@ class IgnoredWeights(NamedTuple):
 def ignored_weights(unused: Sequence[Value], program: Program) -> IgnoredWeights | None:
     """The largest part of an argument all of whose matrices have stand-ins.
 
-    An argument of which any layer reads a matrix does not count: the rest of it may be optimizer
-    state, an average or another network.
+    A stand-in is a matrix of the same sizes that the function closes over or draws anew.
     """
-    matrices = [leaf for leaf in unused if _is_matrix(leaf)]
+    matrices = list(filter(_is_matrix, unused))
     if not matrices:
         return None
-    keys = {leaf: program.keys(leaf) or () for leaf in program.graph.inputs if _is_matrix(leaf)}
+    keys = {leaf: program.keys(leaf) or () for leaf in filter(_is_matrix, program.graph.inputs)}
     read = list(filter(_is_in_a_layer, keys.keys() - matrices))
+    # Once a layer reads one matrix of an argument, the rest may be optimizer state or an average.
     partly_read = {keys[leaf][0].idx for leaf in read}
     matrices = [leaf for leaf in matrices if keys[leaf][0].idx not in partly_read]
-    # With a gradient for them, `no_gradient` tells of the closure.
     if program.differentiates:
+        # If their gradient is returned, `no_gradient` reports the closure.
         returned = {result.shape for result in program.graph.outputs}
         matrices = [leaf for leaf in matrices if leaf.shape not in returned]
     if not matrices:
@@ -62,7 +62,12 @@ def _may_be_stacked(leaf: Value, program: Program) -> bool:
 def _replaced_tree(
     matrices: dict[Value, _Sizes], taken: set[_Sizes], program: Program
 ) -> IgnoredWeights | None:
-    """`matrices` has the sizes that a stand-in for each would have, and `taken` those of others."""
+    """The largest subtree of the arguments whose `matrices` all have stand-ins.
+
+    Args:
+        matrices: The unused ones, each with the sizes that its stand-in would have.
+        taken: The sizes of weights that are used. A matrix of these sizes is no stand-in.
+    """
     if not matrices:
         return None
     stand_ins = _stand_ins(set(matrices.values()) - taken, program)
@@ -92,7 +97,7 @@ def _is_in_a_layer(matrix: Value) -> bool:
 
 
 def _own_shape(value: Value) -> tuple[Any, ...]:
-    """An argument of a `pmap` has one more axis than the array that a closure holds."""
+    """The shape of `value`, less the axis of devices that an argument of a `pmap` has."""
     for shard in value.users[:1]:
         if shard.op == "shard" and shard.shape[:1] == (1,):
             return value.shape[1:]
@@ -100,7 +105,7 @@ def _own_shape(value: Value) -> tuple[Any, ...]:
 
 
 def _sizes(matrix: Value, outer_axes: int = 0) -> _Sizes:
-    """Its shape in any order, since NumPy may have transposed it before the trace saw it."""
+    """The sizes of `matrix`, sorted: NumPy may have transposed it before the trace saw it."""
     return tuple(sorted(map(str, _own_shape(matrix)[outer_axes:])))
 
 
@@ -109,10 +114,13 @@ def _stand_ins(shapes: set[_Sizes], program: Program) -> dict[_Sizes, Value]:
     found: dict[_Sizes, Value] = {}
     for layer in program.values(*sorted(_LAYERS)):
         for matrix in map(_whole, layer.inputs):
-            if not _is_matrix(matrix) or _sizes(matrix) not in shapes or _sizes(matrix) in found:
+            if not _is_matrix(matrix):
+                continue
+            sizes = _sizes(matrix)
+            if sizes not in shapes or sizes in found:
                 continue
             if matrix.op == "constant" or _is_drawn(matrix):
-                found[_sizes(matrix)] = layer
+                found[sizes] = layer
     # A stack of biases and a table of positions are matrices too, but no layer's operands.
     for array in program.values("constant"):
         if len(array.shape) > 1 and _sizes(array) in shapes:
@@ -127,17 +135,21 @@ def _whole(part: Value) -> Value:
 
 
 def _is_drawn(matrix: Value) -> bool:
+    """Whether `matrix` is made of random numbers and no data, as new weights are."""
     is_random = False
     for value in search.reach([matrix], lambda each: each.inputs):
-        if value.op in ops.MATMULS or (value.op == "input" and value.shape and not is_key(value)):
+        is_data = value.op == "input" and value.shape and not is_key(value)
+        if is_data or value.op in ops.MATMULS:
             return False
-        is_random = is_random or value.op == "random_bits"
+        is_random |= value.op == "random_bits"
     return is_random
 
 
 def _may_be_labels(matrix: Value, program: Program) -> bool:
-    """A lone matrix may have the shape of the weights by chance, and a row for each example."""
-    read = [leaf for leaf in program.graph.inputs if not is_unused(leaf)]
-    # The input of a layer without a batch has the length of the matrix, too.
-    batches = [leaf for leaf in read if len(leaf.shape) > 1]
-    return any(leaf.shape[0] == matrix.shape[0] for leaf in batches)
+    """Whether `matrix` has a row for each example, and so may fit the weights only by chance."""
+    for leaf in program.graph.inputs:
+        # A vector does not count: the input of a layer without a batch has that length too.
+        is_batch = len(leaf.shape) > 1 and not is_unused(leaf)
+        if is_batch and leaf.shape[0] == matrix.shape[0]:
+            return True
+    return False

@@ -1,6 +1,7 @@
 """What becomes of a softmax: along which of its axes labels pick from it, or it weighs a sum."""
 
-from collections.abc import Collection, Iterator
+import itertools
+from collections.abc import Collection, Iterable, Iterator
 from enum import Enum, auto
 from typing import NamedTuple, TypeAlias
 
@@ -36,9 +37,11 @@ class SoftmaxUse(Enum):
 
 
 class Reading(NamedTuple):
-    """One thing that is done with a softmax. `axes` are axes of its logits.
+    """One thing that is done with a softmax, by the operation `at`.
 
     Attributes:
+        axes: The axes of the logits along which it is done.
+        other: The labels, the targets or the values that the softmax meets.
         along_own: Whether `other` varies along the softmax's own axis.
     """
 
@@ -50,7 +53,15 @@ class Reading(NamedTuple):
 
 
 class _Descendant(NamedTuple):
-    """A value on the way from a softmax, which may by now have multiplied `other`."""
+    """A value that is computed from a softmax, and what has happened to it on the way.
+
+    Attributes:
+        axes: Where the axes of the logits are in `value`.
+        is_log: Whether it holds logarithms of probabilities.
+        other: The array that it has been multiplied by, if any.
+        along_own: Whether `other` varies along the softmax's own axis.
+        is_summed: Whether it has been summed along another axis than its own.
+    """
 
     value: Value
     axes: Axes
@@ -62,24 +73,31 @@ class _Descendant(NamedTuple):
 
 def moved(axes: Axes, operand: Value, user: Value) -> Axes:
     """Where the axes of `operand` are in `user`."""
-    if user.op in ELEMENTWISE:
-        return frozenset(pair for pair in axes if operand.shape[pair[1]] == user.shape[pair[1]])
-    targets = []
+    if user.op in ELEMENTWISE:  # An axis that is broadcast is no longer the same.
+        return frozenset((old, new) for old, new in axes if operand.shape[new] == user.shape[new])
+    moves: list[tuple[Axis, Axis]] = []
     for link in user.links():
         if isinstance(link, Regrouped) and user.inputs[link.operand] is operand:
-            targets += [(source, target) for source in link.sources for target in link.targets]
+            moves += itertools.product(link.sources, link.targets)
         elif isinstance(link, Kept | Shifted) and user.inputs[link.operand] is operand:
-            targets.append((link.source, link.target))
-    return frozenset(
-        (origin, int(target))
-        for origin, axis in axes
-        for source, target in targets
-        if source == axis and is_array_axis(target)
-    )
+            moves.append((link.source, link.target))
+    later = set()
+    for (origin, axis), (source, target) in itertools.product(axes, moves):
+        if source == axis and is_array_axis(target):
+            later.add((origin, int(target)))
+    return frozenset(later)
+
+
+def _unmoved(axes: Iterable[int]) -> Axes:
+    return frozenset((axis, axis) for axis in axes)
 
 
 class Readings:
-    """The readings of one softmax, nearest first."""
+    """The readings of one softmax, nearest first.
+
+    Attributes:
+        is_single: Whether the softmax runs over a single entry.
+    """
 
     def __init__(self, softmax: Softmax, outputs: Collection[Value]) -> None:
         self._softmax, self._outputs = softmax, outputs
@@ -89,10 +107,10 @@ class Readings:
 
     def __iter__(self) -> Iterator[Reading]:
         result = self._softmax.result
-        if result.shape != self._shape or result.op == "log":
+        if result.shape != self._shape or result.op == "log":  # It is a log-sum-exp by itself.
             yield from self._of_normaliser()
             return
-        axes = frozenset((axis, axis) for axis in range(len(self._shape)))
+        axes = _unmoved(range(len(self._shape)))
         queue, seen = [_Descendant(result, axes, self._softmax.is_log)], {result}
         for step in queue:
             search.spend(1)
@@ -109,7 +127,7 @@ class Readings:
                         queue.append(outcome)
 
     def _of_normaliser(self) -> Iterator[Reading]:
-        """A cross-entropy that is spelt `logsumexp(logits) - logits[label]`."""
+        """The readings of a cross-entropy that is spelt `logsumexp(logits) - logits[label]`."""
         if not self.is_single:
             return
         for pick in search.uses(self._softmax.logits):
@@ -117,6 +135,7 @@ class Readings:
                 yield Reading(SoftmaxUse.LABELS, pick, self._own)
 
     def _follow(self, step: _Descendant, user: Value) -> Iterator[Reading | _Descendant]:
+        """What `user` does with `step`: it reads it, passes it on, or both. Else the way ends."""
         value = step.value
         if user.op in _SUMS:
             yield from self._summed(step, user)
@@ -127,44 +146,49 @@ class Readings:
         elif user.op == "reshape" and step.is_summed:
             return  # Heads are merged for the next layer, which is no sum of the weights.
         elif user.op in _MOVES or user.op == "unstack":
-            later = step._replace(value=user, axes=moved(step.axes, value, user))
-            # Entries that are taken one by one are summed by a Python loop or by a scan.
-            is_taken_apart = all(user.shape[axis] == 1 for axis in self._own_axes(later))
-            yield (
-                Reading(SoftmaxUse.PROPER, user) if is_taken_apart and not self.is_single else later
-            )
+            yield self._rearranged(step, user)
         elif user.op in _RESCALINGS:
             yield from self._rescaled(step, user)
 
+    def _rearranged(self, step: _Descendant, user: Value) -> Reading | _Descendant:
+        later = step._replace(value=user, axes=moved(step.axes, step.value, user))
+        # Entries that are taken one by one are summed by a Python loop or by a scan.
+        is_taken_apart = all(user.shape[axis] == 1 for axis in self._own_axes(later))
+        if is_taken_apart and not self.is_single:
+            return Reading(SoftmaxUse.PROPER, user)
+        return later
+
     def _rescaled(self, step: _Descendant, user: Value) -> Iterator[Reading | _Descendant]:
-        arrays = [each for each in user.inputs if each is not step.value]
-        arrays = [each for each in arrays if not ops.is_scalar(each)]
-        if not arrays:
+        arrays = [x for x in user.inputs if x is not step.value and not ops.is_scalar(x)]
+        if not arrays:  # As in `log(p + 1e-8)`.
             is_log = {"log": True, "exp": False}.get(user.op, step.is_log)
             yield step._replace(value=user, is_log=is_log)
-        elif user.op == "sub" and step.other is None and arrays[0].shape == step.value.shape:
-            if step.is_log:  # A divergence takes the difference of two logarithms.
-                yield step._replace(value=user)
-            elif losses.label_origin(arrays[0]):
-                yield Reading(SoftmaxUse.RESULT, user)
+            return
+        if user.op != "sub" or step.other is not None or arrays[0].shape != step.value.shape:
+            return
+        if step.is_log:  # A divergence takes the difference of two logarithms.
+            yield step._replace(value=user)
+        elif losses.label_origin(arrays[0]):  # As in `(p - targets) ** 2`.
+            yield Reading(SoftmaxUse.RESULT, user)
 
     def _own_axes(self, step: _Descendant) -> list[int]:
+        """Where the axes that the softmax runs along are in `step`."""
         return [axis for origin, axis in step.axes if origin in self._own]
 
     def _origins(self, step: _Descendant, axes: Collection[object]) -> frozenset[int]:
+        """The axes of the logits that have become these `axes` of `step`."""
         return frozenset(origin for origin, axis in step.axes if axis in axes)
 
     def _multiplied(self, step: _Descendant, product: Value) -> Iterator[Reading | _Descendant]:
         value = step.value
         later = step._replace(value=product, axes=moved(step.axes, value, product))
-        other = product.inputs[0]
+        other = product.inputs[0]  # The condition of a `where` acts as a factor.
         if product.op == "mul":
             other = ops.other_operand(product, value)
         if ops.is_scalar(other) or step.is_summed:
             yield later
             return
-        same_axes = frozenset((axis, axis) for axis in range(len(other.shape)))
-        if chosen := self._one_hot(step, product, other, same_axes):
+        if chosen := self._one_hot(step, product, other, _unmoved(range(len(other.shape)))):
             yield chosen
         elif self.is_single and step.is_log and losses.label_origin(other):
             yield Reading(SoftmaxUse.TARGETS, product, self._own, other)
@@ -177,7 +201,10 @@ class Readings:
     def _one_hot(
         self, step: _Descendant, at: Value, labels: Value, partners: Axes
     ) -> Reading | None:
-        """`partners` pair each axis of `labels` with the one of the softmax that it goes with."""
+        """The reading at `at`, if `labels` are one-hot and choose among log-probabilities.
+
+        `partners` pair each axis of `labels` with the axis of `step` that it goes with.
+        """
         if not (step.is_log or _is_logged(at)):
             return None
         classes, rows = _one_hot_axes(labels)
@@ -188,70 +215,102 @@ class Readings:
     def _choice(
         self, at: Value, labels: Value, along: frozenset[int], across: frozenset[int]
     ) -> Reading | None:
-        """Labels choose `along` some axes, and there is one for each position `across` others."""
-        # With `axis=None` it runs along the classes, and along the examples as well.
+        """The reading of labels that choose `along` some axes, once for each position `across`."""
+        # If the labels differ along the softmax's own axis, that axis lists examples. A softmax
+        # with `axis=None` runs along those and along the classes as well.
         spans_examples = bool((across - along) & self._own)
-        if along & self._own and not spans_examples:
+        if spans_examples:
+            return Reading(SoftmaxUse.LABELS, at, along, labels) if along else None
+        if along & self._own:
             return Reading(SoftmaxUse.LABELS if self.is_single else SoftmaxUse.PROPER, at, along)
         # One choice for the whole distribution takes a position of a sequence, and is no label.
-        return Reading(SoftmaxUse.LABELS, at, along, labels) if along and spans_examples else None
+        return None
 
     def _picked(self, step: _Descendant, pick: Value) -> Iterator[Reading | _Descendant]:
-        chosen: list[tuple[Axis, Value]] = []
-        counted: list[tuple[Axis, Value]] = []
-        labels = pick.inputs[-1]
-        for link in pick.links():
-            if isinstance(link, Indexed):
-                column = indices.column(pick.inputs[link.by], link.column)
-                index = indices.written(column)
-                is_count = index.op in ("iota", "constant")
-                (counted if is_count else chosen).append((link.source, index))
-                labels = labels if is_count else column
-            elif isinstance(link, Kept) and link.operand == 0 and _varies(pick, link):
-                counted.append((link.source, pick))
-        along = self._origins(step, [axis for axis, _ in chosen])
-        across = self._origins(step, [axis for axis, _ in counted])
-        later = step._replace(value=pick, axes=moved(step.axes, step.value, pick))
-        is_scored = step.is_log or _is_logged(pick)
+        labels, chosen, counted, is_ranked = _lookup(pick)
+        along, across = self._origins(step, chosen), self._origins(step, counted)
         if self.is_single and not chosen and losses.label_origin(labels):
             along = self._own  # The only class is taken whole, whatever the label.
-        is_ranked = any(index.op in _RANKINGS for _, index in chosen)
-        if is_scored and not is_ranked and (choice := self._choice(pick, labels, along, across)):
+        # Labels pick a logarithm, or a probability whose logarithm is taken. A router does not.
+        is_scored = (step.is_log or _is_logged(pick)) and not is_ranked
+        if is_scored and (choice := self._choice(pick, labels, along, across)):
             yield choice
-        elif self._own_axes(later):
+            return
+        later = step._replace(value=pick, axes=moved(step.axes, step.value, pick))
+        if self._own_axes(later):
             yield later
         else:
             yield Reading(SoftmaxUse.PROPER, pick)
 
     def _summed(self, step: _Descendant, total: Value) -> Iterator[Reading | _Descendant]:
-        value, links = step.value, total.links()
-        side = total.inputs.index(value)
-        summed = [
-            each.source for each in links if isinstance(each, Reduced) and each.operand == side
-        ]
-        along = self._origins(step, summed)
-        is_own = bool(along & self._own)
-        if total.op == "dot_general" and not step.is_summed:
-            other = total.inputs[1 - side]
-            partners = _partners(total, side)
+        side = total.inputs.index(step.value)
+        if total.op == "dot_general" and not step.is_summed:  # It multiplies before it sums.
+            other, partners = total.inputs[1 - side], _partners(total, side)
             if chosen := self._one_hot(step, total, other, partners):
                 yield chosen
                 return
             along_own = any(ours in self._own_axes(step) for _, ours in partners)
             step = step._replace(other=other, along_own=along_own)
 
-        if is_own or (along and _is_divisor(total) and not step.is_summed):
+        along = self._origins(step, _summed_axes(total, side))
+        if along & self._own:
             yield Reading(SoftmaxUse.PROPER, total)
+        elif along and not step.is_summed and _is_divisor(total):
+            yield Reading(SoftmaxUse.PROPER, total)  # Slot attention normalises again.
+        # A plain sum along another axis, such as the load of each expert, weighs nothing.
         elif not along or step.other is not None:
-            along = frozenset(axis for axis in along if self._shape[axis] != 1)
-            is_first = bool(along) and not step.is_summed and not _is_mean(total)
-            if is_first and step.is_log:
+            yield from self._summed_across(step, total, along)
+
+    def _summed_across(
+        self, step: _Descendant, total: Value, along: frozenset[int]
+    ) -> Iterator[Reading | _Descendant]:
+        """The readings of a sum `along` axes of the logits that the softmax does not run along."""
+        along = frozenset(axis for axis in along if self._shape[axis] != 1)
+        # Only the first sum tells which axis was meant. A mean runs over the batch.
+        if along and not step.is_summed and not _is_mean(total):
+            if step.is_log:
                 yield Reading(SoftmaxUse.TARGETS, total, along, step.other)
                 return
-            if is_first:
-                yield Reading(SoftmaxUse.WEIGHTS, total, along, step.other, step.along_own)
-            axes = moved(step.axes, value, total)
-            yield step._replace(value=total, axes=axes, is_summed=step.is_summed or bool(along))
+            yield Reading(SoftmaxUse.WEIGHTS, total, along, step.other, step.along_own)
+        axes = moved(step.axes, step.value, total)
+        yield step._replace(value=total, axes=axes, is_summed=step.is_summed or bool(along))
+
+
+class _Lookup(NamedTuple):
+    """What the indices of a gather do. In `p[arange(n), labels]`, axis 1 is chosen and 0 counted.
+
+    Attributes:
+        is_ranked: Whether a sort or a top-k gave the indices that choose.
+    """
+
+    labels: Value
+    chosen: list[Axis]
+    counted: list[Axis]
+    is_ranked: bool
+
+
+def _lookup(pick: Value) -> _Lookup:
+    labels, is_ranked = pick.inputs[-1], False
+    chosen: list[Axis] = []
+    counted: list[Axis] = []
+    for link in pick.links():
+        if isinstance(link, Indexed):
+            column = indices.column(pick.inputs[link.by], link.column)
+            index = indices.written(column)
+            if index.op in ("iota", "constant"):
+                counted.append(link.source)
+            else:
+                chosen.append(link.source)
+                labels = column
+                is_ranked |= index.op in _RANKINGS
+        elif isinstance(link, Kept) and link.operand == 0 and _varies(pick, link):
+            counted.append(link.source)
+    return _Lookup(labels, chosen, counted, is_ranked)
+
+
+def _summed_axes(total: Value, side: int) -> list[Axis]:
+    sums = [link for link in total.links() if isinstance(link, Reduced)]
+    return [link.source for link in sums if link.operand == side]
 
 
 def _partners(product: Value, side: int) -> Axes:
@@ -284,13 +343,14 @@ def _one_hot_axes(labels: Value) -> tuple[set[int], set[int]]:
     classes = {axis for axis, size in enumerate(counter.shape) if size != 1} - rows
     if counter.op == "iota":
         classes = {counter.params["dimension"]}
-    axes = frozenset((axis, axis) for axis in classes | rows)
-    for operand, user in zip(chain[::-1], chain[-2::-1], strict=False):
+    axes = _unmoved(classes | rows)
+    for operand, user in itertools.pairwise(reversed(chain)):
         axes = moved(axes, operand, user)
     return {new for old, new in axes if old in classes}, {new for old, new in axes if old in rows}
 
 
 def _is_logged(value: Value) -> bool:
+    """Whether the logarithm of `value` is taken later on."""
     through = ops.COPIES | {"reduce_sum", "select_n", "add", "max", "min", "clamp"}
 
     def later(earlier: Value) -> list[Value]:
@@ -302,16 +362,25 @@ def _is_logged(value: Value) -> bool:
 
 
 def _is_mean(total: Value) -> bool:
+    """Whether the sum is divided by the number of its terms."""
+    if total.op != "reduce_sum":
+        return False
     count = ops.size(total.inputs[0].shape) // max(ops.size(total.shape), 1)
     divisors = (user.inputs[1] for user in search.uses(total) if user.op == "div")
-    return total.op == "reduce_sum" and count in map(literal, divisors)
+    return count in map(literal, divisors)
 
 
 def _is_divisor(total: Value) -> bool:
-    for value in search.downstream(total, ops.COPIES | {"max", "clamp", "select_n"}):
-        guarded = [value, *(user for user in value.users if user.op == "add")]
-        for each in guarded:
-            for copy in search.downstream(each, ops.COPIES):
-                if any(user.op == "div" and user.inputs[1] is copy for user in copy.users):
-                    return True
+    """Whether something is divided by `total`, or by `maximum(total, eps)` or `total + eps`."""
+    for floored in search.downstream(total, ops.COPIES | {"max", "clamp", "select_n"}):
+        sums = [user for user in floored.users if user.op == "add"]
+        if any(map(_divides, [floored, *sums])):
+            return True
+    return False
+
+
+def _divides(value: Value) -> bool:
+    for copy in search.downstream(value, ops.COPIES):
+        if any(user.op == "div" and user.inputs[1] is copy for user in copy.users):
+            return True
     return False

@@ -3,6 +3,14 @@
 A position along an axis is a number in a mixed radix, and each `Factor` is one of its digits.
 Flattening `(batch, time)` gives an axis of two factors. Splitting `time` into windows gives two
 axes, each with one factor of the same `Dimension`.
+
+| term | meaning |
+| --- | --- |
+| order | the factors of one axis, from the slowest to the fastest |
+| layout | the order of each axis of a value |
+| rows | examples, tokens or pixels: positions that a layer treats alike |
+| features | positions that a layer's weights make or consume |
+| to meet | to be taken position by position, as the axes of two terms of a sum are |
 """
 
 import dataclasses
@@ -40,8 +48,10 @@ class Origin(Enum):
 class Dimension:
     """An axis as it first appeared: the `axis` of `source`.
 
+    Dimensions that have met are known to be the same. They form the sets of a union-find.
+
     Attributes:
-        parts: Of a torn one, what it was made of.
+        parts: For a torn dimension, the factors that it was made of.
         is_slice: Whether it has only some of that axis's positions.
     """
 
@@ -57,7 +67,7 @@ class Dimension:
 
     @property
     def identity(self) -> "Dimension":
-        """The one that stands for all that have met it position by position."""
+        """The dimension that stands for all those that are known to be the same as this one."""
         leader = self
         while leader._leader:
             leader = leader._leader
@@ -146,6 +156,10 @@ def dimensions(factors: Factors) -> list[Dimension]:
     return [factor.dimension for factor in factors if factor.dimension]
 
 
+def origins(factors: Factors) -> list[Origin | None]:
+    return [factor.origin for factor in factors]
+
+
 def has_copies(factors: Factors) -> bool:
     return any(factor.dimension is None for factor in factors)
 
@@ -159,17 +173,21 @@ def placed(factors: Factors) -> Iterator[tuple[Factor, int]]:
 
 
 def merged(factors: Sequence[Factor]) -> Factors:
-    """The same, with neighbouring digits of one dimension joined again."""
+    """The same factors, with neighbouring digits of one dimension joined again."""
     joined: list[Factor] = []
     for factor in factors:
         if joined and _continues(joined[-1], factor):
             factor = factor._replace(size=joined.pop().size * factor.size)
         joined.append(factor)
-    if not any(_is_mended(factor) for factor in joined):
+    if not any(map(_is_mended, joined)):
         return tuple(joined)
+    # A torn dimension that is whole again gives back its parts, which may join their neighbours.
     mended: list[Factor] = []
     for factor in joined:
-        mended += factor.dimension.parts if factor.dimension and _is_mended(factor) else [factor]
+        if factor.dimension and _is_mended(factor):
+            mended += factor.dimension.parts
+        else:
+            mended.append(factor)
     return merged(mended)
 
 
@@ -190,6 +208,7 @@ def cut(factors: Factors, sizes: Sequence[int]) -> list[Factors] | None:
         axis = []
         while size > 1:
             factor = left.pop()
+            # The axis takes the slow digits of a larger factor, and leaves the rest for the next.
             if factor.size > size and factor.size % size == 0:
                 rest = factor.size // size
                 left.append(factor._replace(size=rest))
@@ -203,7 +222,10 @@ def cut(factors: Factors, sizes: Sequence[int]) -> list[Factors] | None:
 
 
 def side_by_side(first: Factors, second: Factors) -> list[tuple[Factor, Factor]] | None:
-    """Two axes of one size, cut at the same places, if they can be."""
+    """The pairs of factors of two axes of one size, each cut wherever either has a border.
+
+    `None` if the borders of one do not divide the factors of the other.
+    """
     ends = {1}
     for factors in (first, second):
         ends.update(itertools.accumulate(sizes_of(factors), operator.mul))
@@ -234,12 +256,12 @@ class Regrouping:
 
     @property
     def moves_a_border(self) -> bool:
-        """Whether it neither only merges nor only splits."""
+        """Whether it both merges and splits, as a reshape from `(4, 6)` to `(8, 3)` does."""
         return len(self.factors) > 1 and len(self.sizes) > 1
 
     @property
     def imitates_a_transpose(self) -> bool:
-        """Whether a new axis has the size of a factor, and is not that factor."""
+        """Whether it pieces together an axis of a factor's size, as `(4, 6)` to `(6, 4)` does."""
         return self.moves_a_border and any(factor.size in self.sizes for factor in self.factors)
 
 
@@ -248,3 +270,13 @@ class Order(NamedTuple):
 
     factors: Factors
     made_by: Regrouping | None = None
+
+    @property
+    def is_pieced_together(self) -> bool:
+        """Whether the axis comes from a regrouping that both merged and split."""
+        return self.made_by is not None and self.made_by.moves_a_border
+
+
+def factors_of(orders: Sequence[Order]) -> Factors:
+    """The factors of all these axes, one axis after another."""
+    return tuple(factor for order in orders for factor in order.factors)

@@ -20,12 +20,17 @@ def column(indices: Value, place: int | None) -> Value:
 
 def written(indices: Value) -> Value:
     """The indices before they were cast, given more axes, and wrapped round where negative."""
-    while indices.op in _WRAPPERS or _wraps_negatives(indices):
-        indices = indices.inputs[1 if indices.op == "select_n" else 0]
-    return indices
+    while True:
+        if indices.op in _WRAPPERS:
+            indices = indices.inputs[0]
+        elif _wraps_negatives(indices):
+            indices = indices.inputs[1]
+        else:
+            return indices
 
 
 def _wraps_negatives(choice: Value) -> bool:
+    """Whether `choice` is the `where(i < 0, i + n, i)` that indexing adds."""
     if choice.op != "select_n" or len(choice.inputs) != 3:
         return False
     test, plain, wrapped = choice.inputs

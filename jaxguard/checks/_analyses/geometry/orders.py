@@ -24,12 +24,24 @@ from jaxguard._ir.links import (
     Windowed,
     is_array_axis,
 )
-from jaxguard._ir.nodes import Scope, Value
+from jaxguard._ir.nodes import Operation, Scope, Value
 from jaxguard._ir.primitives import Kind
 from jaxguard.checks._analyses import ops
 from jaxguard.checks._analyses.geometry import indices, layers, regrouping
-from jaxguard.checks._analyses.geometry.factors import Dimension, Order, Origin, dimensions, whole
-from jaxguard.checks._analyses.geometry.regrouping import blended, copies, fresh, is_unmistakable
+from jaxguard.checks._analyses.geometry.factors import (
+    Order,
+    Origin,
+    dimensions,
+    factors_of,
+    sizes_of,
+)
+from jaxguard.checks._analyses.geometry.regrouping import (
+    blended,
+    copies,
+    fresh,
+    is_unmistakable,
+    unrelated,
+)
 
 Layout: TypeAlias = tuple[Order, ...]
 
@@ -82,22 +94,26 @@ class Orders:
         self._follow(graph)
 
     def _follow(self, graph: Graph) -> None:
-        layouts, has_gradients = self._layouts, False
+        has_gradients = False
         for operation in graph.operations:
             if not operation.inputs:
                 continue
-            if has_gradients and operation.name in _SAME_AXES:
-                # Most of a step is its optimizer, which computes on gradients and arguments alone.
-                for operand in operation.inputs:
-                    if operand in layouts and operand.inputs:
-                        break
-                else:
-                    continue
+            # Most of a step is its optimizer, which computes on gradients and arguments alone.
+            may_be_optimizer = has_gradients and operation.name in _SAME_AXES
+            if may_be_optimizer and not self._reads_a_followed_value(operation):
+                continue
             for value in operation.results:
                 if value.is_backward:
                     has_gradients = True
+                # These two make axes meet even when their result is a scalar.
                 elif value.shape or value.op in ("scan_in", "dot_general"):
-                    layouts[value] = self._layout(value)
+                    self._layouts[value] = self._layout(value)
+
+    def _reads_a_followed_value(self, operation: Operation) -> bool:
+        for operand in operation.inputs:  # noqa: SIM110 - `any` is slower, and this is hot.
+            if operand in self._layouts and operand.inputs:
+                return True
+        return False
 
     def __getitem__(self, value: Value) -> Layout:
         if value not in self._layouts:
@@ -105,16 +121,17 @@ class Orders:
         return self._layouts[value]
 
     def _unknown(self, value: Value) -> Layout:
+        """A new dimension for each axis of a value that is not followed back any further."""
         origin = _ORIGINS.get(value.op, Origin.DERIVED)
         if value.kind is Kind.RANDOM or ops.is_key(value.dtype):
             origin = Origin.RANDOM
-        axes = range(len(value.shape))
-        if value.op == "iota":
-            counted = value.params["dimension"]
-            return tuple(
-                fresh(value, i, origin) if i == counted else copies(value, i) for i in axes
-            )
-        return tuple(fresh(value, axis, origin) for axis in axes)
+        layout = []
+        for axis in range(len(value.shape)):
+            if value.op == "iota" and axis != value.params["dimension"]:
+                layout.append(copies(value, axis))
+            else:
+                layout.append(fresh(value, axis, origin))
+        return tuple(layout)
 
     def _layout(self, value: Value) -> Layout:
         name = value.op
@@ -142,6 +159,7 @@ class Orders:
         layout = self[arrays[0]]
         if all(self[operand] is layout for operand in arrays):  # Most arithmetic ends here.
             return layout
+        # A bias takes its order from what it is added to, so the fuller operand leads.
         arrays.sort(key=self._rank, reverse=True)
         return tuple(
             self._meet(value, [Side(operand, self[operand][axis]) for operand in arrays])
@@ -149,7 +167,7 @@ class Orders:
         )
 
     def _rank(self, value: Value) -> int:
-        """Along how many axes it varies. A bias takes its order from what it is added to."""
+        """Along how many axes `value` varies."""
         return sum(1 for order in self[value] if order.factors and order.factors[-1].dimension)
 
     def _meet(self, at: Value, sides: Sequence[Side]) -> Order:
@@ -161,17 +179,24 @@ class Orders:
             if regrouping.is_blank(first.order):
                 first = second
                 continue
-            is_plain = not regrouping.are_regrouped_apart(first.order, second.order)
-            if is_plain or all(is_unmistakable(s.order, s.value.shape) for s in (first, second)):
+            if regrouping.are_regrouped_apart(first.order, second.order):
+                self._record(Meeting(at, first, second))
+            else:
                 regrouping.identify(first.order, second.order)
-            if not is_plain and (first.order, second.order) not in self._met:
-                self._met.add((first.order, second.order))
-                self.meetings.append(Meeting(at, first, second))
             first = Side(first.value, blended(at, first.order, second.order))
         return first.order
 
+    def _record(self, meeting: Meeting) -> None:
+        _, first, second = meeting
+        # A regrouped axis may be the wrong one, so as a rule its meetings prove nothing.
+        if all(is_unmistakable(side.order, side.value.shape) for side in (first, second)):
+            regrouping.identify(first.order, second.order)
+        if (first.order, second.order) not in self._met:
+            self._met.add((first.order, second.order))
+            self.meetings.append(meeting)
+
     def _after_loop(self, leaving: Value) -> Layout:
-        """The last turn's order is the first's only where a turn leaves the order as it is."""
+        """The layout that the first turn gave a carry, for each axis that later turns keep so."""
         following, loop = leaving.inputs[0], leaving.params["loop"]
         carries = [user for user in following.users if user.op == "carry" and user.scope is loop]
         layout = []
@@ -200,9 +225,11 @@ class Orders:
         return tuple(layout)
 
     def _linked(self, value: Value) -> Layout:
+        """The layout of any other operation, from how its operands' axes become its own."""
         links = value.links()
         if value.op in ops.MATMULS:
             self._contract(value, links)
+        # Each axis of the result keeps the axes in `sides`, which meet, or else is `made` anew.
         sides: dict[Hashable, list[Side]] = collections.defaultdict(list)
         made: dict[Hashable, Order] = {}
         for link in links:
@@ -242,17 +269,18 @@ class Orders:
         return tuple(layout)
 
     def _side(self, value: Value, operand: int, axis: Hashable) -> Side:
+        """An axis of one of the operands of `value`. It may be that of a loop or of a mesh."""
         source = value.inputs[operand]
         if is_array_axis(axis):
             return Side(source, self[source][axis])
         if axis not in self._named:
             size = value.shape[0] if isinstance(axis, Scope) else _mesh_size(value, axis)
-            steps = (whole(Dimension(size, Origin.DATA, value, 0)),) if size > 1 else ()
-            self._named[axis] = Side(value, Order(steps))
+            order = unrelated(value, size, Origin.DATA) if size > 1 else Order(())
+            self._named[axis] = Side(value, order)
         return self._named[axis]
 
     def _enter_loop(self, part: Value, side: Side) -> None:
-        """All that a scan slices goes in step."""
+        """Record that the leading axes of all the arrays that a scan slices go in step."""
         loop = part.params["loop"]
         if earlier := self._named.get(loop):
             side = Side(earlier.value, self._meet(part, [earlier, side]))
@@ -266,9 +294,9 @@ class Orders:
             value.shape[axis] if is_array_axis(axis) else _mesh_size(value, axis)
             for axis in link.targets
         ]
-        held = math.prod(factor.size for order in orders for factor in order.factors)
+        held = math.prod(sizes_of(factors_of(orders)))
         if held != math.prod(sizes):  # A collective among some of the devices.
-            return [Order((whole(Dimension(n, Origin.DERIVED, value, 0)),)) for n in sizes]
+            return [unrelated(value, size, Origin.DERIVED) for size in sizes]
         return regrouping.regrouped(value, orders, sizes, self[value.inputs[link.operand]])
 
     def _shift(self, value: Value, link: Shifted) -> Order:
@@ -281,6 +309,7 @@ class Orders:
         return fresh(value, axis)
 
     def _index(self, value: Value, link: Indexed, sides: dict[Hashable, list[Side]]) -> None:
+        """Record what a lookup says of the axis that it indexes. This may add to `sides`."""
         if value.op not in ("gather", "dynamic_slice"):
             return
         table, index = self._side(value, 0, link.source), value.inputs[link.by]
@@ -305,17 +334,19 @@ class Orders:
             layers.note_weights(self[table.value])
 
     def _scatter(self, value: Value, links: list[Link], sides: dict[Hashable, list[Side]]) -> None:
-        """The indices and the updates list the same writes, and these make the target vary."""
+        """Record that the indices and the updates of a scatter list the same writes."""
         windows = value.params["dimension_numbers"].update_window_dims
         writes = [axis for axis in range(len(value.inputs[2].shape)) if axis not in windows]
         for place, axis in enumerate(writes):
             self._meet(value, [self._side(value, 2, axis), self._side(value, 1, place)])
+        # A target that was only broadcast, as zeros are, varies once it has been written to.
         for link in links:
             if isinstance(link, Indexed):
                 varied = [each for each in sides[link.target] if dimensions(each.order.factors)]
                 sides[link.target] = varied
 
     def _contract(self, value: Value, links: list[Link]) -> None:
+        """Record what a matmul or a convolution sums over, and whether it is a layer."""
         groups: dict[int, list[Side]] = collections.defaultdict(list)
         for link in links:
             if isinstance(link, Reduced):

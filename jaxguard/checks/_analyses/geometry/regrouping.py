@@ -17,8 +17,10 @@ from jaxguard.checks._analyses.geometry.factors import (
     Regrouping,
     cut,
     dimensions,
+    factors_of,
     has_copies,
     merged,
+    origins,
     side_by_side,
     sizes_of,
     whole,
@@ -37,6 +39,11 @@ def fresh(value: Value, axis: int, origin: Origin = Origin.DERIVED) -> Order:
     return Order((whole(Dimension(size, origin, value, axis)),))
 
 
+def unrelated(value: Value, size: int, origin: Origin) -> Order:
+    """The order of a new dimension that `value` makes, and that is not one of its own axes."""
+    return Order((whole(Dimension(size, origin, value, 0)),))
+
+
 def copies(value: Value, axis: int) -> Order:
     """The order of an axis along which nothing varies."""
     size = value.shape[axis]
@@ -44,8 +51,8 @@ def copies(value: Value, axis: int) -> Order:
 
 
 def is_blank(order: Order) -> bool:
-    """Whether it was only broadcast."""
-    if order.made_by and order.made_by.moves_a_border:
+    """Whether the axis was only broadcast, so that nothing varies along it."""
+    if order.is_pieced_together:
         return False
     return all(factor.dimension is None for factor in order.factors)
 
@@ -53,9 +60,11 @@ def is_blank(order: Order) -> bool:
 def regrouped(
     value: Value, orders: Sequence[Order], sizes: Sequence[int], around: Sequence[Order]
 ) -> list[Order]:
-    """The axes with `sizes` that hold the entries of `orders`, which are some of those `around`."""
-    factors = merged([factor for order in orders for factor in order.factors])
-    context = tuple(factor for order in around for factor in order.factors)
+    """The orders of new axes with `sizes`, which `value` makes of the axes with `orders`.
+
+    `around` has the orders of all axes of the operand, `orders` among them.
+    """
+    factors, context = merged(factors_of(orders)), factors_of(around)
     earlier = tuple(order.made_by for order in orders if order.made_by)
     result = [Order(())] * len(sizes)
     for places, targets in runs(sizes_of(factors), sizes):
@@ -69,8 +78,9 @@ def regrouped(
 
 def _orders(made_by: Regrouping) -> list[Order]:
     value, factors, sizes = made_by.value, made_by.factors, made_by.sizes
-    if made_by.moves_a_border and any(factor.origin is Origin.SKEWED for factor in factors):
-        return [Order((whole(Dimension(size, Origin.SKEWED, value, 0)),)) for size in sizes]
+    # What is skewed on purpose may be reshaped further without blame.
+    if made_by.moves_a_border and Origin.SKEWED in origins(factors):
+        return [unrelated(value, size, Origin.SKEWED) for size in sizes]
     axes = made_by.axes
     if axes is None:
         # Its digits come together again if a later reshape undoes this one.
@@ -84,36 +94,47 @@ def after_reshape(value: Value, before: Sequence[Order], after: list[Order]) -> 
     changed = [order.made_by for order in after if order.made_by and order.made_by.value is value]
     if not changed:
         return tuple(after)
-    # A Kronecker product is an operator: sums of them in different orders are usual.
+    # A channel shuffle is meant, and so are sums of Kronecker products in different orders.
     is_shuffle = len(changed) == 1 and _is_shuffle(value)
     if is_shuffle or intent.jax_function(value) == "kron":
-        return tuple(
-            fresh(value, axis) if order.made_by in changed else order
-            for axis, order in enumerate(after)
-        )
+        for axis, order in enumerate(after):
+            if order.made_by in changed:
+                after[axis] = fresh(value, axis)
+        return tuple(after)
 
     # With as many heads as tokens, the heads stay whole and can pass for the tokens.
-    merges = [each for each in changed if len(each.factors) > 1]
-    rows = {each.size for merge in merges for each in dimensions(merge.factors) if each.is_rows}
+    row_counts = _merged_row_counts(changed)
     for axis, order in enumerate(after):
-        is_heads = [factor.origin for factor in order.factors] == [Origin.LEARNED]
-        if is_heads and value.shape[axis] in rows and order in before:
+        is_heads = origins(order.factors) == [Origin.LEARNED]
+        if is_heads and value.shape[axis] in row_counts and order in before:
             after[axis] = _marked(value, axis, order)
     return tuple(after)
 
 
+def _merged_row_counts(regroupings: Sequence[Regrouping]) -> set[int]:
+    """The sizes of the dimensions of examples or tokens that these merged with something else."""
+    counts: set[int] = set()
+    for regrouping in regroupings:
+        if len(regrouping.factors) > 1:
+            counts.update(each.size for each in dimensions(regrouping.factors) if each.is_rows)
+    return counts
+
+
 def after_scan(value: Value, layout: list[Order]) -> tuple[Order, ...]:
-    """With as many steps as examples, a reshape in place of a transpose leaves no operation."""
+    """The layout of what a scan stacks."""
+    # With as many steps as examples, a reshape in place of a transpose leaves no operation.
     if len(layout) > 1 and value.shape[0] == value.shape[1]:
-        layout[:2] = (_marked(value, axis, layout[axis]) for axis in (0, 1))
+        for axis in (0, 1):
+            layout[axis] = _marked(value, axis, layout[axis])
     return tuple(layout)
 
 
 def _marked(value: Value, axis: int, order: Order) -> Order:
-    """The same order, of an axis that can be taken for another of its size from here on."""
-    if len(order.factors) != 1 or (order.made_by and order.made_by.moves_a_border):
+    """`order`, as if `value` had regrouped it, so that its later meetings are examined."""
+    if len(order.factors) != 1 or order.is_pieced_together:
         return order
-    made_by = Regrouping(value, order.factors, (value.shape[axis],), (), (), [order.factors])
+    sizes = (value.shape[axis],)
+    made_by = Regrouping(value, order.factors, sizes, around=(), earlier=(), axes=[order.factors])
     return Order(order.factors, made_by)
 
 
@@ -126,14 +147,18 @@ def _is_shuffle(merge: Value) -> bool:
 
 
 def after_slice(value: Value, before: Sequence[Order], after: list[Order]) -> tuple[Order, ...]:
-    """The layout of a slice. Moving a border and then trimming it skews a matrix on purpose."""
-    operand = value.inputs[0]
-    trimmed = [
-        order.made_by
-        for order, old, new in zip(before, operand.shape, value.shape, strict=True)
-        if order.made_by and order.made_by.value is operand and 1 < new < old
-    ]
-    skews = [each for each in trimmed if each.moves_a_border and len(each.factors) == 2]
+    """The layout of a slice.
+
+    Relative attention reshapes a matrix to other sizes and then trims it, to skew it on purpose.
+    """
+    operand, skews = value.inputs[0], []
+    for order, old, new in zip(before, operand.shape, value.shape, strict=True):
+        made_by = order.made_by
+        if made_by is None or made_by.value is not operand:
+            continue
+        is_trimmed = 1 < new < old
+        if is_trimmed and made_by.moves_a_border and len(made_by.factors) == 2:
+            skews.append(made_by)
     for axis, order in enumerate(before):
         if order.made_by in skews:
             after[axis] = fresh(value, axis, Origin.SKEWED)
@@ -147,6 +172,7 @@ class Slices:
         self._dimensions: dict[tuple[Factor, int, int], Dimension] = {}
 
     def of(self, value: Value, axis: int, order: Order, link: Shifted) -> Order:
+        """The order of `axis` in the slice `value`, given its `order` in the whole array."""
         size, length = value.shape[axis], value.inputs[0].shape[axis]
         if size == 1 or not dimensions(order.factors):
             return copies(value, axis)
@@ -154,10 +180,12 @@ class Slices:
             return self._part(value, axis, order.factors[0], link.step)
 
         # One of several blocks, or of several interleaved strands, is a split and then a pick.
-        count = length // size
-        if length % size == 0 and link.step == 1 and link.start % size == 0:
+        count, rest = divmod(length, size)
+        if rest:
+            return fresh(value, axis)
+        if link.step == 1 and link.start % size == 0:  # As in `x[size : 2 * size]`.
             return regrouped(value, [order], [count, size], [order])[1]
-        if length % size == 0 and link.step == count:
+        if link.step == count:  # As in `x[1::count]`.
             return regrouped(value, [order], [size, count], [order])[0]
         return fresh(value, axis)
 
@@ -173,6 +201,7 @@ class Slices:
 
 
 def tiled(value: Value, axis: int, order: Order) -> Order:
+    """The order of an axis that `tile` has filled with copies of one in this `order`."""
     count = Order((Factor(None, value.shape[axis] // value.inputs[0].shape[axis]),))
     return regrouped(value, [count, order], [value.shape[axis]], [order])[0]
 
@@ -184,7 +213,8 @@ def joined(value: Value, axis: int, pieces: Sequence[Order]) -> Order:
     if len({piece.shape for piece in value.inputs}) > 1 or len(pieces) == 1:
         return fresh(value, axis)
     count = Factor(None, len(pieces))
-    if len({_unexpanded(piece) for piece in value.inputs}) > 1:
+    # `concatenate([x, x])` makes copies, as `tile` does. Different arrays make a new dimension.
+    if len(set(map(_unexpanded, value.inputs))) > 1:
         count = whole(Dimension(len(pieces), Origin.JOINED, value, axis))
     if not pieces[0].factors:
         return Order((count,))
@@ -205,29 +235,34 @@ def rolled(value: Value) -> Value | None:
 
 
 def common(value: Value, axis: int, orders: Sequence[Order]) -> Order:
-    """What holds for an axis that has any one of these orders."""
-    varied = [order for order in orders if not is_blank(order)] or [orders[0]]
+    """What holds for an axis that may have any one of these orders, as after a `cond`."""
+    varied = [order for order in orders if not is_blank(order)]
+    if not varied:
+        return orders[0]
     first = varied[0]
     if all(_are_same(first.factors, order.factors) for order in varied):
         return first
     if any(_outline(order.factors) != _outline(first.factors) for order in varied):
         return fresh(value, axis)
-    if any(factor.origin is Origin.TORN for factor in first.factors):
+    if Origin.TORN in origins(first.factors):
         return fresh(value, axis)
     # They are grouped alike, but are rows of different arrays.
     factors = tuple(map(_renamed, first.factors))
     if first.made_by is None:
         return Order(factors)
-    sizes = (value.shape[axis],)
-    alike = {"factors": factors, "around": factors, "axes": [factors], "sizes": sizes}
-    return Order(factors, dataclasses.replace(first.made_by, **alike))  # type: ignore[arg-type]
+    made_by = dataclasses.replace(
+        first.made_by, factors=factors, around=factors, axes=[factors], sizes=(value.shape[axis],)
+    )
+    return Order(factors, made_by)
 
 
 def _outline(factors: Factors) -> list[tuple[int, bool]]:
+    """The size of each factor, and whether it counts copies."""
     return [(factor.size, factor.dimension is None) for factor in factors]
 
 
 def _renamed(factor: Factor) -> Factor:
+    """A factor like this one, of a new dimension that has met no other."""
     if (old := factor.dimension) is None:
         return factor
     origin = old.origin if factor.is_whole or old.origin is Origin.LEARNED else Origin.DERIVED
@@ -242,21 +277,25 @@ def _are_same(first: Factors, second: Factors) -> bool:
 
 
 def stays(before: Order, after: Order) -> bool:
-    """Whether a turn of a loop leaves an axis in the order in which the next would leave it."""
-    if is_blank(before):
+    """Whether every turn of a loop leaves a carried axis in the order that the first turn does."""
+    if is_blank(before):  # A carry that starts as zeros gets its order from the body.
         return not is_blank(after)
     is_made_anew = all(factor.origin is Origin.LEARNED for factor in after.factors)
     return is_made_anew or _are_same(before.factors, after.factors)
 
 
 def are_regrouped_apart(first: Order, second: Order) -> bool:
-    """Whether a regrouping stands between them. `h + h.T` is no fault of what made `h`."""
-    ours, theirs = (order.made_by and order.made_by.value for order in (first, second))
-    return ours is not theirs
+    """Whether different operations regrouped them. `h + h.T` is no fault of what made `h`."""
+    if first.made_by is None or second.made_by is None:
+        return first.made_by is not second.made_by
+    return first.made_by.value is not second.made_by.value
 
 
 def is_unmistakable(order: Order, shape: Sequence[int]) -> bool:
-    """Whether a regrouped axis is rows again as they were, with no other axis of their size."""
+    """Whether the axis can be no other: it was never regrouped, or a split has restored it.
+
+    A restored axis counts only if no other axis in `shape` has its size.
+    """
     if order.made_by is None:
         return True
     first = order.factors[0]
@@ -283,25 +322,28 @@ def blended(at: Value, first: Order, second: Order) -> Order:
         first, second = second, first
     if not has_copies(first.factors):
         return first
-    # Where one has copies, the result varies as the other does.
     pairs = side_by_side(first.factors, second.factors)
-    if pairs is None and all(factor.origin in _WEAK for factor in second.factors):
-        # Noise or a table makes the copies differ, and leaves the rows where they are.
-        factors = tuple(
-            factor if factor.dimension else whole(Dimension(factor.size, Origin.RANDOM, at, 0))
-            for factor in first.factors
-        )
+    if pairs is not None:
+        # Where one has copies, the result varies as the other does.
+        factors = merged([one if one.dimension else other for one, other in pairs])
         return Order(factors, first.made_by)
-    if pairs is None:
-        size = math.prod(sizes_of(first.factors))
-        return Order((whole(Dimension(size, Origin.DERIVED, at, 0)),))
-    factors = merged([one if one.dimension else other for one, other in pairs])
-    return Order(factors, first.made_by)
+    if all(factor.origin in _WEAK for factor in second.factors):
+        # Noise or a table makes the copies differ, and leaves the rows where they are.
+        factors = tuple(_with_noise(factor, at) for factor in first.factors)
+        return Order(factors, first.made_by)
+    return unrelated(at, math.prod(sizes_of(first.factors)), Origin.DERIVED)
+
+
+def _with_noise(factor: Factor, at: Value) -> Factor:
+    if factor.dimension:
+        return factor
+    return whole(Dimension(factor.size, Origin.RANDOM, at, 0))
 
 
 def _strength(order: Order) -> tuple[bool, ...]:
+    """How much an order tells of the rows, for choosing between two."""
     is_known = any(factor.origin not in (*_WEAK, Origin.JOINED) for factor in order.factors)
-    is_merged_data = len(order.factors) > 1 and Origin.DATA in [f.origin for f in order.factors]
+    is_merged_data = len(order.factors) > 1 and Origin.DATA in origins(order.factors)
     # Of two merges, that which went through the model says more than that of the labels.
     is_predicted = is_merged_data and any(each.is_rows for each in dimensions(order.factors))
     return is_known, is_merged_data, not has_copies(order.factors), is_predicted
