@@ -159,6 +159,11 @@ def is_maximum(value: Value) -> bool:
     return False
 
 
+def is_shifted_by_maximum(value: Value) -> bool:
+    """Whether it is `x - max(x)`."""
+    return value.op == "sub" and is_maximum(value.inputs[1])
+
+
 def is_guarded(value: Value, cause: Value) -> bool:
     """Whether a condition on what `cause` is computed from can skip or discard `value`."""
     conditions = [scope.condition for scope in value.scope.chain if not scope.is_loop]

@@ -1,4 +1,7 @@
-"""The ranges of those of JAX's own functions whose promise is plainer than their equations."""
+"""The ranges of the results of some of JAX's own functions, taken from what they promise.
+
+Interval arithmetic on the equations of `randint` or `%` would give far wider ranges.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -55,7 +58,7 @@ def _remainder(value: Value, dividend: Range, divisor: Range) -> Range:
     if divisor.low <= 0:
         return intervals.of_dtype(value.dtype)
     if dividend.low >= 0 and dividend.high < divisor.low:
-        return dividend
+        return dividend  # It never wraps round.
     if not ops.is_integer(value.dtype):
         return Range(0, divisor.high)
 
@@ -63,7 +66,7 @@ def _remainder(value: Value, dividend: Range, divisor: Range) -> Range:
     if divisor.low != divisor.high or count < divisor.low:
         return bounds  # Some remainders may never occur.
     if not dividend.is_proven:
-        return data(bounds, value)
+        return data(bounds, value)  # Data may leave any remainder, but is not sure to.
     # Only positions without gaps are sure to leave every remainder.
     origins = [source.value for source in dividend.sources or ()]
     if len(origins) != 1:

@@ -1,8 +1,12 @@
-"""Whether a `where` is there to hide that an operation can fail."""
+"""Whether a `where` is there to hide that an operation can fail.
+
+In `where(x > 0, log(x), 0)` it hides the NaN of the value, but not that of the derivative. In
+`where(x > edge, x / scale, x)` it only joins two pieces of a function.
+"""
 
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from jaxguard._ir.nodes import Value
@@ -56,22 +60,29 @@ def selections(value: Value, later: dict[Value, None], ranges: Ranges) -> Iterat
 
 
 def hides(selection: Selection, value: Value, later: dict[Value, None], ranges: Ranges) -> bool:
-    """Whether the condition is there because `value` can fail."""
+    """Whether the condition is there because `value` can fail. `later` are its `later_values`."""
     operand = singularities.critical_operand(value)
     tests = list(singularities.tests(selection.condition))
+    # A test of the result either mends it, as `nan_to_num` does, or is an activation's.
     if any(side in later for test in tests for side in test.inputs):
-        return any(_mends_nans(test, value, ranges) for test in tests)  # Or it is a leaky ReLU.
+        return any(_mends_nans(test, value, ranges) for test in tests)
     if _is_screened(operand, tests, ranges):
         return False
     factors = singularities.factors(operand, ranges)
-    if test := next((test for test in tests if _looks_at(test, factors, ranges)), None):
-        return _can_discard_failure(selection, test, value, ranges)
+    for test in tests:
+        if _looks_at(test, factors, ranges):  # As in `where(x > 0, log(x), 0)`.
+            return _can_discard_failure(selection, test, value, ranges)
     # The condition looks at something else, so only an exact zero is evidence enough.
     if not singularities.can_fail(value, ranges, margin=0):
         return False
-    if any(map(_is_self_difference, factors)):  # Its diagonal, or one side of that, is masked.
-        return any(part.op == "iota" for test in tests for part in search.expression(test))
+    if any(map(_is_self_difference, factors)):
+        # A mask of positions takes out the diagonal of `x[:, None] - x`, or one side of that.
+        return any(map(_looks_at_positions, tests))
     return _hides_padding(selection, tests, value, ranges)
+
+
+def _looks_at_positions(test: Value) -> bool:
+    return any(part.op == "iota" for part in search.expression(test))
 
 
 def _is_not_finite(value: Value, ranges: Ranges) -> bool:
@@ -91,15 +102,20 @@ def _mends_nans(test: Value, value: Value, ranges: Ranges) -> bool:
 
 
 def _is_screened(operand: Value, tests: Sequence[Value], ranges: Ranges) -> bool:
-    """Whether a `where` on the same thing stands before the operation."""
-    tested = {
-        singularities.subject(side) for test in tests for side in singularities.sides(test, ranges)
-    }
+    """Whether an inner `where` tests the same thing, as in `log(where(x > 0, x, 1))`."""
+    tested = set(_subjects(tests, ranges))
     for part in search.expression(operand):
-        for test in singularities.tests(part.inputs[0]) if part.op == "select_n" else ():
-            if not tested.isdisjoint(map(singularities.subject, singularities.sides(test, ranges))):
-                return True
+        if part.op != "select_n":
+            continue
+        inner_tests = singularities.tests(part.inputs[0])
+        if not tested.isdisjoint(_subjects(inner_tests, ranges)):
+            return True
     return False
+
+
+def _subjects(tests: Iterable[Value], ranges: Ranges) -> Iterator[Hashable]:
+    for test in tests:
+        yield from map(singularities.subject, singularities.sides(test, ranges))
 
 
 def _looks_at(test: Value, factors: Sequence[Value], ranges: Ranges) -> bool:
@@ -110,7 +126,7 @@ def _looks_at(test: Value, factors: Sequence[Value], ranges: Ranges) -> bool:
 
 
 def _can_discard_failure(selection: Selection, test: Value, value: Value, ranges: Ranges) -> bool:
-    """False if the `where` keeps `value` wherever that fails, as a cutoff on `1 / r` does."""
+    """Whether the `where` may discard `value` where that fails. `where(r < 3, 1 / r, 0)` cannot."""
     # Only a plain `operand < number` can be worked out. Any other test is taken for a guard.
     if test.op not in ("lt", "le", "gt", "ge") or test is not ops.original(selection.condition):
         return True
@@ -122,8 +138,12 @@ def _can_discard_failure(selection: Selection, test: Value, value: Value, ranges
         return True
 
     compare = getattr(operator, test.op)
-    reachable = [sign * x for x in _failures(value.op) if ranges[operand].low <= sign * x]
-    return any(compare(failure, limit) != bool(selection.case) for failure in reachable)
+    for failure in _failures(value.op):
+        tested = sign * failure
+        is_kept = compare(tested, limit) == bool(selection.case)
+        if ranges[operand].low <= tested and not is_kept:
+            return True
+    return False
 
 
 def _failures(op: str) -> list[float]:
@@ -136,13 +156,16 @@ def _failures(op: str) -> list[float]:
         return [0]
     if op in POLES:
         return [POLES[op], -math.inf]
-    return [1, -1]
+    return [1, -1]  # The inverse trigonometric functions.
 
 
 def _hides_padding(
     selection: Selection, tests: Sequence[Value], value: Value, ranges: Ranges
 ) -> bool:
-    """A mask from the batch is padding. One from chance or position hides nothing."""
+    """Whether the `where` puts a number in the place of padding, on which `value` may fail.
+
+    A mask from the batch marks padding. One from chance or from positions does not.
+    """
     _, *cases = selection.select.inputs
     kept, fill = cases[selection.case], cases[1 - selection.case]
     if not ops.is_literal(fill) or not any(_is_mask(test, ranges) for test in tests):
@@ -158,7 +181,7 @@ def _hides_padding(
 
 
 def _is_mask(test: Value, ranges: Ranges) -> bool:
-    """Whether it is an argument, or compares one with a length or a constant."""
+    """Whether `test` is an argument, or compares one with a length or a constant."""
     sides = [ops.original(side) for side in singularities.sides(test, ranges)]
     if len(sides) == 2 and ops.is_float(sides[0].dtype):
         return False  # A length is an integer. Two floats are data, or a sample and its odds.

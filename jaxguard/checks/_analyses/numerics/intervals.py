@@ -18,7 +18,13 @@ _OPPOSITES = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne"}
 
 
 class Varying(NamedTuple):
-    """What a range's elements vary with: positions, turns or a mesh axis; data; a run's steps."""
+    """What a range's elements vary with.
+
+    Attributes:
+        value: An array, a loop, or the name of a mesh axis.
+        kind: `"positions"` if the program fixes the elements, as `arange` does, `"data"` if an
+            argument does, and `"steps"` if they change from one step of a run to the next.
+    """
 
     value: Value | Scope | str
     kind: Literal["positions", "data", "steps"]
@@ -44,6 +50,10 @@ class Range(NamedTuple):
     def magnitude(self) -> float:
         return max(-self.low, self.high)
 
+    @property
+    def is_bounded(self) -> bool:
+        return self.magnitude < math.inf
+
     def holds(self, other: "Range") -> bool:
         return self.low <= other.low and other.high <= self.high
 
@@ -60,6 +70,7 @@ def point(number: float) -> Range:
 
 
 def positions(low: float, high: float, value: Value | Scope | str) -> Range:
+    """The range of elements that are sure to reach both ends, as they vary with `value`."""
     return point(low) if low == high else Range(low, high, frozenset([Varying(value, "positions")]))
 
 
@@ -77,7 +88,7 @@ def of_dtype(dtype: Hashable) -> Range:
 
 
 def stored(bounds: Range, dtype: Any) -> Range:
-    """What is left of `bounds` in `dtype`: nothing, if integers wrap."""
+    """The range once the result is stored in `dtype`. Integers that may wrap can be anything."""
     limits = of_dtype(dtype)
     if not limits.holds(bounds) or bounds.low > bounds.high:  # NaN fails the first test.
         return limits
@@ -92,7 +103,10 @@ def join(ranges: Iterable[Range]) -> Range:
 
 
 def where(whole: Range, comparison: str, limit: float, holds: bool, gap: float) -> Range:
-    """The part of `whole` on which a comparison with `limit` holds, or fails."""
+    """The part of `whole` on which a comparison with `limit` holds, or else fails.
+
+    `gap` is the distance from `limit` to the next number, which a strict comparison starts at.
+    """
     if not holds:
         comparison = _OPPOSITES.get(comparison, "")
     # A range cannot have a hole, so `!=` tells something only at its end.
@@ -139,6 +153,7 @@ multiply = _corners(_times)
 _maximum, _minimum = _corners(max), _corners(min)
 whole_power = _corners(lambda x, y: x**y if y * math.log2(x) < 256 else math.inf)
 """Of a base of at least 1, and an exponent of at least 0."""
+# A quotient that underflows keeps its sign, and is not taken for zero.
 _quotient = _corners(lambda x, y: x / y or _times(x, math.copysign(TINY, y)))
 
 

@@ -1,11 +1,10 @@
-"""Whether nothing keeps a value small.
+"""Whether a value can grow as large as a logit, with nothing to keep it small.
 
 A range without ends only says that no bound is known. That is also so of a cosine, of a
-log-probability and of what has been shifted by its maximum. So this looks for the opposite
+log-probability and of what has been shifted by its maximum. So this module looks for the opposite
 evidence: an unbroken way back to a layer's output, or to an argument.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 
 from jaxguard._ir.nodes import Value
@@ -23,15 +22,16 @@ _EXTREMES = frozenset({"reduce_max", "reduce_min", "cummax", "cummin", "scatter-
 
 
 def is_free(value: Value, program: Program) -> bool:
-    """Whether it grows with a layer's output or with an argument. Its range may still limit it."""
+    """Whether `value` grows with a layer's output or an argument. Its range may still limit it."""
     ranges = program.ranges
-    is_bounded = ranges[value].magnitude < math.inf
+    is_bounded = ranges[value].is_bounded
 
     def operands(term: Value) -> Sequence[Value]:
-        # A limit that is itself an argument, or a factor on it, is the caller's to choose well.
+        # If `value` has bounds, the caller compares those. If not, a limit that is itself an
+        # argument, or a factor on it, is the user's to choose well.
         if term.op in _LIMITS and not is_bounded:
             is_one_sided = term.op != "clamp" and any(map(ops.is_literal, term.inputs))
-            if not is_one_sided or ranges[term].magnitude < math.inf:
+            if not is_one_sided or ranges[term].is_bounded:
                 return ()
         return _growing_operands(term)
 
@@ -39,14 +39,18 @@ def is_free(value: Value, program: Program) -> bool:
 
 
 def may_be_shifted(value: Value) -> bool:
-    """Whether one of the terms that it sums may be there to cancel the largest of the others."""
+    """Whether one of the terms of `value` may be there to cancel the largest of the others."""
     return any(map(_is_shift, _terms(value)))
 
 
 def is_log_density(value: Value, program: Program) -> bool:
-    """Whether it holds a squared error or a sum of logarithms, which can lie far below zero."""
-    # A mixture's log-weights have been shifted, but that does nothing for the terms beside them.
-    for term in search.reach([value], lambda x: () if _is_shift(x) else _growing_operands(x)):
+    """Whether `value` holds a squared error or a sum of logarithms, which can lie far below 0."""
+
+    def operands(term: Value) -> Sequence[Value]:
+        # A mixture's log-weights have been shifted, but that does nothing for the other terms.
+        return () if _is_shift(term) else _growing_operands(term)
+
+    for term in search.reach([value], operands):
         if term.op == "reduce_sum" and any(part.op == "log" for part in _terms(term)):
             return is_free(term, program)
         error = ops.squared(term)
@@ -56,6 +60,7 @@ def is_log_density(value: Value, program: Program) -> bool:
 
 
 def _is_shift(total: Value) -> bool:
+    """Whether `total` may keep an exponent small, as `x - x.max()` and `x - relu(x)` do."""
     if total.op not in ("add", "sub") or any(map(ops.is_literal, total.inputs)):
         return False
     if total.op == "sub" and _is_reference(total.inputs[1]):
@@ -68,21 +73,27 @@ def _terms(value: Value) -> Iterator[Value]:
 
 
 def _growing_operands(value: Value) -> Sequence[Value]:
+    """The operands with which `value` can grow without limit."""
     if value.op == "sub" and search.are_twins(*value.inputs):
         return ()  # `x - stop_gradient(x)` is 0, and only there for its derivative.
     if value.op in _SUMS or value.op in _LIMITS:
         return value.inputs
     if value.op == "mul" and not ops.squared(value):
-        return () if _is_normalised(value) or _is_self_limited(value) else value.inputs
+        return () if _is_kept_small(value) else value.inputs
     return _scaled_operands(value)
 
 
+def _is_kept_small(value: Value) -> bool:
+    """Whether one operand of a product or a quotient cancels the growth of the other."""
+    return _is_normalised(value) or _is_self_limited(value)
+
+
 def _scaled_operands(value: Value) -> Sequence[Value]:
-    """What it is a copy, a multiple or a masked version of."""
+    """The operands of which `value` is a copy, a multiple or a masked version."""
     if value.op in _MOVES:
         return value.inputs[:1]
-    if value.op == "div" and not _is_normalised(value) and not _is_self_limited(value):
-        return value.inputs[:1]
+    if value.op == "div":
+        return () if _is_kept_small(value) else value.inputs[:1]
     if value.op == "mul":
         return [factor for factor in value.inputs if not ops.is_literal(factor)]
     if value.op != "select_n":
@@ -90,11 +101,13 @@ def _scaled_operands(value: Value) -> Sequence[Value]:
     cases = [case for case in value.inputs[1:] if not ops.is_literal(case)]
     if intent.jax_function(value) == "leaky_relu":
         return cases
-    # A choice that looks at its own case, as `where(x < 20, x, 0)` does, is a limit.
     if len(cases) != 1:
         return ()
+    # A choice that looks at its own case, as `where(x < 20, x, 0)` does, is a limit.
     case, tested = ops.original(cases[0]), search.expression(value.inputs[0])
-    return () if any(search.are_twins(case, part) for part in tested) else cases
+    if any(search.are_twins(case, part) for part in tested):
+        return ()
+    return cases
 
 
 def _scalings(value: Value) -> Iterator[Value]:
@@ -102,13 +115,14 @@ def _scalings(value: Value) -> Iterator[Value]:
 
 
 def _is_source(term: Value, program: Program) -> bool:
+    """Whether `term` is a layer's output or an activation, and so may be of any size."""
     if term.op == "input":
         return _is_passed_activation(term, program)
     if term.op == "mul":  # The score of two embeddings.
         return all(factor.op == "gather" and leaf_of(factor) for factor in term.inputs)
     if term.op not in ops.MATMULS:
         return False
-    if all(program.ranges[operand].magnitude < math.inf for operand in term.inputs):
+    if all(program.ranges[operand].is_bounded for operand in term.inputs):
         return False
     # The product of two unit vectors is a cosine. The caller may have normalised one side.
     others = [operand for operand in term.inputs if not _is_unit(operand)]
@@ -118,7 +132,7 @@ def _is_source(term: Value, program: Program) -> bool:
 
 
 def _is_given(operand: Value, program: Program) -> bool:
-    """Whether it is stored as it is, and no step trains it: a queue, or class embeddings."""
+    """Whether `operand` is stored as it is and not trained, as a queue or class embeddings are."""
     origin = ops.original(operand)
     if origin.op not in ("input", "constant", "carry"):
         return False
@@ -126,7 +140,7 @@ def _is_given(operand: Value, program: Program) -> bool:
 
 
 def _is_passed_activation(argument: Value, program: Program) -> bool:
-    """An array that is an argument by itself. A leaf of a tree may be a small parameter."""
+    """Whether it is a whole argument of floats. A leaf of a tree may be a small parameter."""
     if not argument.shape or not ops.is_float(argument.dtype):
         return False
     if any(slot.old is argument and slot.is_update for slot in program.state):
@@ -149,11 +163,16 @@ def _is_unit(value: Value) -> bool:
 def _has_unit_length(value: Value) -> bool:
     if not _is_normalised(value):
         return False
-    # A layer norm divides by the root of a mean, which leaves the length at the root of the width.
-    scales = [part for operand in value.inputs for part in search.chain(operand)]
+    scales = list(_chains(value))
     if not any(map(_is_computed_root, scales)):
         return False  # It is a masked mean, or a softmax.
+    # A layer norm divides by the root of a mean, which leaves the length at the root of the width.
     return not any(part.op == "div" and part.inputs[0].op in _MEANS for part in scales)
+
+
+def _chains(value: Value) -> Iterator[Value]:
+    for operand in value.inputs:
+        yield from search.chain(operand)
 
 
 def _is_normalised(value: Value) -> bool:
@@ -161,9 +180,9 @@ def _is_normalised(value: Value) -> bool:
     if value.op == "div":
         scale = search.expression(value.inputs[1])
         return any(part.op.startswith("reduce_") or _is_computed_root(part) for part in scale)
-    if value.op != "mul":
-        return False
-    return any(_is_computed_root(part) for side in value.inputs for part in search.chain(side))
+    if value.op == "mul":  # As in `x * rsqrt(variance)`.
+        return any(map(_is_computed_root, _chains(value)))
+    return False
 
 
 def _is_self_limited(value: Value) -> bool:
@@ -180,7 +199,10 @@ def _is_computed_root(value: Value) -> bool:
 def _is_reference(subtrahend: Value) -> bool:
     """Whether it comes from elsewhere, as a stored maximum or an earlier log-probability does."""
     *_, origin = _scalings(subtrahend)
-    return origin.op not in ops.MATMULS and not ops.squared(origin) and not _is_spread(origin)
+    if origin.op in ops.MATMULS:  # The difference of two logits is as free as either.
+        return False
+    # A Gaussian's log-density subtracts a squared error and the logarithm of its spread.
+    return not ops.squared(origin) and not _is_spread(origin)
 
 
 def _is_spread(value: Value) -> bool:
@@ -189,6 +211,7 @@ def _is_spread(value: Value) -> bool:
 
 
 def _is_extreme(term: Value) -> bool:
+    """Whether `term` is a maximum, a minimum, a magnitude, or a `where` that acts as one."""
     if term.op == "carry":  # A running maximum.
         term = ops.original(term.inputs[1])
     if term.op in _EXTREMES or term.op in ("max", "min"):

@@ -37,7 +37,12 @@ class Overflow(NamedTuple):
 
 
 class _Probability(NamedTuple):
-    """The result of a function that saturates, and the logit at which it does, with its sign."""
+    """The result of a function that saturates at 0 or 1.
+
+    Attributes:
+        function: `"sigmoid"`, `"softmax"` or `"tanh"`.
+        limit: The `logit` at which it saturates, with its sign.
+    """
 
     value: Value
     function: str
@@ -46,24 +51,30 @@ class _Probability(NamedTuple):
 
 
 def overflows(program: Program) -> Iterator[Overflow]:
-    """Each cause once."""
+    """The exponentials that overflow and the logarithms of zero, each cause once."""
     exponentials = list(_unshifted_exponentials(program))
     yield from exponentials
     unshifted = {overflow.value for overflow in exponentials}
     seen = set()
     for log in program.values(*_LOGS):
         probability = _saturating(log)
-        if probability is None or probability.value in seen or not _is_written(log):
+        if probability is None or not _is_written(log):
             continue
+        if probability.value in seen:
+            continue  # `log(p)` and `log(1 - p)` are one mistake.
         if ops.original(probability.value.inputs[0]) in unshifted:
             continue  # A stable form of the whole mends both.
         if _can_saturate(probability, program) and does_harm(log, program, _LIMITS):
-            seen.add(probability.value)  # `log(p)` and `log(1 - p)` are one mistake.
+            seen.add(probability.value)
             yield Overflow(log, probability.function, abs(probability.limit))
 
 
 def does_harm(value: Value, program: Program, limits: frozenset[str] = frozenset()) -> bool:
-    """Whether an infinity or a NaN in `value` is used, and no test or limit takes it out."""
+    """Whether an infinity or a NaN in `value` reaches a result, a layer or the loss.
+
+    It does not if a `cond` or a `where` tests for it. For a value that fails as minus infinity,
+    `limits` are the operations that make that finite again.
+    """
     if not value.is_live and intent.call_site(value) not in program.differentiated_sites:
         return False
     # A mask of integers or flags may decide where the value counts, but not whether it is finite.
@@ -81,7 +92,7 @@ def does_harm(value: Value, program: Program, limits: frozenset[str] = frozenset
         if user.op == "select_n":
             return not is_test(user.inputs[0])
         # As a logit, minus infinity is only a class that is ruled out.
-        return not (limits and user.op == "sub" and search.is_maximum(user.inputs[1]))
+        return not (limits and search.is_shifted_by_maximum(user))
 
     outputs = set(program.graph.outputs)
     for later in search.reach([value], lambda each: filter(spreads_to, each.users)):
@@ -93,13 +104,13 @@ def does_harm(value: Value, program: Program, limits: frozenset[str] = frozenset
 
 
 def _is_written(value: Value) -> bool:
-    """JAX's own functions answer for themselves, and a derivative repeats its function."""
+    """Whether the user wrote it. JAX answers for its own functions, and for derivatives."""
     return value.scope.library is None and not value.is_backward
 
 
 def _saturating(log: Value) -> _Probability | None:
     """The probability that `log` takes, or takes the complement of, with no floor between."""
-    if log.op == "log1p":
+    if log.op == "log1p":  # As in `log1p(-p)`.
         operand = _picked(log.inputs[0])
         return _complement(operand.inputs[0]) if operand.op == "neg" else None
     operand = _unclipped(log.inputs[0], end=0)
@@ -118,6 +129,7 @@ def _is_chosen_by_labels(select: Value) -> bool:
 
 
 def _vanishing(operand: Value, log: Value) -> _Probability | None:
+    """The probability whose saturation makes `operand` zero."""
     if operand.op == "sub" and literal(operand.inputs[0]) == 1:
         return _complement(operand.inputs[1])
     if operand.op == "one_minus_square":
@@ -126,7 +138,7 @@ def _vanishing(operand: Value, log: Value) -> _Probability | None:
 
 
 def _complement(value: Value) -> _Probability | None:
-    """A probability rounds to 1 far sooner than it does to 0."""
+    """The probability that makes `1 - value` zero. It rounds to 1 far sooner than to 0."""
     inner = _unclipped(value, end=1)
     if root := ops.squared(inner):
         return _tanh(_picked(root), value)
@@ -136,16 +148,19 @@ def _complement(value: Value) -> _Probability | None:
 def _tanh(value: Value, user: Value) -> _Probability | None:
     if value.op != "tanh":
         return None
-    return _Probability(value, "tanh", value.inputs[0], -math.log(_finfo(value, user).eps / 4) / 2)
+    # For a large `x`, `1 - tanh(x)` is about `2 * exp(-2 * x)`, and is lost below `eps / 2`.
+    limit = -math.log(_finfo(value, user).eps / 4) / 2
+    return _Probability(value, "tanh", value.inputs[0], limit)
 
 
 def _probability(value: Value, limit: float) -> _Probability | None:
+    """`value` as a sigmoid or a softmax that saturates at `limit`, however it is spelt."""
     if value.op == "logistic":
         return _Probability(value, "sigmoid", value.inputs[0], limit)
     if value.op != "div":
         return None
     numerator, total = map(ops.original, value.inputs)
-    if literal(numerator) == 1 and total.op == "add":  # `1 / (1 + exp(-x))`
+    if literal(numerator) == 1 and total.op == "add":  # As in `1 / (1 + exp(-x))`.
         for one, power in (total.inputs, total.inputs[::-1]):
             if literal(one) == 1 and power.op == "exp":
                 return _Probability(value, "sigmoid", power.inputs[0], -limit)
@@ -153,10 +168,10 @@ def _probability(value: Value, limit: float) -> _Probability | None:
         return None
     if _picked(total.inputs[0]) is not numerator:
         return None
-    shifted = numerator.inputs[0]
-    if shifted.op == "sub" and search.is_maximum(shifted.inputs[1]):
-        return _Probability(value, "softmax", shifted.inputs[0], limit)
-    return _Probability(value, "softmax", shifted, limit)
+    logit = numerator.inputs[0]
+    if search.is_shifted_by_maximum(logit):
+        logit = logit.inputs[0]
+    return _Probability(value, "softmax", logit, limit)
 
 
 def _picked(value: Value) -> Value:
@@ -199,6 +214,7 @@ def _unmasked(select: Value) -> Value | None:
 
 
 def _one_hot_factor(total: Value) -> Value | None:
+    """The `p` of `sum(p * one_hot(labels))`."""
     if total.op != "reduce_sum" or total.inputs[0].op != "mul":
         return None
     product = total.inputs[0]
@@ -209,7 +225,7 @@ def _one_hot_factor(total: Value) -> Value | None:
 
 
 def _finfo(*values: Value) -> jnp.finfo:
-    """That of the coarsest of their dtypes, since a cast cannot bring back what was rounded."""
+    """The limits of the coarsest of their dtypes: a cast cannot bring back what was rounded."""
     floats = [value.dtype for value in values if ops.is_float(value.dtype)]
     return jnp.finfo(max(floats, key=ops.epsilon, default=jnp.float32))
 
@@ -231,8 +247,7 @@ def _can_saturate(probability: _Probability, program: Program) -> bool:
 def _unshifted_exponentials(program: Program) -> Iterator[Overflow]:
     ends = set()
     for power in program.values("exp"):
-        exponent = power.inputs[0]
-        if exponent.op == "sub" and search.is_maximum(exponent.inputs[1]):
+        if search.is_shifted_by_maximum(power.inputs[0]):
             continue  # Nearly all are a softmax's, so this test comes first.
         if not ops.is_float(power.dtype) or not _is_written(power):
             continue
@@ -245,16 +260,21 @@ def _unshifted_exponentials(program: Program) -> Iterator[Overflow]:
 
 
 def _limit_passed(power: Value, end: Value, form: str, program: Program) -> float | None:
-    """The exponent at which `power` overflows, or its whole sum underflows, if it gets there."""
+    """The exponent at which `power` overflows, or its whole sum underflows, if it gets there.
+
+    `end` is the logarithm of that sum, or the quotient by it.
+    """
     exponent, limits = power.inputs[0], jnp.finfo(power.dtype)
+    overflow, underflow = math.log(limits.max), math.log(limits.tiny)
     low, high, _ = program.ranges[exponent]
-    can_grow = high > math.log(limits.max) and not logits.may_be_shifted(exponent)
+    can_grow = high > overflow and not logits.may_be_shifted(exponent)
     if can_grow and logits.is_free(exponent, program):
-        return math.log(limits.max)
+        return overflow
+    # An underflow does no harm if a 1 or an epsilon keeps the sum from zero.
     has_floor = program.ranges[end.inputs[-1]].low >= limits.tiny
-    if form == "softplus" or has_floor or low > math.log(limits.tiny):
+    if form == "softplus" or has_floor or low > underflow:
         return None
-    return math.log(limits.tiny) if logits.is_log_density(exponent, program) else None
+    return underflow if logits.is_log_density(exponent, program) else None
 
 
 def _cancellations(power: Value) -> Iterator[tuple[Value, str]]:
@@ -265,18 +285,22 @@ def _cancellations(power: Value) -> Iterator[tuple[Value, str]]:
     later = dict.fromkeys(search.reach([power], _growing_users))
     for value in later:
         for user in value.users:
-            if user.op not in (*_LOGS, "div") or user.inputs[-1] is not value:
+            is_log_or_divisor = user.op in (*_LOGS, "div") and user.inputs[-1] is value
+            if not is_log_or_divisor or not _is_written(user):
                 continue
-            if not _is_written(user):
-                continue
-            is_total, has_one = _sums(value, later)
-            if user.op == "div":
-                if (is_total or has_one) and _has_exponential(user.inputs[0]):
-                    yield user, "ratio"
-            elif has_one or user.op == "log1p":
-                yield user, "softplus"
-            elif is_total:
-                yield user, "logsumexp"
+            if form := _form(user, later):
+                yield user, form
+
+
+def _form(end: Value, later: dict[Value, None]) -> str | None:
+    """Which function a logarithm of exponentials, or a quotient by them, spells out."""
+    is_total, has_one = _sums(end.inputs[-1], later)
+    if end.op == "div":  # As in `exp(x) / exp(x).sum()` and `exp(x) / (1 + exp(x))`.
+        is_ratio = (is_total or has_one) and _has_exponential(end.inputs[0])
+        return "ratio" if is_ratio else None
+    if has_one or end.op == "log1p":
+        return "softplus"
+    return "logsumexp" if is_total else None
 
 
 def _growing_users(value: Value) -> Iterator[Value]:
@@ -307,8 +331,9 @@ def _sums(value: Value, later: dict[Value, None]) -> tuple[bool, bool]:
         if step.op in _TOTALS or step.op == "dot_general":
             is_total = True
         elif step.op == "add":
-            is_total = is_total or all(_picked(term).op == "exp" for term in step.inputs)
-            has_one = has_one or any(literal(term) == 1 for term in step.inputs)
+            if not is_total:  # As in `exp(a) + exp(b)`.
+                is_total = all(_picked(term).op == "exp" for term in step.inputs)
+            has_one |= 1 in map(literal, step.inputs)
     return is_total, has_one
 
 

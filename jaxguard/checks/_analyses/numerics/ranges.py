@@ -54,6 +54,7 @@ class Ranges(Forward[Range]):
             # A loop of unknown length may not run at all, and then gives its initial value.
             return [value.inputs[0], operation.implicit[0]]
         if value.op == "select_n" and (test := _threshold(value)):
+            # The range of what is tested narrows those of the cases: see `_select`.
             return [*value.inputs, test.inputs[0]]
         return transfer.operands(value)
 
@@ -92,7 +93,10 @@ def _result(value: Value, operands: Sequence[Range]) -> Range:
 
 
 def _carry(carry: Value, initial: Range, later: Range) -> Range:
-    """`later` is the range of a counter's step, or else that of the carry's next value."""
+    """The range of a loop's carry over all turns.
+
+    `later` is the range of a counter's step, or else that of the carry's next value.
+    """
     step = increment(carry)
     if step is None:
         return intervals.join([initial, later])
@@ -115,9 +119,9 @@ def _threshold(select: Value) -> Value | None:
 
 
 def _select(select: Value, operands: Sequence[Range]) -> Range:
-    """A case that is the tested value plus a constant holds only a part of that value's range."""
+    """The range of a `where`. In `where(i < 0, i + n, i)`, each case has only a part of `i`'s."""
     which, *cases = operands[: len(select.inputs)]
-    if which.low == which.high and 0 <= which.low < len(cases):
+    if which.low == which.high and 0 <= which.low < len(cases):  # It always takes one case.
         return cases[int(which.low)]
     test = _threshold(select)
     if test is None:

@@ -34,6 +34,7 @@ _SMALLEST_NORMAL = 1e-38
 
 
 def critical_operand(value: Value) -> Value:
+    """The operand that decides whether one of the `SINGULAR` operations fails."""
     return value.inputs[1] if value.op in ("div", "atan2", "atan2pi") else value.inputs[0]
 
 
@@ -52,9 +53,10 @@ def can_fail(value: Value, ranges: Ranges, margin: float = _SMALLEST_NORMAL) -> 
         return max(-low, high) >= 1
     if value.op in DIVISIONS:
         return low <= margin and high >= -margin
+    # A power with an exponent below 1 is a root or a division, and has a pole like theirs.
     if value.op == "pow" and (exponent := ranges[value.inputs[1]]).high >= 1:
         if exponent.low != exponent.high:
-            return False  # Of one that may be anything, nothing can be said.
+            return False  # An exponent that varies is no evidence either way.
         # `x ** 1.5` has a derivative at zero, but no value below it.
         return exponent.low % 1 != 0 and low < 0
     return low <= POLES[value.op] + margin
@@ -69,18 +71,16 @@ def _is_softmax_total(value: Value) -> bool:
 def _is_shifted_exp(value: Value) -> bool:
     """Whether it is `exp(x - max(x))`, as in a softmax."""
     value = ops.original(value)
-    if value.op not in GROWING or value.inputs[0].op != "sub":
-        return False
-    return search.is_maximum(value.inputs[0].inputs[1])
+    return value.op in GROWING and search.is_shifted_by_maximum(value.inputs[0])
 
 
 def variables(value: Value, ranges: Ranges) -> list[Value]:
-    """Its operands that are no constants, each once."""
+    """The operands of `value` that are no constants, each once."""
     return [operand for operand in dict.fromkeys(value.inputs) if ranges.constant(operand) is None]
 
 
 def factors(operand: Value, ranges: Ranges) -> list[Value]:
-    """`operand`, and all that can make it zero, negative or huge by being so itself."""
+    """`operand`, and each earlier value whose being zero, negative or huge can make it so too."""
 
     def parts(whole: Value) -> list[Value]:
         is_followed = whole.op in ops.ENTRYWISE or whole.op == "reduce_sum"
@@ -98,7 +98,10 @@ def factors(operand: Value, ranges: Ranges) -> list[Value]:
 
 
 def subject(value: Value) -> Hashable:
-    """What is equal for two functions of the same thing, even if that was computed twice."""
+    """A key for what `value` is a function of: `x > 0` and `abs(x) * 2` have the same.
+
+    The keys are equal too where a slice or a binary operation, such as `a - b`, is written twice.
+    """
     *_, root = search.chain(value)
     if root.op == "slice":
         return root.op, subject(root.inputs[0]), tuple(root.params["start_indices"])

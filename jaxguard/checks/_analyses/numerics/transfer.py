@@ -19,7 +19,7 @@ _UNDERSTOOD = frozenset(intervals.RULES) | ops.COPIES | _JOINS | _TOTALS
 
 
 def operands(value: Value) -> Sequence[Value]:
-    """Those that matter to the range."""
+    """The operands whose ranges `result` needs."""
     if value.op in ops.PICKS:
         return value.inputs[:1]
     if value.op == "dot_general" and ops.is_float(value.dtype) and not ops.squared(value):
@@ -28,6 +28,7 @@ def operands(value: Value) -> Sequence[Value]:
 
 
 def result(value: Value, given: Sequence[Range]) -> Range:
+    """The range of `value`, `given` those of its `operands`."""
     op = value.op
     if op == "constant":
         return contents(value)
@@ -65,6 +66,7 @@ def _without_operands(value: Value) -> Range:
 
 
 def _below(length: object, origin: Value | str) -> Range:
+    """The range of the indices along an axis. Its length may be symbolic or unknown."""
     return positions(0, length - 1, origin) if isinstance(length, int) else Range(0, math.inf)
 
 
@@ -104,6 +106,7 @@ def _arithmetic(value: Value, given: Sequence[Range]) -> Range:
 
 
 def _is_clip(value: Value) -> bool:
+    """Whether `value` is a `clamp`, or the outer half of `minimum(maximum(x, low), high)`."""
     opposite = {"min": "max", "max": "min"}.get(value.op)
     if opposite is None:
         return value.op == "clamp"
@@ -111,7 +114,10 @@ def _is_clip(value: Value) -> bool:
 
 
 def _of_two_positions(value: Value, bounds: Range, first: Range, second: Range) -> Range:
-    """Positions along one axis move together. Along two they do not, as in `i[:, None] - i`."""
+    """`bounds`, with whether their ends are reached, when both operands vary with positions.
+
+    Positions along one axis move together. Along two they do not, as in `i[:, None] - i`.
+    """
     left, right = value.inputs
     if not ops.is_integer(value.dtype) or _varying_axes(left) & _varying_axes(right):
         return bounds._replace(sources=None)
@@ -127,7 +133,7 @@ def _varying_axes(value: Value) -> set[int]:
     """The axes along which its entries may differ."""
     varying: set[int] = set()
     # Each value on the way back, with the axis of `value` that each of its own axes is.
-    queue: list[tuple[Value, Any]] = [(value, tuple(enumerate(range(len(value.shape)))))]
+    queue: list[tuple[Value, Any]] = [(value, tuple((i, i) for i in range(len(value.shape))))]
     seen = set(queue)
     for part, axes in queue:
         search.spend(1)
@@ -177,7 +183,7 @@ def _truncated(cast: Value, operand: Range) -> Range:
 
 
 def _picked(value: Value, given: Sequence[Range]) -> Range:
-    """Some of the operands' values. Any part of data is data again."""
+    """The range of a value whose entries are some of its operands' entries."""
     if exact := _slice_of_arange(value):
         return exact
     if value.op in ops.PICKS and _is_from_randint(value.inputs[0]):
@@ -199,7 +205,7 @@ def _picked(value: Value, given: Sequence[Range]) -> Range:
             return positions(joined.low, joined.high, value)
         return joined._replace(sources=sources)
     if all(part.sources and not part.is_proven for part in parts):
-        return data(joined, value)
+        return data(joined, value)  # Any part of data is data again.
     return joined
 
 
