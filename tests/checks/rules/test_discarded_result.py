@@ -378,3 +378,36 @@ def test_state_of_each_optimizer(name):
     args = PARAMS, jax.eval_shape(tx.init, PARAMS), X
     assert [f.result for f in alarms(step, True, *args, static_argnums=0)] == ["optimizer_state"]
     assert not alarms(step, False, *args, static_argnums=0)
+
+
+@pair(KIND, result="clipping")
+def test_clipped_gradients_whose_norm_alone_is_used(bug):
+    def step(params, x):
+        grads = jax.grad(loss)(params, x)
+        factor = jnp.minimum(1, 1 / (optax.tree.norm(grads) + 1e-6))
+        clipped = jax.tree.map(lambda g: g * factor, grads)
+        return descend(params, grads if bug else clipped), optax.tree.norm(clipped)
+
+    return step, PARAMS, X
+
+
+@clean
+def test_a_metric_that_repeats_the_optimizers_clip():
+    def step(params, x):
+        grads = jax.grad(loss)(params, x)
+        shown = jax.tree.map(lambda g: jnp.clip(g, -1, 1), grads)
+        updates, _ = optax.clip(1.0).update(grads, optax.EmptyState())
+        return descend(params, updates), optax.tree.norm(shown)
+
+    return step, PARAMS, X
+
+
+@clean
+def test_value_and_grad_reused_for_a_validation_batch():
+    def step(params, x, held_out):
+        evaluate = jax.value_and_grad(loss)
+        _, grads = evaluate(params, x)
+        validation, _ = evaluate(params, held_out)
+        return descend(params, grads), validation
+
+    return step, PARAMS, X, X

@@ -288,3 +288,15 @@ def test_every_interface_tells_replicas_from_an_ensemble(report):
     assert [x.kind for x in report(_copies(WEIGHTS), ROWS).warnings] == [KIND]
     assert not report(_ensemble(), ROWS[:, :4]).warnings
     assert len(report(WEIGHTS, ROWS[:, :3], in_axes=(None, 0), out_axes=None).warnings) == 1
+
+
+@clean
+def test_a_learned_code_for_each_example():
+    def step(decoder, codes, x):
+        def loss(decoder, codes):
+            return jnp.mean((codes @ decoder - x) ** 2)
+
+        shared, own = jax.grad(loss, (0, 1))(decoder, codes)
+        return _descend((decoder, codes), (_mean(shared), own))
+
+    return jax.pmap(step, "data"), f32(2, 4, 3), f32(2, 5, 4), f32(2, 5, 3)

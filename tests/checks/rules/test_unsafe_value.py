@@ -193,3 +193,23 @@ def test_unsafe_spelling(name):
 @pytest.mark.parametrize("name", SAFE)
 def test_safe_spelling(name):
     assert kinds(SAFE[name]) == []
+
+
+@pair(KIND, operation="log")
+def test_a_clip_that_rounds_to_one(bug):
+    margin = 1e-12 if bug else 1e-6
+
+    def loss(w, x):
+        p = jnp.clip(sigmoid(x @ w), margin, 1 - margin)
+        return -jnp.log(1 - p).mean()  # here
+
+    return jax.grad(loss), f32(5), f32(4, 5)
+
+
+@clean
+def test_a_ratio_of_two_evaluations_of_one_network():
+    def loss(w, x):
+        ratio = jnp.exp(x @ w - lax.stop_gradient(x @ w))
+        return (ratio / ratio.sum(-1, keepdims=True) * x[:, :3]).mean()
+
+    return jax.grad(loss), f32(5, 3), f32(4, 5)

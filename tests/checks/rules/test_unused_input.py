@@ -205,3 +205,30 @@ LEFT_ALONE = {
 def test_field_that_is_rightly_unused(name):
     fn, batch = LEFT_ALONE[name]
     assert not alarms(fn, f32(3, 3), batch)
+
+
+@clean
+def test_the_end_of_an_episode_beside_actions_and_advantages():
+    def loss(w, batch):
+        return jnp.mean(cross_entropy(batch["seen"] @ w, batch["action"]) * batch["advantage"])
+
+    batch = {"seen": f32(4, 5), "action": i32(4), "advantage": f32(4), "done": flags(4)}
+    return jax.grad(loss), f32(5, 3), batch
+
+
+@clean
+def test_a_bias_that_is_as_long_as_the_batch():
+    def loss(w, bias, x, y):
+        return cross_entropy(x @ w, y).mean()
+
+    return loss, f32(5, 4), f32(4), f32(4, 5), i32(4)
+
+
+@pair(KIND, role="parameters")
+def test_a_population_that_is_scored_with_one_fixed_network(bug):
+    fixed = {"w": np.ones((5, 3), "float32")}
+
+    def fitness(member, x):
+        return jnp.tanh(x @ (fixed if bug else member)["w"]).sum()
+
+    return jax.vmap(fitness, (0, None)), {"w": f32(6, 5, 3)}, f32(4, 5)

@@ -212,3 +212,16 @@ def test_experts_choose_their_tokens():
         return jnp.take_along_axis(gates, chosen, 1)[..., None] * x[chosen], gates.mean(1)
 
     return route, f32(4, 3), f32(7, 4)
+
+
+@pair(KIND, help="take the softmax over all the logits, and then pick the best")
+def test_a_router_that_normalises_its_best_logit_alone(bug):
+    def loss(router, experts, x):
+        if bug:
+            best, chosen = jax.lax.top_k(x @ router, 1)
+            gate = softmax(best)  # here
+        else:
+            gate, chosen = jax.lax.top_k(softmax(x @ router), 1)
+        return jnp.mean((gate * experts[chosen[:, 0]] * x) ** 2)
+
+    return jax.grad(loss, (0, 1)), f32(5, 3), f32(3, 5), f32(4, 5)
