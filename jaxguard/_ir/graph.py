@@ -42,6 +42,7 @@ _REFERENCES = primitives.of_kind(Kind.REFERENCE)
 _SPECIAL = primitives.ALIASES | primitives.of_kind(Kind.CONTROL) | _REFERENCES
 _SPECIAL |= versions.WRAPPING_PRIMITIVES
 _COLLECTIVES = primitives.of_kind(Kind.COLLECTIVE)
+_ORDER = operator.attrgetter("order")
 
 
 class Graph:
@@ -103,7 +104,7 @@ class Graph:
         runs = [self._by_name[name] for name in names if name in self._by_name]
         if len(runs) == 1:
             return runs[0].copy()
-        return sorted(itertools.chain(*runs), key=operator.attrgetter("order"))
+        return sorted(itertools.chain(*runs), key=_ORDER)
 
     def values(self, *ops: str) -> list[Value]:
         """The values that these operations gave, in program order."""
@@ -113,6 +114,10 @@ class Graph:
                 found = [value for operation in found for value in operation.results]
             self._selections[ops] = found
         return self._selections[ops].copy()
+
+    def values_where(self, test: Callable[[Value], bool], *ops: str) -> list[Value]:
+        """Those of `values(*ops)` that pass a test. If few do, that spares sorting them all."""
+        return sorted((x for op in ops for x in self.values(op) if test(x)), key=_ORDER)
 
     def dissolve(self) -> None:
         """Break all cycles, so that the graph is freed at once and needs no collector."""

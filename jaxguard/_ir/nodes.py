@@ -271,11 +271,14 @@ class Value(Operation):
             return True
         return self.eqn is not None and versions.MAPPED in versions.transformations(self.eqn)
 
+    @property
+    def labels(self) -> frozenset[str]:
+        """The name of each `jax.named_scope` that lies around it."""
+        own = versions.scope_names(self.eqn) if self.eqn else None
+        return self.scope.labels.union(own) if own else self.scope.labels
+
     def is_under(self, label: str) -> bool:
-        """Whether a `jax.named_scope` of this name lies around it."""
-        if label in self.scope.labels:
-            return True
-        return self.eqn is not None and label in versions.scope_names(self.eqn)
+        return label in self.labels
 
     def __repr__(self) -> str:
         return str(TensorMeta(self.dtype, self.shape))

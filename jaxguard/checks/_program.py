@@ -98,6 +98,11 @@ class Program:
         return {intent.call_site(value) for value in products if value.phase is Phase.BACKWARD}
 
     @functools.cached_property
+    def labelled_sums(self) -> list[Value]:
+        """The additions under any `jax.named_scope`. A guard's tags are among them."""
+        return [value for value in self.graph.values("add") if value.labels]
+
+    @functools.cached_property
     def trained(self) -> set[Value]:
         """The inputs that are the state of a training step, or whose gradients are returned."""
         if not self.differentiates:  # What a residual layer returns only looks like new state.

@@ -18,7 +18,7 @@ def is_guards(value: Value) -> bool:
 
 def tagged(program: Program, scope: str) -> list[Value]:
     """The additions that a guard has put under this scope, to be found by."""
-    return [value for value in program.graph.values("add") if value.is_under(scope)]
+    return [value for value in program.labelled_sums if value.is_under(scope)]
 
 
 def updates(program: Program) -> dict[Value, None]:

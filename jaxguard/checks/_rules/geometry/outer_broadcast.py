@@ -68,12 +68,7 @@ class _Crossing(NamedTuple):
 
 @rule(RuleKind.OUTER_BROADCAST)
 def find(program: Program) -> Iterator[Suspicion]:
-    for value in program.graph.values(*ops.BINARY, "select_n"):
-        # Nearly all arithmetic ends here: an operand is a scalar, or has every entry of its own.
-        if len(value.shape) < 2:
-            continue
-        if value.op != "select_n" and not all(map(_may_be_flat, value.inputs)):
-            continue
+    for value in program.graph.values_where(_may_cross, *ops.BINARY, "select_n"):
         for crossing in _crossings(value):
             # Crossings are rare, so this is asked only once there is one.
             if value.is_backward or not is_judged(value):
@@ -82,6 +77,16 @@ def find(program: Program) -> Iterator[Suspicion]:
                 continue
             if not _is_meant(value, crossing, program) and not _is_table(crossing, program):
                 yield _finding(value, crossing, program)
+
+
+def _may_cross(value: Value) -> bool:
+    """Nearly all arithmetic fails this: an operand is a scalar, or has every entry of its own."""
+    if len(value.shape) < 2:
+        return False
+    if value.op == "select_n":
+        return True
+    first, second = value.inputs
+    return _may_be_flat(second) and _may_be_flat(first)
 
 
 def _finding(value: Value, crossing: _Crossing, program: Program) -> OuterBroadcast:

@@ -67,9 +67,7 @@ class IntegerOverflow(Suspicion):
 def find(program: Program) -> Iterator[Suspicion]:
     run = _LongRun(program)
     ranges = run.until(_PLAUSIBLE_STEPS)
-    for value in program.graph.values(*_ARITHMETIC, *_OTHER_CAUSES):
-        if not _is_users_integer(value):
-            continue
+    for value in program.graph.values_where(_is_users_integer, *_ARITHMETIC, *_OTHER_CAUSES):
         if not _wraps(value, ranges) or _is_meant(value, ranges):
             continue
         operation = value
