@@ -130,7 +130,8 @@ def test_a_chain_longer_than_pythons_stack():
             index = jax.lax.add(index, 1)
         return x[index]
 
-    assert [finding.index for finding in alarms(far, f32(3001))] == [3001]
+    found = alarms(far, f32(3001), ignore="unrolled_loop")
+    assert [finding.index for finding in found] == [3001]
 
 
 def test_tokens_references_and_empty_arrays():

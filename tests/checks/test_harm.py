@@ -83,7 +83,7 @@ def test_an_unrolled_loop_has_the_equations_that_it_is_said_to():
 
 def _next_token_loss(tokens):
     h = jnp.eye(8)[tokens[:-1]]
-    logits = 20 * jnp.pad(h, ((0, 1), (0, 0)))[1:]
+    logits = 20 * jnp.eye(len(h), k=1) @ h  # Each position attends to the next one.
     return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[1:])[:-1].mean()
 
 

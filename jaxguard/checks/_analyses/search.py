@@ -8,13 +8,16 @@ program. A rule that spends it gives up aloud.
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
+from typing import Any, TypeVar
 
 from jaxguard._ir import graph
 from jaxguard._ir.counters import literal
 from jaxguard._ir.nodes import Value, Wire
 from jaxguard.checks._analyses import ops
+
+Answers = TypeVar("Answers")
 
 _REDUCTIONS = frozenset({"reduce_sum", "reduce_max", "reduce_min", "reduce_or", "reduce_and"})
 _WITHIN_AN_EXPRESSION = ops.ENTRYWISE | ops.PICKS | ops.JOINS | _REDUCTIONS
@@ -28,6 +31,7 @@ class GaveUpError(Exception):
 @dataclasses.dataclass
 class _Allowance:
     steps: float = math.inf
+    answers: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
 
 
 _allowance: ContextVar[_Allowance] = ContextVar("allowance")
@@ -48,6 +52,17 @@ def spend(steps: int) -> None:
         allowance.steps -= steps
         if allowance.steps < 0:
             raise GaveUpError
+
+
+def remembered(make: Callable[[], Answers]) -> Answers:
+    """What `make()` gave earlier in this rule: a table that all its searches share."""
+    allowance = _allowance.get(None)
+    if allowance is None:
+        return make()
+    if make not in allowance.answers:
+        allowance.answers[make] = make()
+    answers: Answers = allowance.answers[make]
+    return answers
 
 
 def reach(starts: Iterable[Value], step: Callable[[Value], Iterable[Value]]) -> Iterator[Value]:

@@ -3,16 +3,18 @@
 Both are read from the operations, so they are found however the loss is spelled.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
 from jaxguard._ir.graph import Graph
-from jaxguard._ir.nodes import Value
+from jaxguard._ir.nodes import Operation, Value
+from jaxguard._ir.solver import Forward
 from jaxguard.checks._analyses import ops, search
 
 _MOVES = ops.COPIES | ops.PICKS
 _SIGNS_AND_SUMS = ops.COPIES | {"slice", "neg", "add", "sub", "max", "select_n"}
+_FIXED_IF_OPERANDS_ARE = ops.ENTRYWISE | ops.PICKS | ops.JOINS
 _DISTANCES = frozenset({"abs", "square", "integer_pow", "pow", "mul", "dot_general"})
 
 
@@ -52,6 +54,27 @@ class Score(NamedTuple):
     prediction: Value
     labels: Value
     scoring: Scoring
+
+
+class _ChainEnds(dict[Value, Value]):
+    """Where the `label_chain` of each value ends."""
+
+
+class _Fixedness(Forward[bool]):
+    """Whether each value is made of constants and positions alone."""
+
+    def needs(self, operation: Operation) -> Sequence[Value]:
+        return operation.inputs if operation.name in _FIXED_IF_OPERANDS_ARE else ()
+
+    def transfer(self, operation: Operation, operands: Sequence[bool]) -> list[bool]:
+        return self.primitive(operation, operands)
+
+    def primitive(self, operation: Operation, operands: Sequence[bool]) -> list[bool]:
+        is_fixed = all(operands) if operands else operation.name in ("constant", "iota")
+        return [is_fixed] * len(operation.results)
+
+    def join(self, first: bool, second: bool) -> bool:
+        return first and second
 
 
 def softmaxes(graph: Graph) -> Iterator[Softmax]:
@@ -105,7 +128,14 @@ def scores(graph: Graph) -> list[Score]:
 
 def label_origin(labels: Value) -> Value | None:
     """The argument that `labels` are cut or encoded from, unless they are computed otherwise."""
-    *_, origin = label_chain(labels)
+    # In an unrolled recurrence each turn's chain runs through those of all earlier turns.
+    origins, passed = search.remembered(_ChainEnds), []
+    for value in label_chain(labels):
+        if value in origins:
+            break
+        passed.append(value)
+    origin = origins.get(value, value)
+    origins.update(dict.fromkeys(passed, origin))
     return origin if origin.op == "input" else None
 
 
@@ -148,11 +178,7 @@ def _nearest_whole(value: Value) -> Value:
 
 def is_fixed(value: Value) -> bool:
     """Whether it is made of constants and positions alone."""
-    through = ops.ENTRYWISE | ops.PICKS | ops.JOINS
-    for each in search.upstream(value, through):
-        if each.op not in through and each.op not in ("constant", "iota"):
-            return False
-    return True
+    return search.remembered(_Fixedness)[value]
 
 
 def is_one_hot(value: Value) -> bool:
