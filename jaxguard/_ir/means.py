@@ -11,11 +11,13 @@ from typing import NamedTuple
 import jax
 
 from jaxguard._ir import primitives
+from jaxguard._ir.counters import literal
 from jaxguard._ir.graph import reach
 from jaxguard._ir.nodes import Value
 from jaxguard._ir.primitives import CAST, Kind
 
 _DEEPEST_COUNT = 24  # Past it two counts are not compared, and so are taken to differ.
+_LARGEST_EPSILON = 1e-3
 _SAME_ENTRIES = primitives.IDENTITIES | {CAST, "broadcast_in_dim", "reshape", "squeeze"}
 _SAME_ENTRIES |= {"transpose", "scan_in", "scan_out", "shard", "unshard"}
 _FLOORS = frozenset({"max", "min", "add", "clamp", "mul", "div"})
@@ -54,15 +56,36 @@ class MaskedMean:
 
 
 def masked_mean(division: Value) -> MaskedMean | None:
-    """The masked mean that this `div` is a step of, if it is one."""
-    count = count_of(division.inputs[1])
+    """The masked mean that this quotient or reciprocal is a step of, if it is one."""
+    denominator = denominator_of(division)
+    count = None if denominator is None else count_of(denominator)
     if count is None:
         return None
     rank = _rank(count.value)
     for mean in reach([division], lambda value: _scaled_users(value, rank, count)):
-        if _rank(mean) == rank and _sums_under(mean, division, count):
+        if _rank(mean) == rank and _sums_under(mean, count):
             return MaskedMean(division, mean, count)
     return None
+
+
+def denominator_of(value: Value) -> Value | None:
+    """The `d` of `x / d`, `reciprocal(d)` or `d ** -1`."""
+    if value.op == "div":
+        return value.inputs[1]
+    if value.op == "pow":
+        return value.inputs[0] if literal(value.inputs[1]) == -1 else None
+    return value.inputs[0] if value.op == "integer_pow" and value.params["y"] == -1 else None
+
+
+def is_smoothed(denominator: Value) -> bool:
+    """Whether it differs from a count that is not 0, as `count + 1` and `maximum(count, 8)` do."""
+    for step in steps_to(denominator):
+        if step.op in _TOTALS:
+            break
+        bound = {"add": _LARGEST_EPSILON, "max": 1}.get(step.op)
+        if bound and any((literal(operand) or 0) > bound for operand in step.inputs):
+            return True
+    return False
 
 
 def count_of(denominator: Value) -> Count | None:
@@ -174,17 +197,18 @@ def _data_behind(value: Value) -> Iterator[Value]:
 
 def _scaled_users(value: Value, rank: int, count: Count) -> Iterator[Value]:
     """The way from `mask / count` or `1 / count` on to a sum."""
-    if _rank(value) > rank or _is_constant(value.inputs[0]) or value.op in _SAME_ENTRIES:
+    is_reciprocal = value.op in ("pow", "integer_pow") or _is_constant(value.inputs[0])
+    if _rank(value) > rank or is_reciprocal or value.op in _SAME_ENTRIES:
         for user in value.users:
             if user.op in _SCALING and _rank(user) <= _rank(count.mask) + 1:
                 yield user
 
 
-def _sums_under(mean: Value, division: Value, count: Count) -> bool:
+def _sums_under(mean: Value, count: Count) -> bool:
     """Whether `mean` is a multiple of a sum, each of whose terms has the mask as a factor."""
 
     def factors(value: Value) -> Sequence[Value]:
-        if value is division or value.op == "div":
+        if value.op == "div":
             return value.inputs[:1]
         if value.op == "dot_general" and _rank(value) > _rank(mean):
             return ()  # A layer of the model.

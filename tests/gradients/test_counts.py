@@ -45,6 +45,11 @@ MEANS = {
     "where": lambda w, x, m: jnp.mean(errors(w, x), where=m > 0) + 0.1 * jnp.sum(w**2),
     "jitted, with a floor": jax.jit(lambda w, x, m: masked_sum(w, x, m) / jnp.maximum(m.sum(), 1)),
     "divided first": lambda w, x, m: jnp.sum(errors(w, x) * (m / jnp.sum(m))),
+    "a reciprocal": lambda w, x, m: masked_sum(w, x, m) * jnp.reciprocal(m.sum()),
+    "a power, first": lambda w, x, m: masked_sum(w, x, m * jnp.sum(m) ** -1.0),
+    "all but the padding": lambda w, x, m: masked_sum(w, x, m) / (m.size - (m == 0).sum()),
+    "two masks": lambda w, x, m: masked_sum(w, x, m) / (m.sum() + (x[..., 0] * m > 0).sum()),
+    "a dot product": lambda w, x, m: masked_sum(w, x, m) / jnp.vdot(m, m),
     "two terms": lambda w, x, m: masked_mean(w, x, m) + 3 * masked_mean(w, 2 * x, m),
     "from the model": lambda w, x, m: masked_mean(w, x, m * (errors(w, x) < 0.9)),
 }
@@ -63,6 +68,37 @@ def test_so_is_a_jitted_one_that_closes_over_its_batch():
     with jax.numpy_dtype_promotion("strict"):
         params, _ = window_of(jax.jit(step))
     assert_close(params, descended(masked_mean))
+
+
+def test_a_count_that_comes_with_the_batch_is_its_weight():
+    def step(params, state, x, mask):
+        return WINDOW.step(
+            lambda w, x, m, n: masked_sum(w, x, m) / n, params, state, x, mask, mask.sum()
+        )
+
+    assert_close(window_of(jax.jit(step))[0], descended(masked_mean))
+
+
+def test_a_mean_for_each_row_and_a_penalty_over_a_setting_have_no_count():
+    def loss_fn(w, x, mask, size=4.0):
+        means = jnp.sum(errors(w, x) * mask, -1) / jnp.maximum(mask.sum(-1), 1)
+        return means.mean() + jnp.sum(w**2) / size
+
+    def step(params, state, x, mask):
+        return WINDOW.step(loss_fn, params, state, x[None], mask[None], jnp.float32(4))
+
+    assert_close(window_of(jax.jit(step))[0], descended(loss_fn))
+
+
+@pytest.mark.parametrize("smooth", [lambda n: n + 1, lambda n: jnp.maximum(n, 4)])
+def test_a_smoothed_count_is_refused(smooth):
+    def loss_fn(w, x, mask):
+        return masked_sum(w, x, mask) / smooth(mask.sum())
+
+    with refused("inseparable_batch"):
+        WINDOW.step(loss_fn, W, WINDOW.init(W), X, MASK)
+    with refused("inseparable_batch"):
+        jg.microbatched(loss_fn, size=2)(W, X, MASK)
 
 
 def test_a_microbatch_with_no_count_weighs_like_the_windows_first():
@@ -90,6 +126,7 @@ def chunked(w, x, mask):
         lambda w, x, m: masked_mean(w, x, m) + masked_mean(w, x, 1 - m),
         lambda w, x, m: masked_mean(w, x, m) + errors(w, x).mean(),
         lambda w, x, m: masked_mean(w, x, m) if m.any() else 0.0,
+        lambda w, x, m: jnp.mean(jnp.sum(errors(w, x) * m, 0) / m.sum(0)),
         chunked,
     ],
 )
@@ -161,4 +198,26 @@ def test_a_summed_weight_fits_only_a_gradient_that_is_divided_by_it(is_global):
         assert_close(over_devices(step, "pmap")(), descended(masked_mean))
         return
     with refused("invalid_weight"):
+        over_devices(step, "pmap")()
+
+
+@pytest.mark.parametrize(
+    ("reduce", "weighted", "is_right"),
+    [(lax.pmean, False, True), (lax.pmean, True, False), (lax.psum, False, False)],
+)
+def test_under_pmap_a_reduction_that_was_left_in_is_harmless_or_refused(reduce, weighted, is_right):
+    tx = jg.guard(optax.sgd(1.0), weighted=weighted, axis_name="data")
+
+    def loss_fn(w, x, mask):
+        return errors(w, x).mean()
+
+    def step(x, mask):
+        w = jnp.asarray(W)
+        grad = reduce(jax.grad(loss_fn)(w, x, mask), "data")
+        return tx.apply(grad, tx.init(w), w, weight=mask.sum() if weighted else None)[0]
+
+    if is_right:
+        assert_close(over_devices(step, "pmap")(), descended(loss_fn))
+        return
+    with refused("parameter_mismatch"):
         over_devices(step, "pmap")()

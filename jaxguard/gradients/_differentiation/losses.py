@@ -29,7 +29,8 @@ Counter = Callable[[Sequence[jax.Array]], jax.Array]
 _PLAIN_KINDS = frozenset(Kind) - {Kind.CONTROL, Kind.REFERENCE, Kind.FOREIGN}
 _COPIES = primitives.IDENTITIES | {CAST, "neg", "reshape", "squeeze", "broadcast_in_dim"}
 _ADDING = _COPIES | primitives.SUMS | primitives.SHARD_SUMS | {"exit", "carry", "unshard"}
-_TOTALS = primitives.SHARD_SUMS | {"reduce_sum"}
+_PRODUCTS = _COPIES | {"mul", "select_n", "reduce_sum"}
+_TOTALS = primitives.SHARD_SUMS | {"reduce_sum", "dot_general"}
 _WEIGHT_REMEDY = (
     "build the guard with weighted=True, and pass what the loss is a mean over, as in "
     "weight=mask.sum(). To weigh all microbatches alike, pass weight=1"
@@ -80,16 +81,21 @@ class _Loss:
         self._known = dict(zip(self._graph.values("input"), given, strict=False))
         self._parameters = set(self._graph.inputs[: len(free)])
         self._batch = set(self._graph.inputs[len(free) :]) or self._known.keys() - self._parameters
-        self._divided_first = {
-            found.mean: found.count.value
-            for found in map(means.masked_mean, self._graph.values("div"))
+        divisions = [x for op in ("div", "pow", "integer_pow") for x in self._graph.values(op)]
+        self._divisions = {
+            found.mean: found.division
+            for found in map(means.masked_mean, divisions)
             if found and not found.count.value.shape
         }
 
     def own_count(self) -> jax.Array | None:
         counts, others = self._counts()
+        if any(map(self._has_a_count_for_each_column, others)):
+            raise _inseparable("the loss is divided by several counts, each over the first axis")
         if not counts:
             return None
+        if any(means.is_smoothed(x) for x in self._denominators()):
+            raise _inseparable("the loss is divided by more than its count")
         if len(set(map(means.spelling, counts))) > 1:
             raise _inseparable("the terms of the loss are divided by different counts")
         if any(map(self._reads_the_batch, others)):
@@ -126,8 +132,7 @@ class _Loss:
 
     def _sums_over(self, total: Value, weight: Any) -> bool:
         def operands(value: Value) -> Sequence[Value]:
-            is_product = value.op in _COPIES or value.op in ("mul", "select_n", "reduce_sum")
-            return value.inputs if is_product or value is total else ()
+            return value.inputs if value.op in _PRODUCTS or value is total else ()
 
         steps = list(reach([total], operands))
         factors = [x for x in steps if not operands(x) and literal(x) != 0]
@@ -175,17 +180,43 @@ class _Loss:
             return value.inputs[1:]
         return value.inputs[:1] if value.op == "div" else ()
 
+    def _denominators(self) -> list[Value]:
+        """What the terms that have a count are divided by."""
+        terms = filter(self._count_of, reach(self._graph.outputs, self._terms))
+        return [x for x in map(self._denominator_of, terms) if x is not None]
+
+    def _denominator_of(self, mean: Value) -> Value | None:
+        return None if mean.shape else means.denominator_of(self._divisions.get(mean, mean))
+
     def _count_of(self, mean: Value) -> Value | None:
-        """The sum that it is divided by, unless the parameters move that, as in a Dice loss."""
-        count = self._divided_first.get(mean)
-        if count is None and mean.op == "div" and not mean.shape:
-            steps = list(means.steps_to(mean.inputs[1]))
-            count = next((x for x in steps if x.op in _TOTALS), None)
-            # A loop may sum the count up, chunk by chunk.
-            if count is None and steps[-1].op == "exit":
-                count = steps[-1]
-        if count is None:
+        """The number of entries that this scalar is divided by, if the batch decides it."""
+        denominator = self._denominator_of(mean)
+        if denominator is None:
             return None
+        steps = list(means.steps_to(denominator))
+        count = next((x for x in steps if x.op in _TOTALS), steps[-1])
+        # The batch may bring its count along.
+        is_given = count.op == "input" and _is_masked_sum(mean.inputs[0])
+        is_counted = _is_total(count) or (is_given and self._reads_the_batch(mean.inputs[0]))
+        return count if is_counted and self._follows_the_data(count) else None
+
+    def _has_a_count_for_each_column(self, term: Value) -> bool:
+        """Whether it averages masked means over the rows, such as one for each task."""
+
+        def linear_operands(value: Value) -> Sequence[Value]:
+            if value.op in _ADDING or value.op in _PRODUCTS:
+                return value.inputs
+            return value.inputs[:1] if value.op == "div" else ()
+
+        for denominator in filter(None, map(means.denominator_of, reach([term], linear_operands))):
+            for count in means.steps_to(denominator):
+                is_by_column = count.op == "reduce_sum" and 0 in count.params["axes"]
+                if is_by_column and count.shape and self._follows_the_data(count):
+                    return True
+        return False
+
+    def _follows_the_data(self, count: Value) -> bool:
+        """Whether it is no constant, nor moved by the parameters, as a Dice loss's is."""
 
         def smooth_operands(value: Value) -> Iterator[Value]:
             is_smooth = value.op != "stop_gradient" and jnp.issubdtype(value.dtype, jnp.inexact)
@@ -193,7 +224,7 @@ class _Loss:
 
         sources = list(reach([count], smooth_operands))
         is_constant = all(x.op != "input" and not x.shape for x in _sources(count))
-        return None if is_constant or not self._parameters.isdisjoint(sources) else count
+        return not is_constant and self._parameters.isdisjoint(sources)
 
     def _reads_the_batch(self, term: Value) -> bool:
         """Whether it is more than a penalty on the parameters, or a setting."""
@@ -219,6 +250,20 @@ class _Loss:
 def _inseparable(problem: str) -> GuardError:
     message = f"{problem}, so the mean of several such losses may not be the whole batch's"
     return refusal(GradientKind.INSEPARABLE_BATCH, message, _WEIGHT_REMEDY)
+
+
+def _is_total(count: Value) -> bool:
+    """Whether it is made of sums, as `size - padding.sum()` is, or a loop adds it up."""
+
+    def terms(value: Value) -> Sequence[Value]:
+        return value.inputs if value.op in _COPIES or value.op in ("add", "sub", "mul") else ()
+
+    return any(x.op in _TOTALS or x.op == "exit" for x in reach([count], terms))
+
+
+def _is_masked_sum(total: Value) -> bool:
+    factors = reach([total], lambda value: value.inputs if value.op in _PRODUCTS else ())
+    return any(x.shape and means.mask_data(x) for x in factors)
 
 
 def _sources(value: Value) -> list[Value]:
@@ -253,6 +298,23 @@ def require_own_weight(weight: Any, gradients: Iterable[Any], axis_names: Axes) 
             f"the weight is summed over {axis_names[0]!r}, so all devices would weigh the same",
             "pass each device's own count, with no psum or pmean: the guard adds them up",
         )
+
+
+def is_reduced_already(gradient: Any, weight: Any, axis_names: Axes) -> bool:
+    """Whether it is a `psum` of the devices' own gradients, or a `pmean` that lost their weights.
+
+    Under `pmap` and with `check_vma=False` its type does not tell. One that also has a count of all
+    devices in it is the whole batch's, and reducing that again changes nothing.
+    """
+    eqn, is_mean = versions.staged_equation(gradient), False
+    while eqn is not None and eqn.primitive.name in (CAST, "div"):
+        if not all(map(versions.is_staged_literal, eqn.in_tracers[1:])):
+            return False
+        is_mean |= eqn.primitive.name == "div"
+        eqn = versions.staged_equation(eqn.in_tracers[0])
+    if not _is_sum_over(eqn, axis_names) or (is_mean and not is_traced(weight)):
+        return False
+    return not _has_sum_over(eqn.in_tracers, axis_names)
 
 
 def _is_summed_over(weight: Any, axis_names: Axes) -> bool:

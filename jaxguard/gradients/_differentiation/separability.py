@@ -195,7 +195,8 @@ class Separability(Forward[Dependence]):
             return _constant(value.data, self._twins[value].data)
         if any(each.form is Form.ROWS for each in operands):
             return _reduced(value, operands)
-        if value.op == "div" and operands[0].form is Form.TOTAL:
+        is_quotient = value.op == "div" and operands[0].form is Form.TOTAL
+        if is_quotient and not means.is_smoothed(value.inputs[1]):
             count = self._count(value.inputs[1])
             if self[count].form is Form.TOTAL and self[count].degree == operands[0].degree:
                 spelling = means.spelling(count)

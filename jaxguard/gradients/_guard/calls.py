@@ -19,7 +19,7 @@ from jaxguard._core.paths import leaf_path
 from jaxguard._core.source import caller_source
 from jaxguard.gradients import _devices
 from jaxguard.gradients._accumulation import require_weight
-from jaxguard.gradients._differentiation.losses import require_own_weight
+from jaxguard.gradients._differentiation.losses import is_reduced_already, require_own_weight
 from jaxguard.gradients._differentiation.objective import ScaleInUse
 from jaxguard.gradients._guard import alarms
 from jaxguard.gradients._guard.optimizer import Frame, Optimizer
@@ -257,7 +257,7 @@ class Guard:
         unwanted = {keys for keys, flag in zip(paths, call.wanted, strict=True) if not flag}
         gradients = gradients.marked(params, unwanted)
         used = {keys: x for keys, x in gradients.proper().items() if keys not in unwanted}
-        _require_own_gradients(self.settings, used)
+        _require_own_gradients(self.settings, used, call.weight)
         require_own_weight(call.weight, used.values(), self.settings.axis_names)
         present = [gradients.get(keys) is not None for keys in paths]
         batch = Microbatch(list(map(used.get, paths)), present, call.weight, call.value)
@@ -407,7 +407,7 @@ def _require_weight_as_set(settings: Settings, weight: Any) -> None:
     require_weight(weight)
 
 
-def _require_own_gradients(settings: Settings, gradients: Mapping[Keys, Any]) -> None:
+def _require_own_gradients(settings: Settings, gradients: Mapping[Keys, Any], weight: Any) -> None:
     """Under `shard_map`, `jax.grad` sums over devices unasked, and a sum is not a mean."""
     axes = set(_devices.tracked_axes(settings.axis_names))
     findings = [
@@ -416,9 +416,10 @@ def _require_own_gradients(settings: Settings, gradients: Mapping[Keys, Any]) ->
             message=f"the gradient of {leaf_path('params', keys)} is already summed over devices",
             path=leaf_path("params", keys),
             source=caller_source(),
-            help="use tx.step, or jaxguard.value_and_grad(..., axis_name=...)",
+            help="use tx.step, or jaxguard.value_and_grad(..., axis_name=...), with no pmean",
         )
-        for keys, x in (gradients if axes else {}).items()
+        for keys, x in (gradients if settings.axis_names else {}).items()
         if not axes <= _devices.varying_axes(x)
+        or is_reduced_already(x, weight, settings.axis_names)
     ]
     raise_findings(findings)
