@@ -74,15 +74,32 @@ def test_scattered_bad_batches_do_not_wear_the_scale_down(share):
     assert status.steps[-1] == np.isfinite(inputs).sum()
 
 
-def test_no_window_is_applied_with_gradients_that_bad_data_made_underflow():
-    def train(params, state, x):
-        loss_fn = lambda w: half_loss(w, x) * 2.0**-26  # noqa: E731
-        return DYNAMIC.apply(jg.value_and_grad(loss_fn, state)(params)[1], state, params)
+def faintly(params, state, x):
+    loss_fn = lambda w: half_loss(w, x) * 2.0**-26  # noqa: E731
+    return DYNAMIC.apply(jg.value_and_grad(loss_fn, state)(params)[1], state, params)
 
+
+@pytest.mark.parametrize("share", [0.3, 0.5, 0.7])
+def test_no_share_of_bad_batches_makes_gradients_underflow(share):
+    inputs = np.where(np.random.default_rng(0).random(20_000) < share, np.nan, 1).astype("f")
+    status = jax.device_get(history(faintly, inputs))
+    assert (status.grad_norm[status.updated] == 2.0**-26).all()
+    assert status.steps[-1] >= 0.6 * np.isfinite(inputs).sum()
+
+
+def test_faint_gradients_are_applied_once_a_higher_scale_has_kept_overflowing():
+    def train(params, state, x):
+        grad = jnp.where(state.scaling.loss_scale > 64, jnp.inf, 2.0**-20)
+        return DYNAMIC.apply(grad, state, params)
+
+    assert history(train, np.ones(200, "f")).updated[70:].all()
+
+
+def test_no_window_is_applied_with_gradients_that_bad_data_made_underflow():
     for length in range(1, 40):
         inputs = np.where((np.arange(60) - 3) % 60 < length, np.nan, 1).astype("f")
         inputs[length + 4] = np.nan  # The try at the trusted scale meets bad data too.
-        status = jax.device_get(history(train, inputs))
+        status = jax.device_get(history(faintly, inputs))
         assert (status.grad_norm[status.updated] == 2.0**-26).all(), length
         assert status.steps[-1] >= np.isfinite(inputs).sum() - 2
 

@@ -18,6 +18,8 @@ from jaxguard.gradients.state import LossScaleState, SpikeState
 
 # A scale that has been halved this often may have followed bad data, and not an overflow.
 _DOUBTFUL_HALVINGS = 4
+# After this many skips in a row, the tries at the trusted scale have failed too often for chance.
+_FAILED_TRIES = 16
 
 _LEVEL_WINDOWS = 16
 _SPREAD_WINDOWS = 128
@@ -101,11 +103,16 @@ class DynamicLossScale:
         no_scale_helps = overflowed & (scale <= self.minimum)
         is_doubtful = is_far_below_trusted(state)
         next_scale = jnp.where(is_doubtful & (is_finite | no_scale_helps), aim, next_scale)
+        # Trust that has sunk to the minimum would never be tried again, so the search starts over.
+        starts_over = no_scale_helps & (trusted * 2**_DOUBTFUL_HALVINGS <= self.initial)
+        next_scale = jnp.where(starts_over, self.initial, next_scale)
+        trusted = jnp.where(starts_over, self.initial, trusted)
 
         # During the try after a run, the scale that has just worked is the one to fall back to.
         proven = jnp.where(is_doubtful & ~is_scattered, scale, jnp.maximum(scale, trusted))
-        # A faint window proves too little for that. Trust still wanes, so that the tries end.
-        proven = jnp.where(is_faint, trusted / 2, proven)
+        # A faint window proves too little for that. Trust wanes in the end, so that tries stop.
+        waned = jnp.where(in_a_row >= _FAILED_TRIES, trusted / 2, trusted)
+        proven = jnp.where(is_faint, waned, proven)
         return LossScaleState(
             loss_scale=jnp.clip(next_scale, self.minimum, self.maximum),
             window_loss_scale=scale,
