@@ -108,6 +108,11 @@ def other_operand(result: Value, operand: Value) -> Value:
     return second if first is operand else first
 
 
+def is_divisor(value: Value) -> bool:
+    """Whether something is divided by this very value."""
+    return any(user.op == "div" and user.inputs[1] is value for user in value.users)
+
+
 def writes(scatter: Value) -> int:
     """How many indices a scatter has for one array: each row of a `vmap` has its own."""
     apart = scatter.params["dimension_numbers"].scatter_indices_batching_dims

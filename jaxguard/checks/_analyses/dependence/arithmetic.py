@@ -22,6 +22,7 @@ def _strictly(test: Callable[..., Any]) -> Callable[..., Numbers]:
 
 
 def _product(first: Numbers, second: Numbers) -> Numbers:
+    """Zero times anything is zero, even if the other factor is not known."""
     return np.where((first == 0) | (second == 0), 0.0, first * second)
 
 
@@ -85,14 +86,11 @@ _ON_NUMBERS: Mapping[str, Callable[..., Numbers]] = {
 }
 
 
-def is_real(dtype: Any) -> bool:
-    return ops.is_float(dtype) or ops.is_integer(dtype) or dtype == np.bool_
-
-
 def knows(value: Value) -> bool:
+    """Whether `apply` can compute `value`."""
     if value.dtype == bool and value.op in _ON_FLAGS:
         return True
-    return is_real(value.dtype) and (value.op in _ON_NUMBERS or value.op == "integer_pow")
+    return ops.is_number(value.dtype) and (value.op in _ON_NUMBERS or value.op == "integer_pow")
 
 
 def apply(value: Value, operands: Sequence[Numbers]) -> Numbers:
@@ -103,6 +101,6 @@ def apply(value: Value, operands: Sequence[Numbers]) -> Numbers:
         if value.dtype == bool and value.op in _ON_FLAGS:
             return np.asarray(_ON_FLAGS[value.op](*operands))
         result = np.asarray(_ON_NUMBERS[value.op](*operands))
-        if value.dtype == bool:
+        if value.dtype == bool:  # This gives 0 or 1, and keeps a NaN where `!= 0` would not.
             return np.asarray(np.abs(np.sign(result)))
         return np.trunc(result) if ops.is_integer(value.dtype) else result

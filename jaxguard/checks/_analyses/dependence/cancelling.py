@@ -1,6 +1,11 @@
-"""Where one operand may undo the other, so that a path through either proves nothing."""
+"""Where one operand may undo the other, so that a path through either proves nothing.
+
+A softmax of `x - max(x)` has a path from every entry to every other through the maximum, and yet
+the maximum has no effect on it.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from jaxguard._ir.links import Axis
 from jaxguard._ir.nodes import Value
@@ -14,22 +19,42 @@ _TOTALS = frozenset({"reduce_sum", "cumsum", "dot_general"})
 _SCALINGS = frozenset({"mul", "select_n", "div", ops.CAST}) | ops.RESHAPES
 
 
-def summarised_axes(total: Value) -> frozenset[Axis] | None:
-    """The axes along which one term is a summary of the other, as a mean is, and cannot undo it.
+class Cancellation(NamedTuple):
+    """How the two operands of a sum or of a quotient may undo each other.
 
-    It is `None` if the terms cannot undo each other at all.
+    Attributes:
+        is_undone_later: Whether a later normalisation removes the second operand's effect.
+        summarised: If the terms of a sum may cancel, the axes along which one is a summary of the
+            other. A mean is one, and cannot undo a single entry.
     """
+
+    is_undone_later: bool = False
+    summarised: frozenset[Axis] | None = None
+
+
+NONE = Cancellation()
+
+
+def of_sum(total: Value) -> Cancellation:
+    """The cancellation of a sum or a difference, both of whose terms read a chosen entry."""
+    if _is_softmax_shift(total):
+        return Cancellation(is_undone_later=True)
     # `x + stop_gradient(y - x)` is `y`.
-    undoing = ("neg", "stop_gradient")
-    if total.op != "sub" and not any(term.op in undoing for term in total.inputs):
-        return None
+    has_negative = any(term.op in ("neg", "stop_gradient") for term in total.inputs)
+    if total.op != "sub" and not has_negative:
+        return NONE
     for whole, summary in (total.inputs, total.inputs[::-1]):
-        if axes := _summarises(summary, whole):
-            return axes
-    return frozenset()
+        if axes := _summarised_axes(summary, whole):
+            return Cancellation(summarised=axes)
+    return Cancellation(summarised=frozenset())
 
 
-def is_softmax_shift(difference: Value) -> bool:
+def of_quotient(quotient: Value) -> Cancellation:
+    """The cancellation of a quotient whose divisor reads a chosen entry."""
+    return Cancellation(is_undone_later=_is_normalised_again(quotient))
+
+
+def _is_softmax_shift(difference: Value) -> bool:
     """Whether it takes a summary off logits, such as their maximum, which the softmax undoes."""
     if difference.op != "sub":
         return False
@@ -38,16 +63,20 @@ def is_softmax_shift(difference: Value) -> bool:
         return False
     if not any(value.op == "exp" for value in search.downstream(difference, _INTO_EXP)):
         return False
-    return search.is_maximum(term) or bool(_summarises(term, whole))
+    return search.is_maximum(term) or bool(_summarised_axes(term, whole))
 
 
-def _summarises(summary: Value, whole: Value) -> frozenset[Axis]:
+def _summarised_axes(summary: Value, whole: Value) -> frozenset[Axis]:
+    """The axes along which `summary` is a reduction of `whole`, if there are any."""
     axes = _spanned_axes(whole) - _spanned_axes(summary)
-    steps = list(search.chain(summary)) if axes else []
-    if ops.original(whole) not in steps:
-        return frozenset()
-    between = steps[: steps.index(ops.original(whole))]
-    return axes if any(step.kind is Kind.REDUCTION for step in between) else frozenset()
+    if not axes:
+        return axes
+    is_reduced = False
+    for step in search.chain(summary):
+        if step is ops.original(whole):
+            return axes if is_reduced else frozenset()
+        is_reduced |= step.kind is Kind.REDUCTION
+    return frozenset()
 
 
 def _spanned_axes(value: Value) -> frozenset[Axis]:
@@ -74,7 +103,7 @@ def apart(
     return [rest(first, second), rest(second, first)]
 
 
-def is_normalised_again(quotient: Value) -> bool:
+def _is_normalised_again(quotient: Value) -> bool:
     """Whether it is masked and then divided by its own sum, which removes its first divisor."""
     if ops.original(quotient.inputs[1]).op != "reduce_sum":
         return False
@@ -82,7 +111,6 @@ def is_normalised_again(quotient: Value) -> bool:
         for total in scaled.users:
             if total.op not in _TOTALS or total.is_backward:
                 continue
-            for divisor in search.downstream(total, ops.COPIES | {"add", "max"}):
-                if any(x.op == "div" and x.inputs[1] is divisor for x in divisor.users):
-                    return True
+            if any(map(ops.is_divisor, search.downstream(total, ops.COPIES | {"add", "max"}))):
+                return True
     return False

@@ -33,6 +33,7 @@ def signature(value: Value) -> Hashable:
 
 
 def derive(value: Value, operands: Sequence[Pattern]) -> Pattern:
+    """The pattern of `value`, given those of its operands."""
     axes = frozenset[Axis]().union(*(operand.axes for operand in operands))
     variables = [operand for operand in operands if operand.number is None]
     if variables and (decided := _decided(value, operands, variables, axes)):
@@ -40,12 +41,12 @@ def derive(value: Value, operands: Sequence[Pattern]) -> Pattern:
     if not arithmetic.knows(value):
         is_activation = ops.is_float(value.dtype) and all(x.is_plain for x in operands)
         return ORDINARY if is_activation else discrete(axes)
-
     mask_axes = frozenset[Axis]().union(*(operand.mask_axes for operand in operands))
     if all(operand.nature is Nature.FIXED for operand in operands):
         pattern = Pattern(Nature.FIXED, axes, mask_axes, False, value, operands)
         if axes:
             return pattern
+        # It is the same everywhere, so it is folded to a number at once.
         number = float(pattern.numbers({}, {}))
         return pattern if np.isnan(number) else filled(number)
 
@@ -66,8 +67,10 @@ def _is_nowhere_zero(value: Value, operands: Sequence[Pattern]) -> bool:
 
 
 def _untrusted(pattern: Pattern) -> Pattern:
-    """A mask may be kept among the parameters. It is then added, or its gradient is stopped."""
-    return Pattern(Nature.FLOATS, pattern.axes) if pattern.nature is Nature.TRAINED else pattern
+    """The pattern of a parameter that is added, or whose gradient is stopped: it may be a mask."""
+    if pattern.nature is Nature.TRAINED:
+        return Pattern(Nature.FLOATS, pattern.axes)
+    return pattern
 
 
 def _decided(
@@ -86,7 +89,7 @@ def _decided(
         return _with_noise(value, natures)
     if natures <= IRREGULAR:
         return _irregular(value, natures, axes)
-    if natures == {Nature.TOKENS} and value.op in (ops.CAST, "add"):
+    if natures == {Nature.TOKENS} and value.op in (ops.CAST, "add"):  # As in `tokens + offset`.
         return variables[0]
     if all(operand.nature is Nature.DISCRETE for operand in operands):
         return discrete(axes)
@@ -121,30 +124,38 @@ def _with_noise(value: Value, natures: set[Nature]) -> Pattern:
 
 
 def _irregular(value: Value, natures: set[Nature], axes: frozenset[Axis]) -> Pattern:
-    if value.dtype != bool and not ops.is_float(value.dtype):
-        return discrete(axes)
-    if Nature.ORDINARY in natures and value.dtype != bool:
-        return ORDINARY
+    """The pattern of an operation on activations and on irregular flags alone."""
+    if value.dtype != bool:
+        if not ops.is_float(value.dtype):
+            return discrete(axes)
+        if Nature.ORDINARY in natures:
+            return ORDINARY
+    # Flags stay flags, also once they are scaled, as those of a dropout are.
     return CHANCE if Nature.CHANCE in natures else CHOICE
 
 
 def _choice(which: Pattern, cases: Sequence[Pattern]) -> Pattern | None:
+    """The pattern of a `where` or a `cond`, if it needs no expression."""
     if which.number is not None:
         return cases[int(np.clip(which.number, 0, len(cases) - 1))]
     if len(set(cases)) == 1:
         return cases[0]
     if which.nature not in IRREGULAR:
         return None
-    # Dropout and ReLUs leave most entries as they are.
-    kept = [case for case in cases if case.number != 0]
-    if len(kept) == 1:
-        return which if kept[0].number else kept[0]
-    return ORDINARY if all(case is ORDINARY or case.number for case in kept) else None
+    nonzero = [case for case in cases if case.number != 0]
+    if len(nonzero) != 1:  # As in a leaky ReLU.
+        is_activation = all(case is ORDINARY or case.number for case in nonzero)
+        return ORDINARY if is_activation else None
+    (kept,) = nonzero
+    if kept.number:  # `where(flags, 2, 0)` is only the flags, scaled.
+        return which
+    return kept  # Dropout and ReLUs leave most entries as they are.
 
 
 def _comparison(
     value: Value, limit: float | None, natures: set[Nature], axes: frozenset[Axis]
 ) -> Pattern | None:
+    """The pattern of a test, if it needs no expression. `limit` is its last operand's number."""
     if natures == {Nature.FIXED}:
         return None
     outcome = None
@@ -165,19 +176,24 @@ def _comparison(
 
 
 def _for_ordinary_tokens(op: str, limit: float | None) -> bool | None:
+    """The outcome of comparing tokens that are positive and not special with `limit`, if known."""
     if limit is None:
         return None
-    if op in ("eq", "ne"):
+    if op in ("eq", "ne"):  # As in `tokens != PAD`.
         return op == "ne"
-    return op in ("gt", "ge") if limit <= 0 else None
+    if limit <= 0:  # As in `tokens > 0`.
+        return op in ("gt", "ge")
+    return None
 
 
 def _for_finite_numbers(value: Value, limit: float | None) -> bool | None:
-    """Tests for NaN and infinity, as those in `nan_to_num`, find none in an ordinary run."""
+    """The outcome of a test for NaN or infinity, as in `nan_to_num`: an ordinary run has none."""
     if value.op == "is_finite":
         return True
     if value.op not in ("eq", "ne"):
         return None
-    if value.inputs[0] is value.inputs[1]:
+    if value.inputs[0] is value.inputs[1]:  # `isnan(x)` is traced as `x != x`.
         return value.op == "eq"
-    return value.op == "ne" if limit == np.inf else None
+    if limit == np.inf:
+        return value.op == "ne"
+    return None

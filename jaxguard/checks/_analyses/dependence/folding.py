@@ -15,11 +15,12 @@ from jaxguard._ir.primitives import Kind
 from jaxguard._ir.solver import Forward
 from jaxguard.checks._analyses import ops
 from jaxguard.checks._analyses.data import losses
-from jaxguard.checks._analyses.dependence import arithmetic, entrywise
+from jaxguard.checks._analyses.dependence import entrywise
 from jaxguard.checks._analyses.dependence.moves import (
     ENTRYWISE,
     MOVES,
     Moves,
+    joins_columns,
     moved_operands,
     signature,
 )
@@ -88,6 +89,7 @@ class Patterns(Forward[Pattern]):
             return self._shared(self._source(value))
         if value.op in ("carry", "exit"):
             return self._shared(_looped(value, operands[0]))
+        # Layers repeat, so each distinct operation on distinct patterns is worked out once.
         if value.op in ENTRYWISE:
             key = entrywise.signature(value), *operands
         elif operands == [ORDINARY] and ops.is_float(value.dtype):
@@ -143,7 +145,7 @@ def _generated_axes(value: Value) -> frozenset[Axis] | None:
     match value.op:
         case "iota":
             return frozenset({value.params["dimension"]})
-        case "constant" if arithmetic.is_real(value.dtype):
+        case "constant" if ops.is_number(value.dtype):
             return own_axes(value)
         case "axis_index" if len(links := value.links()) == 1:
             return frozenset({links[0].target})  # type: ignore[union-attr]
@@ -187,25 +189,37 @@ def _combined(value: Value, operands: Sequence[Pattern]) -> Pattern:
     """A sum or a matmul is ordinary, unless it is a mask or the zeros of one may outlast it."""
     if all(operand.nature in (Nature.FIXED, Nature.DISCRETE) for operand in operands):
         return discrete(own_axes(value))
-    # One-hot tokens are no mask, and a convolution fills its padding in.
-    masked = [x if x.is_masked and x.nature is not Nature.DISCRETE else ORDINARY for x in operands]
-    if value.op == "conv_general_dilated" or set(masked) == {ORDINARY}:
+    if value.op == "conv_general_dilated":  # It fills its padding in.
+        return ORDINARY
+    masks = list(map(_as_mask, operands))
+    if set(masks) == {ORDINARY}:
         return ORDINARY
 
     # Attention sums its mask's keys away. Mixing its heads leaves both of the mask's axes, and so
     # does a product of two triangular matrices.
     layout = Moves(value)
-    left = [layout.carried(place, operand.mask_axes) for place, operand in enumerate(masked)]
-    if all(operand.has_flags for operand in masked):
+    left = [layout.carried(place, mask.mask_axes) for place, mask in enumerate(masks)]
+    if all(mask.has_flags for mask in masks):
         left = [frozenset[Axis]().union(*left)]
-    return next((discrete(axes) for axes in left if len(axes) > 1), ORDINARY)
+    for axes in left:
+        if len(axes) > 1:
+            return discrete(axes)
+    return ORDINARY
+
+
+def _as_mask(pattern: Pattern) -> Pattern:
+    """`pattern` if it is masked, or else `ORDINARY`. One-hot tokens are no mask."""
+    is_masked = pattern.is_masked and pattern.nature is not Nature.DISCRETE
+    return pattern if is_masked else ORDINARY
 
 
 def _moved(value: Value, operands: Sequence[Pattern]) -> Pattern:
+    """The pattern of a reshape, a slice, a join, a lookup or a write."""
     held = [operands[place] for place in moved_operands(value)]
     if value.op == "pad":
         held.append(operands[1])
     first, is_uniform = held[0], len(set(held)) == 1
+    # Moving the entries changes nothing if they are all equal, or lie in no order.
     if is_uniform and (first.number is not None or first.nature in IRREGULAR):
         return first
     if _is_embedding(value, operands):
@@ -216,7 +230,8 @@ def _moved(value: Value, operands: Sequence[Pattern]) -> Pattern:
     layout = Moves(value)
     axes = layout.carried_from([operand.axes for operand in operands])
     mask_axes = layout.carried_from([operand.mask_axes for operand in operands])
-    if {pattern.nature for pattern in held} == {first.nature} & _GIVEN:
+    # The numbers of an argument are not known, so only its axes are kept track of.
+    if first.nature in _GIVEN and all(pattern.nature is first.nature for pattern in held):
         return discrete(axes) if first.nature is Nature.DISCRETE else Pattern(first.nature, axes)
     if len(operands) == 1 and axes == first.axes and _keeps_places(layout):
         return first
@@ -225,10 +240,9 @@ def _moved(value: Value, operands: Sequence[Pattern]) -> Pattern:
         axes, mask_axes = axes | seams, mask_axes | seams
 
     is_fixed = all(operand.nature is Nature.FIXED for operand in operands)
+    nature = Nature.FIXED if is_fixed else Nature.MIXED
     is_plain = all(pattern.is_plain for pattern in held)
-    return Pattern(
-        Nature.FIXED if is_fixed else Nature.MIXED, axes, mask_axes, is_plain, value, operands
-    )
+    return Pattern(nature, axes, mask_axes, is_plain, value, operands)
 
 
 def _is_embedding(value: Value, operands: Sequence[Pattern]) -> bool:
@@ -243,7 +257,7 @@ def _is_embedding(value: Value, operands: Sequence[Pattern]) -> bool:
 
 def _holds_tokens(value: Value, held: Sequence[Pattern]) -> bool:
     """Whether it is tokens, perhaps with a constant start or end."""
-    if value.op == "concatenate" and all(part.shape[-1] == 1 for part in value.inputs):
+    if joins_columns(value):
         return False  # The columns of an index stay apart.
     return {pattern.nature for pattern in held} - {Nature.FIXED} == {Nature.TOKENS}
 

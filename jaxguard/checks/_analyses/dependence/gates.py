@@ -24,6 +24,8 @@ _SMALL_GRID, _THIN = 2**12, 4
 _MOST_PIECES = 4
 
 _ORDINARY = 0.7  # No sum with a round constant makes it zero.
+# The numbers that stand in for what data decides. Any other nature gives NaN, which counts as open
+# for what may be read, and as closed for what is surely read.
 _FOR_MAY = {Nature.ORDINARY: _ORDINARY, Nature.NOISE: _ORDINARY}
 _FOR_SURE = _FOR_MAY | {Nature.TRAINED: _ORDINARY, Nature.CHANCE: 1.0, Nature.CHOICE: 1.0}
 AS_WEIGHTS = _FOR_SURE | {Nature.FLOATS: _ORDINARY}
@@ -31,7 +33,7 @@ AS_WEIGHTS = _FOR_SURE | {Nature.FLOATS: _ORDINARY}
 
 
 def is_zero(numbers: Numbers) -> Numbers:
-    """Also a weight that float32 cannot tell from zero beside one of 1, as `exp(-50)`."""
+    """Whether a factor is zero, or too small for float32 to add to 1, as `exp(-50)` is."""
     return np.asarray(np.abs(numbers) < 1e-8)
 
 
@@ -41,11 +43,13 @@ def sinks(numbers: Numbers) -> Numbers:
 
 
 def lifts(numbers: Numbers) -> Numbers:
+    """`sinks`, for a bias that is subtracted."""
     return sinks(-numbers)
 
 
 @functools.cache
 def is_not(case: int) -> Closed:
+    """The test for where a `where` takes another case than this one."""
     return lambda numbers: np.asarray(numbers != case)
 
 
@@ -68,6 +72,7 @@ class Gates:
         bounds: list[list[Box]] = [[], []]
         for is_sure, region in enumerate(reach):
             for box in region:
+                # Boxes that differ only along axes that the pattern ignores share their answer.
                 seen = frozenset(side for side in box if side[0] in pattern.axes)
                 lengths = tuple(sizes.get(axis) for axis in pattern.axes)
                 key = pattern, closed, seen, lengths, is_sure
@@ -81,6 +86,11 @@ class Gates:
 def _open_part(
     box: Box, pattern: Pattern, closed: Closed, sizes: Mapping[Axis, Any], *, is_sure: bool
 ) -> list[Box]:
+    """The part of `box` that `pattern` leaves open.
+
+    If that is too large or too ragged to list, the answer errs on the safe side: it is too small
+    with `is_sure`, and too large without.
+    """
     sides = dict(box)
     if any(moves.count(sizes, [axis]) > LONGEST_AXIS for axis in pattern.axes):
         return [] if is_sure else [box]

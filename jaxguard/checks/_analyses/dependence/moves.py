@@ -63,8 +63,13 @@ def moved_operands(value: Value) -> Sequence[int]:
     return (0,)
 
 
+def joins_columns(value: Value) -> bool:
+    """Whether it puts single columns side by side, as is done with the indices of a gather."""
+    return value.op == "concatenate" and all(part.shape[-1] == 1 for part in value.inputs)
+
+
 def signature(value: Value) -> Hashable:
-    """What is equal for two values that are computed in the same way from their operands."""
+    """A key that is equal for two values that are computed in the same way from their operands."""
     key = [value.op, value.shape, value.dtype, *value.params.values()]
     key += [operand.shape for operand in value.inputs]
     if type(value) is Result:  # Those of a split differ in nothing but their place.
@@ -95,6 +100,7 @@ class Moves:
         """The axes of the result that these axes of an operand become."""
         links = self.of(operand)
         linked = {source for link in links for source in sources(link)}
+        # A loop or a mesh axis that no link names is kept.
         reached = {axis for axis in axes - linked if not ir.is_array_axis(axis)}
         for link in links:
             if not axes.isdisjoint(sources(link)):
@@ -106,7 +112,10 @@ class Moves:
         return frozenset[Axis]().union(*(self.carried(*each) for each in enumerate(axes)))
 
     def back(self, operand: int, at: Grid, lookup: Lookup) -> tuple[Grid, Numbers]:
-        """The positions of an operand that those of the result hold, and whether they hold any."""
+        """For the positions `at` of the result, those of an operand that they come from.
+
+        The flags that come with them are false where the entry comes from elsewhere.
+        """
         found = {axis: place for axis, place in at.items() if not ir.is_array_axis(axis)}
         exists = np.ones((), bool)
         for link in self.of(operand):
@@ -137,6 +146,7 @@ class Moves:
         return {link.source: np.where((place >= 0) & (place < size), place, MISSING)}
 
     def _indexed(self, link: ir.Indexed, place: Numbers, at: Grid, lookup: Lookup) -> Numbers:
+        """The positions that a lookup reads, or a write takes from its update, along one axis."""
         indices = dict(self.back(link.by, at, lookup)[0])
         if link.column is not None:
             indices[len(self.value.inputs[link.by].shape) - 1] = np.asarray(link.column)
@@ -154,22 +164,27 @@ class Moves:
 
 
 def _scatter_links(scatter: Value, links: Sequence[Link]) -> list[Link]:
-    """One write is a window that is placed. Several can land anywhere."""
+    """The links of a scatter. One write places a window, while several can land anywhere."""
+    if ops.size(scatter.inputs[1].shape[:-1]) > 1:
+        return list(map(_landing_anywhere, links))
     numbers = scatter.params["dimension_numbers"]
     indexed = numbers.scatter_dims_to_operand_dims
-    if ops.size(scatter.inputs[1].shape[:-1]) > 1:
-        return [
-            ir.Mixed(link.operand, link.source, link.target)
-            if isinstance(link, ir.Indexed)
-            else link
-            for link in links
-        ]
-    windows = numbers.update_window_dims
-    kept = [x for x in links if x.operand == 0 or (x.operand == 2 and sources(x)[0] in windows)]
+    kept = []
+    for link in links:
+        is_of_window = link.operand == 2 and sources(link)[0] in numbers.update_window_dims
+        if link.operand == 0 or is_of_window:
+            kept.append(link)
+    # Along an axis that the update lacks, as in `x.at[i].set(row)`, it fills one position.
     for axis in numbers.inserted_window_dims:
         if axis in indexed:
             kept.append(ir.Indexed(2, None, axis, by=1, column=indexed.index(axis)))
     return kept
+
+
+def _landing_anywhere(link: Link) -> Link:
+    if isinstance(link, ir.Indexed):
+        return ir.Mixed(link.operand, link.source, link.target)
+    return link
 
 
 def count(sizes: Mapping[Axis, Any], axes: Sequence[Axis]) -> float:

@@ -27,6 +27,8 @@ from jaxguard.checks._analyses.dependence.moves import (
 
 
 class Nature(Enum):
+    """What decides the numbers of a value."""
+
     FIXED = auto()
     """Constants and positions decide it."""
     MIXED = auto()
@@ -42,6 +44,7 @@ class Nature(Enum):
     TOKENS = auto()
     """Integers that are taken to be ordinary tokens: positive, and no special one."""
     NOISE = auto()
+    """Numbers that are drawn at random."""
     CHANCE = auto()
     """Flags that are drawn at random."""
     CHOICE = auto()
@@ -53,10 +56,12 @@ class Pattern:
     """How to get the numbers of a value.
 
     Attributes:
-        axes: Those along which it may vary.
-        mask_axes: Those of them along which constants or discrete data make it vary.
-        is_plain: Whether it is nowhere zero.
-        value: One of the values that it describes, unless its nature says all.
+        axes: The axes along which the numbers may vary.
+        mask_axes: Those of them along which constants or discrete data make them vary.
+        is_plain: Whether the value is nowhere zero.
+        value: One of the values that the pattern describes, unless its nature says all.
+        operands: The patterns of that value's operands.
+        number: The number that fills the value, if there is one.
     """
 
     nature: Nature
@@ -75,8 +80,10 @@ class Pattern:
     @functools.cached_property
     def float_axes(self) -> frozenset[Axis]:
         """The axes along which floats that are passed in make it vary."""
+        if self.nature is Nature.FLOATS:
+            return self.axes
         if self.nature is not Nature.MIXED or self.value is None:
-            return self.axes if self.nature is Nature.FLOATS else frozenset()
+            return frozenset()
         parts = [operand.float_axes for operand in self.operands]
         if self.value.op not in ENTRYWISE:
             return self.moves.carried_from(parts)
@@ -168,6 +175,7 @@ def counter_of(carry: Value) -> tuple[float, float] | None:
 
 
 def _generated(value: Value, at: Grid) -> Numbers:
+    """The numbers of a constant, an iota, a device's index or a loop's counter."""
     if value.op == "constant":
         index = tuple(at.get(axis, 0) for axis in range(len(value.shape)))
         return np.asarray(np.asarray(value.data)[index], float)

@@ -19,6 +19,7 @@ from jaxguard._ir.solver import Forward
 from jaxguard.checks._analyses import ops
 from jaxguard.checks._analyses.data import losses
 from jaxguard.checks._analyses.dependence import cancelling, gates, moves, regions, turns
+from jaxguard.checks._analyses.dependence.cancelling import Cancellation
 from jaxguard.checks._analyses.dependence.folding import Patterns
 from jaxguard.checks._analyses.dependence.moves import ENTRYWISE, MOVES, moved_operands, signature
 from jaxguard.checks._analyses.dependence.patterns import IRREGULAR, Nature, Pattern
@@ -28,13 +29,19 @@ from jaxguard.checks._analyses.dependence.spreading import Spreader
 Readers: TypeAlias = tuple[Reach, ...]
 """A `Reach` for each of the chosen entries, or none at all if the value reads none of them."""
 
-_GATED = ops.SUMS | ops.CHOICES | {"mul", "div", "exp", "exp2", "logistic"}
+_UNDERFLOWING = frozenset({"exp", "exp2", "logistic"})
+_GATED = ops.SUMS | ops.CHOICES | _UNDERFLOWING | {"mul", "div"}
+"""A zero, a huge number or a mask can stop what an operand of theirs reads."""
 _ARITHMETIC = ops.SUMS | {"mul", "div", "max", "min"}
 _FLAGS = ops.COMPARISONS | {"is_finite", "and", "or", "xor", "not"}
 _TRANSPARENT = ENTRYWISE - _GATED - _FLAGS
+"""Their result reads just what their operands read."""
 _SUMMING = ops.MATMULS | ops.SHARD_SUMS | {"reduce_sum", "reduce_window_sum", "reduce_prod"}
 _SUMMING |= {"cumsum", "cumprod", "cumlogsumexp", "scatter-add"}
 _SURE = _SUMMING | MOVES | primitives.of_kind(Kind.COLLECTIVE) - {"pmax", "pmin"}
+"""Every entry that they take has an effect on their result, unlike those of a maximum."""
+_RESULT = -1
+"""The place of an operation's own pattern among those of its operands."""
 
 # After this many turns of a loop, what has kept growing is taken to go on in the same way.
 _TURNS_FOR_INDUCTION = 3
@@ -52,7 +59,9 @@ class Dependence(Forward[Readers]):
     """
 
     def __init__(self, seeds: Mapping[Value, Readers], last: Value, patterns: Patterns) -> None:
-        self.reached = _reached(seeds, max([last.order, *(x.end for x in last.scope.loops)]))
+        # Within a loop, what comes after `last` can still reach it in the next turn.
+        ends = [loop.end for loop in last.scope.loops]
+        self.reached = _reached(seeds, max([last.order, *ends]))
         # What reads none of the entries need not be visited.
         beside = {x: () for value in self.reached for x in value.inputs if x not in self.reached}
         super().__init__({**beside, **seeds})
@@ -63,11 +72,14 @@ class Dependence(Forward[Readers]):
         self._turns: collections.Counter[Operation] = collections.Counter()
 
     def sure(self, value: Value, sample: int) -> Region:
+        """The entries of `value` that surely read the chosen entry with the number `sample`."""
         return self.reach(value, sample).sure
 
     def reach(self, value: Value, sample: int) -> Reach:
-        readers = self[value] if value in self.reached else ()
-        return readers[sample] if readers else Reach()
+        """The entries of `value` that may read it, and those that surely do."""
+        if value not in self.reached:
+            return Reach()
+        return _of_sample(self[value], sample)
 
     def through(self, value: Value, operand: Value, sample: int) -> Reach:
         """The entries of `value` that read a chosen entry by way of one of its operands."""
@@ -78,8 +90,10 @@ class Dependence(Forward[Readers]):
         return Spreader(value, indices).spread(list(value.inputs).index(operand), reach)
 
     def join(self, first: Readers, second: Readers) -> Readers:
-        if not first or not second or first == second:
-            return first or second
+        if not first:
+            return second
+        if not second or first == second:
+            return first
         return tuple(map(regions.union, zip(first, second, strict=True)))
 
     def widen(self, earlier: Readers, later: Readers) -> Readers:
@@ -117,30 +131,40 @@ class Dependence(Forward[Readers]):
 
         # Layers repeat, so each distinct question is answered once.
         patterns = self._consulted(value, operands)
-        cancelled = _cancelled(value, operands) if self._proves else None
+        cancelled = _cancellation(value, operands) if self._proves else cancelling.NONE
         shape = value.shape if value.op in ENTRYWISE else signature(value)
         op = value.op, value.op == "eq" and losses.is_one_hot(value)
         key = op, shape, value.dtype, cancelled, *patterns.items(), *operands
         if key not in self._known:
-            samples = range(max(map(len, operands)))
-            each = [[x[sample] if x else Reach() for x in operands] for sample in samples]
-            if value.op in ENTRYWISE:
-                found = [self._entrywise(value, reaches, patterns, cancelled) for reaches in each]
-            else:
-                spreader = Spreader(value, patterns)
-                found = [regions.union(self._spread(spreader, x, patterns)) for x in each]
-            self._known[key] = tuple(found) if any(reach.may for reach in found) else ()
+            self._known[key] = self._worked_out(value, operands, patterns, cancelled)
         return self._known[key]
 
+    def _worked_out(
+        self,
+        value: Value,
+        operands: Sequence[Readers],
+        patterns: Mapping[int, Pattern],
+        cancelled: Cancellation,
+    ) -> Readers:
+        spreader = None if value.op in ENTRYWISE else Spreader(value, patterns)
+        found = []
+        for sample in range(max(map(len, operands))):
+            reaches = [_of_sample(readers, sample) for readers in operands]
+            if spreader:
+                found.append(regions.union(self._spread(spreader, reaches, patterns)))
+            else:
+                found.append(self._entrywise(value, reaches, patterns, cancelled))
+        return tuple(found) if any(reach.may for reach in found) else ()
+
     def _consulted(self, value: Value, operands: Sequence[Readers]) -> dict[int, Pattern]:
-        """The patterns that decide what passes, by operand. That of the result is at -1."""
+        """The patterns that decide what passes, by the place of their operand, or `_RESULT`."""
         op, inputs, patterns = value.op, value.inputs, self.patterns
         if op in ops.CHOICES:
             return {0: patterns[inputs[0]]}
-        if op in ("exp", "exp2", "logistic"):
+        if op in _UNDERFLOWING:  # Where `exp(scores + bias)` is zero, it reads nothing.
             is_open = not self._proves or patterns[value].is_plain
-            return {} if is_open else {-1: patterns[value]}
-        if op in ("gather", "dynamic_slice") or op in moves.WRITES:
+            return {} if is_open else {_RESULT: patterns[value]}
+        if op in ("gather", "dynamic_slice") or op in moves.WRITES:  # The indices decide.
             held = moved_operands(value)
             return {i: patterns[x] for i, x in enumerate(inputs) if i not in held}
         if op not in ops.SUMS and op not in ops.MATMULS and op not in ("mul", "div"):
@@ -150,21 +174,24 @@ class Dependence(Forward[Readers]):
         return {i: patterns[inputs[i]] for i in places if self._can_close(value, i, operands)}
 
     def _can_close(self, value: Value, place: int, operands: Sequence[Readers]) -> bool:
-        """Whether the numbers of one of two operands can stop what the other one reads."""
-        partner, is_sum = operands[1 - place], value.op in ops.SUMS
-        if not partner or (value.op == "mul" and ops.squared(value)):
+        """Whether the numbers of the operand at `place` can stop what the other one reads."""
+        partner = operands[1 - place]
+        if not partner:
             return False
+        if value.op == "mul" and ops.squared(value):
+            return False
+        # A pattern is dear to work out, so the quick pass asks only for those that may matter.
         if not self._proves and not _may_close(value, place, partner):
             return False
 
         pattern = self.patterns[value.inputs[place]]
-        if pattern.nature is Nature.NOISE:
+        if pattern.nature is Nature.NOISE:  # Noise may drown an entry. Random weights do not.
             return value.op not in ops.MATMULS
-        if is_sum:  # A bias that reads the entries itself is no mask.
+        if value.op in ops.SUMS:  # A bias that reads the entries itself is no mask.
             return bool(pattern.mask_axes) and not operands[place]
         if value.op == "dot_general" and pattern.nature is Nature.FLOATS:
             # Frozen weights look like an adjacency matrix, but only that sums over positions.
-            return not _agree_along(partner, value.params["dimension_numbers"][0][1 - place])
+            return not _agree_along(partner, _contracted_axes(value, 1 - place))
         return not pattern.is_plain
 
     def _entrywise(
@@ -172,21 +199,22 @@ class Dependence(Forward[Readers]):
         value: Value,
         reaches: Sequence[Reach],
         patterns: Mapping[int, Pattern],
-        cancelled: Hashable,
+        cancelled: Cancellation,
     ) -> Reach:
         op, sizes = value.op, moves.axis_sizes(value)
         if op in ops.CHOICES:
             return self._chosen(value, reaches, patterns[0])
+        # A flag may stay the same when its operand changes. A one-hot encoding cannot.
         if op in _FLAGS and not losses.is_one_hot(value):
             return regions.union(reaches).doubted
-        if cancelled is True:
+        if cancelled.is_undone_later:
             reaches = [reaches[0], reaches[1].doubted]
-        elif isinstance(cancelled, frozenset):
-            reaches = cancelling.apart(reaches, cancelled, sizes)
+        elif cancelled.summarised is not None:
+            reaches = cancelling.apart(reaches, cancelled.summarised, sizes)
 
         passed = []
         for place, reach in enumerate(reaches):
-            pattern = patterns.get(1 - place, patterns.get(-1))
+            pattern = patterns.get(1 - place, patterns.get(_RESULT))
             if pattern is None or not reach.may:
                 passed.append(reach)
             elif pattern.nature is Nature.NOISE:
@@ -201,6 +229,7 @@ class Dependence(Forward[Readers]):
         return regions.union(passed)
 
     def _chosen(self, value: Value, reaches: Sequence[Reach], which: Pattern) -> Reach:
+        """The reach of a `where` or a `cond` whose predicate has the pattern `which`."""
         predicate, *cases = reaches
         if which.nature in IRREGULAR:
             # Dropout leaves a path open, but a token that is replaced is meant to be gone.
@@ -213,12 +242,14 @@ class Dependence(Forward[Readers]):
         ]
         if not any(reach.may for reach in cases) and ops.is_float(value.dtype):
             return predicate  # It is sure only if it is one-hot, and then this is too.
+        # What every case reads is read whichever is taken.
         either_way = functools.reduce(regions.meet, [reach.sure for reach in cases])
         return regions.union([predicate.doubted, Reach.exactly(either_way), *passed])
 
     def _spread(
         self, spreader: Spreader, reaches: Sequence[Reach], patterns: Mapping[int, Pattern]
     ) -> Iterable[Reach]:
+        """For each operand of an operation that is not elementwise, the reach by way of it."""
         value = spreader.moves.value
         for place, reach in enumerate(reaches):
             if not reach.may:
@@ -238,6 +269,7 @@ class Dependence(Forward[Readers]):
                 yield spreader.spread(place, reach).doubted
 
     def _carried_on(self, carry: Value, initial: Readers, following: Readers) -> Readers:
+        """The readers of a carry, after one more round of the search for a fixed point."""
         loop, earlier = carry.scope, self._facts[carry]
         entering = tuple(turns.in_first(reach, loop) for reach in initial)
         later = self.join(entering, tuple(turns.in_next(reach, loop) for reach in following))
@@ -252,6 +284,10 @@ class Dependence(Forward[Readers]):
         if self._turns[carry] < _TURNS_FOR_INDUCTION or loop in self._gates.varying:
             return later
         return tuple(turns.to_the_end(*pair, loop) for pair in zip(earlier, later, strict=True))
+
+
+def _of_sample(readers: Readers, sample: int) -> Reach:
+    return readers[sample] if readers else Reach()
 
 
 def _reached(seeds: Mapping[Value, Readers], horizon: int) -> dict[Value, None]:
@@ -269,7 +305,9 @@ def _reached(seeds: Mapping[Value, Readers], horizon: int) -> dict[Value, None]:
 def _passed_on(operation: Operation, operands: Sequence[Readers]) -> Readers | None:
     """What an elementwise operation may read, if that needs no look at any numbers."""
     if operation.name == "select_n" and ops.is_scalar(operation.inputs[0]):
-        operands = operands[1:] if not operands[0] else ()
+        predicate, *operands = operands  # One flag for the whole array is no mask.
+        if predicate:
+            return None
     elif operation.name not in _ARITHMETIC:
         return None
     if len(operands) != 2:
@@ -277,19 +315,33 @@ def _passed_on(operation: Operation, operands: Sequence[Readers]) -> Readers | N
     first, second = operands
     if first == second:
         return first
-    if (first and second) or _may_be_mask(operation.inputs[-1 if first else -2]):
+    if first and second:
         return None
-    return first or second
+    # Only one operand reads anything, and all of that passes unless the other is a mask.
+    other = operation.inputs[-1] if first else operation.inputs[-2]
+    return None if _may_be_mask(other) else first or second
 
 
 def _may_close(value: Value, place: int, partner: Readers) -> bool:
-    """Whether zeros in one operand can rule out anything that the other reads."""
+    """Whether zeros in the operand at `place` can rule out anything that the other reads."""
     if not _may_be_mask(value.inputs[place]):
         return False
     if value.op != "dot_general":
         return True
-    contracted = value.params["dimension_numbers"][0][1 - place]
-    return any(axis in contracted for reach in partner for box in reach.may for axis, _ in box)
+    # If all the terms of a sum read an entry, some zeros among them change nothing.
+    contracted = _contracted_axes(value, 1 - place)
+    return any(_sides_along(reach.may, contracted) for reach in partner)
+
+
+def _contracted_axes(product: Value, place: int) -> Sequence[Axis]:
+    contracted, _ = product.params["dimension_numbers"]
+    axes: Sequence[Axis] = contracted[place]
+    return axes
+
+
+def _sides_along(region: Region, axes: Sequence[Axis]) -> frozenset[tuple[Axis, int]]:
+    """The positions that the boxes of `region` list along these axes."""
+    return frozenset((axis, chosen) for box in region for axis, chosen in box if axis in axes)
 
 
 def _may_be_mask(value: Value) -> bool:
@@ -299,12 +351,8 @@ def _may_be_mask(value: Value) -> bool:
 
 
 def _agree_along(readers: Readers, axes: Sequence[Axis]) -> bool:
-    """Whether several chosen entries all lie at the same positions of these axes."""
-    sides = [
-        frozenset(side for box in reach.may for side in box if side[0] in axes)
-        for reach in readers
-        if reach.may
-    ]
+    """Whether several chosen entries are all read at the same positions of these axes."""
+    sides = [_sides_along(reach.may, axes) for reach in readers if reach.may]
     return len(sides) > 1 and len(set(sides)) == 1
 
 
@@ -316,6 +364,7 @@ def _is_index(value: Value, place: int) -> bool:
 
 
 def _not_overwritten(spreader: Spreader, reach: Reach) -> Reach:
+    """What is left of the `reach` of an array once a part of it has been written to."""
     value = spreader.moves.value
     written = spreader.spread(moved_operands(value)[1], Reach.exactly(EVERYWHERE))
     sizes = spreader.moves.sizes
@@ -325,12 +374,9 @@ def _not_overwritten(spreader: Spreader, reach: Reach) -> Reach:
     )
 
 
-def _cancelled(value: Value, operands: Sequence[Readers]) -> bool | frozenset[Axis] | None:
-    """True if the second operand cancels later on. Or else, for a sum, its `summarised_axes`."""
+def _cancellation(value: Value, operands: Sequence[Readers]) -> Cancellation:
     if value.op == "div" and operands[1]:
-        return cancelling.is_normalised_again(value)
+        return cancelling.of_quotient(value)
     if value.op in ops.SUMS and all(operands):
-        if cancelling.is_softmax_shift(value):
-            return True
-        return cancelling.summarised_axes(value)
-    return None
+        return cancelling.of_sum(value)
+    return cancelling.NONE

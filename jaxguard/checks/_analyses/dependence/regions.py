@@ -42,10 +42,12 @@ class Reach(NamedTuple):
 
     @property
     def doubted(self) -> "Reach":
+        """The same outer bound, with nothing sure."""
         return Reach(self.may)
 
 
 def bits(positions: Positions) -> int:
+    """The integer that has a bit set for each of these positions."""
     flags = np.zeros(positions.max(initial=0) + 1, bool)
     flags[positions] = True
     return int.from_bytes(np.packbits(flags, bitorder="little").tobytes(), "little")
@@ -60,11 +62,27 @@ def flags(chosen: int, size: int) -> NDArray[np.bool_]:
 
 
 def lowest(chosen: int) -> int:
+    """The first of the chosen positions."""
     return (chosen & -chosen).bit_length() - 1
 
 
+def from_first(chosen: int, size: int) -> int:
+    """The bits of all positions from the first chosen one to the end of an axis of this size."""
+    return (1 << size) - (1 << lowest(chosen))
+
+
+def up_to_last(chosen: int) -> int:
+    """The bits of all positions from the start of an axis to the last chosen one."""
+    return (1 << chosen.bit_length()) - 1
+
+
+def slab(axis: Axis, chosen: int) -> Region:
+    """The region of all entries that have one of the chosen positions along one axis."""
+    return frozenset({frozenset({(axis, chosen)})})
+
+
 def start(region: Region, ignored: Container[Axis] = ()) -> int:
-    """The least sum of positions that one of its entries has."""
+    """How near the region comes to the origin: the least sum of an entry's positions."""
     return min(sum(lowest(chosen) for axis, chosen in box if axis not in ignored) for box in region)
 
 
@@ -74,7 +92,7 @@ def entry(index: Mapping[Axis, int]) -> Region:
 
 
 def meet(first: Iterable[Box], second: Iterable[Box]) -> Region:
-    """The intersection."""
+    """The intersection of two regions."""
     boxes = set()
     for ours, theirs in itertools.product(first, second):
         axes = dict(ours)
@@ -86,9 +104,10 @@ def meet(first: Iterable[Box], second: Iterable[Box]) -> Region:
 
 
 def without(region: Region, removed: Region, sizes: Mapping[Axis, int]) -> Region:
-    """The difference."""
+    """The entries of `region` that are not in `removed`."""
     for box in removed:
         if meet(region, [box]):
+            # An entry lies outside a box if it does so along any one axis.
             outside = [(axis, ~chosen & ((1 << sizes[axis]) - 1)) for axis, chosen in box]
             region = meet(region, [frozenset({side}) for side in outside])
     return region
@@ -98,8 +117,12 @@ def union(reaches: Iterable[Reach]) -> Reach:
     distinct = {reach for reach in reaches if reach.may}
     if len(distinct) == 1:
         return distinct.pop()
-    mays = [box for reach in distinct for box in reach.may]
-    return bounded(mays, [box for reach in distinct for box in reach.sure])
+    may: list[Box] = []
+    sure: list[Box] = []
+    for reach in distinct:
+        may += reach.may
+        sure += reach.sure
+    return bounded(may, sure)
 
 
 def bounded(may: Iterable[Box], sure: Iterable[Box]) -> Reach:
@@ -165,9 +188,9 @@ def _merged(boxes: Iterable[Box]) -> list[Box]:
         for box in distinct:
             chosen = dict(box).get(axis, ALL)
             along[box - {(axis, chosen)}] |= chosen
-        distinct = {
-            rest if chosen == ALL else rest | {(axis, chosen)} for rest, chosen in along.items()
-        }
+        distinct = set()
+        for rest, chosen in along.items():
+            distinct.add(rest if chosen == ALL else rest | {(axis, chosen)})
     return [box for box in distinct if not any(_is_within(box, other) for other in distinct)]
 
 

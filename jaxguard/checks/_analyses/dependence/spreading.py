@@ -66,16 +66,19 @@ class Spreader:
         return Reach(image, image if is_sure else NOWHERE)
 
     def _along(self, link: Link, sides: Mapping[Axis, int]) -> Region:
-        is_whole = not any(source in sides for source in moves.sources(link))
-        if isinstance(link, ir.Reduced) or (is_whole and not self._leaves_gaps(link)):
+        """The positions along the targets of one link that read a box with these `sides`."""
+        if isinstance(link, ir.Reduced):
+            return EVERYWHERE
+        spans_sources = sides.keys().isdisjoint(moves.sources(link))
+        if spans_sources and not self._leaves_gaps(link):
             return EVERYWHERE
         if isinstance(link, ir.Kept):
-            return frozenset({frozenset({(link.target, sides[link.source])})})
-        if isinstance(link, ir.Prefixed):
-            chosen, everything = sides[link.source], (1 << self.moves.sizes[link.target]) - 1
+            return regions.slab(link.target, sides[link.source])
+        if isinstance(link, ir.Prefixed):  # As in a `cumsum`.
+            chosen, size = sides[link.source], self.moves.sizes[link.target]
             if link.reverse:
-                return frozenset({frozenset({(link.target, (1 << chosen.bit_length()) - 1)})})
-            return frozenset({frozenset({(link.target, everything & -(chosen & -chosen))})})
+                return regions.slab(link.target, regions.up_to_last(chosen))
+            return regions.slab(link.target, regions.from_first(chosen, size))
         if isinstance(link, ir.Mixed):
             raise _UnsureError
         return self._by_positions(link, sides)
@@ -89,7 +92,7 @@ class Spreader:
         return isinstance(link, ir.Windowed)
 
     def _by_positions(self, link: Link, sides: Mapping[Axis, int]) -> Region:
-        """Ask of each position of the targets whether it reads one of the box."""
+        """`_along` for any link, by asking of each position of the targets what it reads."""
         varying = set(moves.targets(link)) - {None}
         if isinstance(link, ir.Indexed):
             varying |= self._index_axes(link)
@@ -117,11 +120,8 @@ class Spreader:
     def _index_axes(self, link: ir.Indexed) -> frozenset[Axis]:
         """The axes of the result along which the index of this link varies."""
         index = self._patterns[link.by]
-        # The columns of a gather's indices are joined along their last axis.
-        if index.value is not None and index.value.op == "concatenate" and link.column is not None:
-            last = len(index.value.shape) - 1
-            if all(part.shape[last] == 1 for part in index.value.inputs):
-                index = index.operands[link.column]
+        if link.column is not None and index.value and moves.joins_columns(index.value):
+            index = index.operands[link.column]
         if index.nature not in (Nature.FIXED, Nature.MIXED):
             raise _UnsureError
         return self.moves.carried(link.by, index.axes)
@@ -175,12 +175,14 @@ class Spreader:
             chosen = {image_axes[2 + spatial.index(axis)]: int(at[axis]) for axis in taps}
             part = self.spread(0, reach, [_at_tap(link, chosen) for link in links])
             is_known = is_live & ~np.isnan(weights)
+            # It is sure only if every output channel has a weight on a channel that reads.
             feeds_all = is_known.any(axis=1).all() if spans_channels else is_known.all()
             parts.append(part if feeds_all else part.doubted)
         return regions.union(parts)
 
 
 def _taps(link: Link, entries: float) -> Iterator[Link]:
+    """One link for each tap of a window. Any other link is its own only tap."""
     if not isinstance(link, ir.Windowed):
         yield link
         return

@@ -1,4 +1,8 @@
-"""How a region goes round a loop, whose turns are one more axis."""
+"""How a region goes round a loop, whose turns are one more axis.
+
+A box has a bit for each turn in which it holds. Where the turns cannot be told apart, as in a loop
+of unknown length, nothing stays sure.
+"""
 
 from collections.abc import Iterable
 
@@ -39,10 +43,12 @@ def to_the_end(earlier: Reach, later: Reach, loop: Scope) -> Reach:
     def extended(box: Box) -> Box:
         turns = dict(box).get(loop, every_turn)
         if _is_reversed(loop):
-            lasting = (1 << turns.bit_length()) - 1
+            lasting = regions.up_to_last(turns)
         else:
-            lasting = every_turn & -(1 << regions.lowest(turns))
-        return _outside(box, loop) | ({(loop, lasting)} if lasting != every_turn else set())
+            lasting = regions.from_first(turns, count)
+        if lasting == every_turn:  # A box does not list an axis that it spans.
+            return _outside(box, loop)
+        return _outside(box, loop) | {(loop, lasting)}
 
     def has_lasted(box: Box) -> bool:
         # What was there for one turn only is passing through, as along a delay line.
@@ -80,4 +86,5 @@ def _during(reach: Reach, loop: Scope, turn: int) -> Reach:
 
 
 def _outside(box: Box, loop: Scope) -> Box:
+    """`box`, with nothing said of the turns of `loop`."""
     return frozenset(side for side in box if side[0] is not loop)

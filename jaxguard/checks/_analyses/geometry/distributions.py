@@ -374,13 +374,7 @@ def _is_divisor(total: Value) -> bool:
     """Whether something is divided by `total`, or by `maximum(total, eps)` or `total + eps`."""
     for floored in search.downstream(total, ops.COPIES | {"max", "clamp", "select_n"}):
         sums = [user for user in floored.users if user.op == "add"]
-        if any(map(_divides, [floored, *sums])):
-            return True
-    return False
-
-
-def _divides(value: Value) -> bool:
-    for copy in search.downstream(value, ops.COPIES):
-        if any(user.op == "div" and user.inputs[1] is copy for user in copy.users):
-            return True
+        for guarded in (floored, *sums):
+            if any(map(ops.is_divisor, search.downstream(guarded, ops.COPIES))):
+                return True
     return False
