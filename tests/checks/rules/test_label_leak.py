@@ -288,6 +288,29 @@ def test_microbatches_on_a_mesh(bug):
     return on_shards(shard, (P(), P("data")), P()), f32(V, D), i32(8, T + 1)
 
 
+@pair(KIND)
+def test_positions_that_are_split_over_a_mesh(bug):
+    def mix(h):
+        whole = lax.all_gather(h, "data", axis=1, tiled=True)
+        rows = lax.axis_index("data") * h.shape[1] + jnp.arange(h.shape[1])
+        seen = jnp.arange(whole.shape[1]) <= rows[:, None] + bug
+        return jax.nn.softmax(jnp.where(seen, h @ whole.mT, -1e9)) @ whole
+
+    by_time = P(None, "data")
+    return jax.grad(next_token(on_shards(mix, by_time, by_time))), f32(V, D), i32(B, 33)
+
+
+@clean
+def test_classifier_whose_examples_are_split_over_a_mesh():
+    def loss(w, x, labels):
+        is_counted = lax.axis_index("data") + jnp.arange(len(x)) > 0
+        logits = x @ w
+        return lax.psum(jnp.where(is_counted, xent(logits, labels), 0).sum(), "data")
+
+    sharded = on_shards(loss, (P(), P("data"), P("data")), P())
+    return jax.grad(sharded), f32(D, V), f32(64, D), i32(64)
+
+
 STACKED, SPLIT = dict(params=0), dict(params=True, dropout=True)  # noqa: C408
 
 

@@ -24,7 +24,7 @@ Lookup: TypeAlias = Callable[[int, Grid], Numbers]
 MISSING = -1
 """The position of what comes from elsewhere, such as padding."""
 WRITES = ops.SCATTERS | {"dynamic_update_slice"}
-ENTRYWISE = (ops.ELEMENTWISE | {"merge"}) - {"carry", "exit"}
+ENTRYWISE = (ops.ELEMENTWISE | {"merge"}) - {"carry", "exit", "shard", "unshard"}
 MOVES = primitives.of_kind(Kind.LAYOUT) | {"scan_in", "scan_out", "shard", "unshard"}
 MOVES |= {"gather", "dynamic_slice", "scatter", "dynamic_update_slice"}
 """Each entry of their result is one entry of one operand."""

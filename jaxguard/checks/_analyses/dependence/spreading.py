@@ -54,8 +54,9 @@ class Spreader:
     def _image(self, box: Box, links: Sequence[Link]) -> Reach:
         sides = dict(box)
         linked = {source for link in links for source in moves.sources(link)}
-        # A loop or a mesh axis that no link names is kept.
-        image: Region = frozenset({frozenset(side for side in box if side[0] not in linked)})
+        # A loop or a mesh axis that no link names is kept, unless the result has left it behind.
+        kept = self.moves.sizes.keys() - linked
+        image: Region = frozenset({frozenset(side for side in box if side[0] in kept)})
         is_sure = True
         for link in links:
             try:
