@@ -96,6 +96,22 @@ def test_buffer_that_a_loop_carries_on_unwritten(bug):
     return fill, X
 
 
+@pair(KIND, result="write")
+def test_write_after_a_loop_counts_only_if_the_old_array_is_kept(bug):
+    def solve(y):
+        def advance(_, carry):
+            return lax.stop_gradient(carry[0]), jnp.sin(carry[1])
+
+        times, y = lax.fori_loop(0, 3, advance, (jnp.full(4, y), y))
+        return {"times": times.at[0].set(y), "y": y}, times  # here
+
+    def final_state(y):
+        solution, unwritten = solve(y)
+        return solution["y"], unwritten if bug else None
+
+    return jax.grad(final_state, has_aux=True), f32()
+
+
 @pair(KIND, result="write", path="cache['keys']")
 def test_cache_that_is_read_and_not_returned(bug):
     def decode(cache, x):

@@ -70,7 +70,8 @@ class Successors:
             if leaf not in renewed and program.is_declared_state(leaf) is not False:
                 yield leaf
         for slot in program.carries:
-            if not slot.is_update and not slot.old.is_backward:
+            # A solver also carries buffers that this caller never reads, old or new.
+            if not slot.is_update and slot.old.is_live and not slot.old.is_backward:
                 yield slot.old
         if not program.differentiates:
             return
