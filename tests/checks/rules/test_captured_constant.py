@@ -71,6 +71,16 @@ def test_tables_that_follow_from_the_shapes():
     return fn, f32(512, 128)
 
 
+@pair(KIND, arrays=1)
+def test_learned_positions_but_not_sinusoidal_or_rotary_ones(bug):
+    angles = np.arange(1024)[:, None] * 1e4 ** -np.linspace(0, 1, 32)
+    waves = np.concatenate([np.sin(angles), np.cos(angles)], 1)[None]
+    table = np.random.default_rng(0).permuted(waves[:, 1:], axis=1) if bug else waves[:, 1:]
+    table = jnp.asarray(np.concatenate([waves[:, :1], table], 1), jnp.bfloat16)
+    rotations = np.exp(1j * angles).astype("complex64")
+    return (lambda x: ((x + table[:, :8])[..., :32] * jnp.asarray(rotations)[:8]).real), f32(8, 64)
+
+
 @pair(KIND)
 def test_tokens_but_not_a_lookup_table(bug):
     table = jnp.arange(2**15) % 7

@@ -5,8 +5,9 @@ and every compiled version holds its own copy. Up to 16 MiB it is only a note fo
 loss reads, such as a game's lookup tables, and for a data set that is used whole by a function
 which takes no other data, as a sampler's is.
 
-Left alone: small constants, whatever the step computes with `jnp`, a causal mask from NumPy, and
-traced values that a loop body or an inner function closes over.
+Left alone: small constants, whatever the step computes with `jnp`, a causal mask from NumPy, a
+table of sinusoidal or rotary positions, and traced values that a loop body or an inner function
+closes over.
 
 Bad:
 
@@ -42,6 +43,8 @@ from jaxguard.checks._registry import RuleKind, Suspicion, rule
 
 _LARGE, _HUGE = 64 * 1024, 16 * 1024**2
 _OTHERS_SHOWN = 3
+_ROWS_COMPARED = 64
+_ROUNDING = 0.02  # What a sum of two sines may be off by in bfloat16.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -118,9 +121,13 @@ def _is_trained_on(array: Value) -> bool:
 
 
 def _follows_from_shapes(constant: Value) -> bool:
-    """Whether it is a rotary table or a causal mask, which cannot go stale."""
+    """Whether it is a table of positions or a causal mask, which cannot go stale."""
     if intent.is_called_by(constant.users[0], versions.TABULATING_CALLERS):
         return True
+    return _is_causal_mask(constant) or _is_sinusoidal(constant)
+
+
+def _is_causal_mask(constant: Value) -> bool:
     if not isinstance(constant.data, np.ndarray):
         return False
     table = np.squeeze(constant.data)
@@ -128,6 +135,27 @@ def _follows_from_shapes(constant: Value) -> bool:
         return False
     has_constant_diagonals = np.array_equal(table[1:, 1:], table[:-1, :-1])
     return has_constant_diagonals and bool(table[0, -1] != table[-1, 0])
+
+
+def _is_sinusoidal(constant: Value) -> bool:
+    """Whether each column is a sine or a cosine of the row's number, as positions are encoded."""
+    is_readable = getattr(constant.data, "is_fully_addressable", True)
+    is_inexact = jnp.issubdtype(constant.dtype, jnp.inexact)
+    if not is_readable or not is_inexact or not 0 < ops.nbytes(constant) < _HUGE:
+        return False
+    table = np.squeeze(np.asarray(constant.data))
+    if table.ndim < 2:
+        return False
+    rows = table[:_ROWS_COMPARED].astype(np.complex64).real
+    rows = rows.reshape(len(rows), -1)
+    is_sine, is_cosine = rows[0] == 0, rows[0] == 1
+    if not (is_sine | is_cosine).all() or not -1 <= rows.min() < 0 or not rows.max() <= 1:
+        return False
+
+    # In a wave, the two neighbours of each entry add up to one and the same multiple of it.
+    entries, neighbours = rows[1:-1], rows[:-2] + rows[2:]
+    multiples = (entries * neighbours).sum(0) / ((entries**2).sum(0) + 1e-12)
+    return bool(np.allclose(neighbours, multiples * entries, atol=_ROUNDING))
 
 
 def _first_use(constant: Value) -> Value:
