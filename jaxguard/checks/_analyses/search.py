@@ -21,7 +21,7 @@ Answers = TypeVar("Answers")
 
 _REDUCTIONS = frozenset({"reduce_sum", "reduce_max", "reduce_min", "reduce_or", "reduce_and"})
 _WITHIN_AN_EXPRESSION = ops.ENTRYWISE | ops.PICKS | ops.JOINS | _REDUCTIONS
-_OF_ONE_VARIABLE = ops.ENTRYWISE | _REDUCTIONS
+_OF_ONE_VARIABLE = ops.ENTRYWISE | _REDUCTIONS | {"bitcast_convert_type"}
 
 
 class GaveUpError(Exception):

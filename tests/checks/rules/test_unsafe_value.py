@@ -16,6 +16,15 @@ def unit(x):
     return x / jnp.sqrt(jnp.sum(x * x, -1, keepdims=True) + 1e-6)
 
 
+@pair(KIND, notes=("logits of about 17 are enough, and nothing keeps these smaller",))
+def test_binary_cross_entropy_fails_as_soon_as_its_complement_does(bug):
+    def loss(w, x, y):
+        p = sigmoid(x @ w if bug else jnp.tanh(x @ w))
+        return -(y * jnp.log(p) + (1 - y) * jnp.log(1 - p)).mean()  # here
+
+    return jax.grad(loss), f32(5), f32(4, 5), f32(4)
+
+
 @pair(KIND, operation="log")
 def test_log_of_a_picked_probability(bug):
     def loss(w, x, y):
@@ -174,6 +183,7 @@ SAFE = {
     "infinity that vanishes": lambda z, x: jnp.exp(-(z**2) / jnp.arange(4)),
     "softsign": lambda z, x: jnp.log(sigmoid(z / (1 + jnp.abs(z)))),
     "times its sign": lambda z, x: jnp.log1p(jnp.exp(-z * jnp.sign(z))),
+    "times its sign bit": lambda z, x: jnp.log1p(jnp.exp(-2 * (z * (1 - 2 * jnp.signbit(z))))),
     "finite sigmoid": lambda z, x: 1 / (1 + jnp.exp(-z)),
     "dropout of all": lambda z, x: jnp.where(x > 1, z / 0.0, 0),
     "first entry replaced": lambda z, x: (z / jnp.arange(4)).at[:, 0].set(0),

@@ -55,18 +55,20 @@ def overflows(program: Program) -> Iterator[Overflow]:
     exponentials = list(_unshifted_exponentials(program))
     yield from exponentials
     unshifted = {overflow.value for overflow in exponentials}
-    seen = set()
+    # `log(p)` and `log(1 - p)` are one mistake, and the second fails far sooner.
+    soonest: dict[Value, Overflow] = {}
     for log in program.values(*_LOGS):
         probability = _saturating(log)
         if probability is None or not _is_written(log):
             continue
-        if probability.value in seen:
-            continue  # `log(p)` and `log(1 - p)` are one mistake.
         if ops.original(probability.value.inputs[0]) in unshifted:
             continue  # A stable form of the whole mends both.
         if _can_saturate(probability, program) and does_harm(log, program, _LIMITS):
-            seen.add(probability.value)
-            yield Overflow(log, probability.function, abs(probability.limit))
+            first = Overflow(log, probability.function, math.inf)
+            first = soonest.get(probability.value, first)
+            limit = min(first.limit, abs(probability.limit))
+            soonest[probability.value] = first._replace(limit=limit)
+    yield from soonest.values()
 
 
 def does_harm(value: Value, program: Program, limits: frozenset[str] = frozenset()) -> bool:
