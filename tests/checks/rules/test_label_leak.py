@@ -1,3 +1,5 @@
+from unittest import mock
+
 import equinox as eqx
 import flax.linen as nn
 import jax
@@ -9,6 +11,7 @@ from flax.training import common_utils
 from jax import lax, random
 from jax.sharding import PartitionSpec as P
 
+from jaxguard.checks._rules.geometry import label_leak
 from tests.checks.helpers import KEY, alarms, clean, f32, flags, i32, on_shards, pair, training
 
 KIND = "label_leak"
@@ -509,3 +512,16 @@ def test_mask_kept_among_the_parameters():
         )
 
     return training(loss, optax.adamw(1e-3), (f32(V, D), f32(T, T)), TOKENS)
+
+
+def test_few_turns_of_a_python_loop_over_time_are_followed():
+    def loss(w, tokens):
+        h, total = jnp.zeros((2, 8)), 0
+        for t in range(40):
+            h = jnp.tanh(h @ w + w[tokens[:, t]])
+            total += optax.softmax_cross_entropy_with_integer_labels(h @ w.T, tokens[:, t + 1])
+        return total.sum()
+
+    with mock.patch.object(label_leak, "Dependence", wraps=label_leak.Dependence) as follow:
+        assert not alarms(loss, f32(8, 8), i32(2, 41))
+    assert 1 < follow.call_count < 10

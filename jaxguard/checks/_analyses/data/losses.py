@@ -198,12 +198,14 @@ def _picks(graph: Graph) -> Iterator[Score]:
 
 
 def _weighings(graph: Graph) -> Iterator[Score]:
-    for logarithm in graph.values("log", "log1p"):
-        for logs in search.downstream(logarithm, _SIGNS_AND_SUMS):
-            # What multiplies the loss of a class that is already picked is a weight, and no label.
-            products = list(_products(logs))
-            if products and not any(map(_is_picked, search.upstream(logs, _SIGNS_AND_SUMS))):
-                yield from products
+    def sums_with(term: Value) -> list[Value]:
+        return [user for user in term.users if user.op in _SIGNS_AND_SUMS]
+
+    for logs in search.reach(graph.values("log", "log1p"), sums_with):
+        # What multiplies the loss of a class that is already picked is a weight, and no label.
+        products = list(_products(logs))
+        if products and not any(map(_is_picked, search.upstream(logs, _SIGNS_AND_SUMS))):
+            yield from products
     # `logsumexp(logits) - sum(logits * one_hot)` takes no logarithm of what it multiplies.
     for hot in filter(is_one_hot, graph.values("eq")):
         for labels in search.downstream(hot, ops.COPIES):

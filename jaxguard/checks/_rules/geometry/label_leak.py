@@ -33,6 +33,7 @@ report = jg.check(jax.grad(loss), jnp.ones((50, 8)), jnp.zeros((4, 17), int))
 ```
 """
 
+import collections
 import functools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -53,11 +54,12 @@ from jaxguard.checks._analyses.dependence import moves, patterns, regions
 from jaxguard.checks._analyses.dependence.folding import Patterns
 from jaxguard.checks._analyses.dependence.readers import Dependence
 from jaxguard.checks._analyses.dependence.regions import Reach, Region
+from jaxguard.checks._analyses.source import intent
 from jaxguard.checks._analyses.source.places import place
 from jaxguard.checks._program import Program
 from jaxguard.checks._registry import RuleKind, Suspicion, rule
 
-_MOST_LAYERS = 256
+_MOST_LAYERS, _MOST_REPEATS = 256, 8
 _REGROUPINGS = frozenset({"reshape", "shard", "unshard"})
 _ATTENTION = "this mixes positions", "mask it so that position i sees only the positions j <= i"
 _WINDOW = "this window reaches ahead", "pad it on the left only, as padding='CAUSAL' does"
@@ -79,7 +81,7 @@ _ANY_CAUSE = "this moves a position to an earlier one", "let information flow on
 @rule(RuleKind.LABEL_LEAK)
 def find(program: Program) -> Iterator[Suspicion]:
     scores, reconstructions = [], []
-    for score in losses.scores(program.graph):
+    for score in _some_of_each_line(losses.scores(program.graph)):
         chosen = labels.sample(score, Patterns())
         if chosen is None or not chosen.origin.shape:
             continue
@@ -95,6 +97,17 @@ def find(program: Program) -> Iterator[Suspicion]:
         decoded = [prediction for origin, prediction in reconstructions if origin is chosen.origin]
         if finding := _Inquiry(program, score, chosen).finding(decoded):
             yield finding
+
+
+def _some_of_each_line(scores: Sequence[Score]) -> Iterator[Score]:
+    """A Python loop over time has a score in each turn. To follow all would be quadratic."""
+    by_site = collections.defaultdict(list)
+    for score in scores:
+        by_site[intent.call_site(score.value)].append(score)
+    for repeats in by_site.values():
+        stride = math.ceil(len(repeats) / _MOST_REPEATS)
+        yield from repeats[:-1:stride]
+        yield repeats[-1]
 
 
 def _may_leak(score: Score, chosen: SampledLabels) -> bool:
