@@ -9,6 +9,8 @@ theme:
   font: false
   features: [navigation.sections, navigation.footer, content.code.copy]
 
+extra_css: [style.css]
+
 validation:
   omitted_files: warn
   unrecognized_links: warn
@@ -30,6 +32,7 @@ plugins:
             docstring_options: {warn_missing_types: false}
             docstring_section_style: list
             heading_level: 3
+            group_by_category: false
             members_order: source
             filters: ["!^_"]
             separate_signature: true
