@@ -222,3 +222,11 @@ def test_the_gradients_of_sorting():
         return jnp.median(x) + x[jnp.argsort(x)].sum() + lax.top_k(x, 512)[0].sum()
 
     return jax.grad(loss), bf16(1024)
+
+
+@clean
+def test_a_scan_of_no_steps():
+    def total(start, xs):
+        return lax.scan(lambda total, x: (total + x, None), start * 2, xs)[0]
+
+    return total, bf16(4), bf16(0, 4)

@@ -1,16 +1,17 @@
 """An epsilon, a mask fill, a scale or a decay became 0, infinity or 1 in its dtype.
 
 A Python number takes the dtype of the array that it meets. In float16 `1e-8` is 0 and `-1e9` is
-`-inf`; in bfloat16 `0.999` is 1.
+`-inf`; in bfloat16 `0.999` is 1. Rounding to 1 leaves no trace in the program, so such a number is
+found only if it is a literal in the expression, or the decay of a moving average.
 
-Left alone: zeros, ones and infinities that were written as such, and limits in a comparison or an
-infinite one in `minimum` and `maximum`, where the rounded number does the same job.
+A stored average can get `lost_update` as well. Computing the average in a wider dtype mends the
+constant, but the average moves only if it is also stored in that dtype.
 
-A number that rounds to 1 leaves no trace. It is found if it is a literal in the expression, or the
-decay of a moving average.
+Left alone:
 
-A stored average can also get `lost_update`: computing it in a wider dtype mends the constant, but
-only storing it in one lets it move.
+- Zeros, ones and infinities that were written as such.
+- A limit in a comparison, and a limit of `minimum` or `maximum` that becomes infinite. There the
+  rounded number does the same job.
 
 Bad:
 
@@ -88,6 +89,7 @@ def find(program: Program) -> Iterator[Suspicion]:
 
 
 def _matters(user: Value, stored: float) -> bool:
+    """Whether `user` works differently with the number that is stored."""
     if user.op in ("min", "max", "clamp"):
         # A limit beyond the dtype's range had nothing to cut off anyway.
         return not math.isinf(stored)
@@ -118,16 +120,19 @@ def _literals(program: Program) -> Iterator[_Collapse]:
 def _casts(program: Program) -> Iterator[_Collapse]:
     """Numbers that the program itself rounds, as it does the fill of a `where`."""
     for cast in program.values(ops.CAST):
-        (operand,) = cast.inputs
-        if operand.shape:
-            may_round = operand.op in _HOLDERS and ops.is_half(cast.dtype)
-        else:
-            may_round = ops.is_float(cast.dtype) and cast.dtype != operand.dtype
-        if not may_round or cast.is_backward:
+        if not _may_round_a_constant(cast) or cast.is_backward:
             continue
-        for number in _fills(operand, program):
+        for number in _fills(cast.inputs[0], program):
             if rounding.collapses(number, cast.dtype):
                 yield _Collapse(number, cast, cast)
+
+
+def _may_round_a_constant(cast: Value) -> bool:
+    (operand,) = cast.inputs
+    if operand.shape:
+        # As in `where(keep, 0, -1e9).astype(float16)`.
+        return operand.op in _HOLDERS and ops.is_half(cast.dtype)
+    return ops.is_float(cast.dtype) and cast.dtype != operand.dtype
 
 
 def _fills(value: Value, program: Program) -> Iterator[float]:
@@ -153,21 +158,29 @@ def _fills(value: Value, program: Program) -> Iterator[float]:
 
 
 def _decays(program: Program) -> Iterator[_Collapse]:
-    """`decay * old + (1 - decay) * new`, where only the second factor survived."""
+    """The decays of half-precision moving averages that were rounded to 1."""
     for slot in [*program.state, *program.carries]:
         if not slot.lineage or not ops.is_half(slot.new.dtype):
             continue
         for total, term in slot.lineage.additions():
-            added = ops.original(term)
-            if total.op != "add" or added.op != "mul":
-                continue
-            kept = ops.other_operand(total, term)
-            if kept.op != "mul":
-                continue
-            # The decay may be a variable, which the source does not show. Its complement does.
-            one = next((factor for factor in kept.inputs if literal(factor) == 1), None)
-            rate = next(filter(None, map(literal, added.inputs)), None)
-            if one and rate and rounding.collapses(1 - rate, kept.dtype):
-                # The rate was rounded too, and has about two digits left.
-                decay = round(1 - float(f"{rate:.2g}"), 10)
-                yield _Collapse(decay, one, kept)
+            if collapse := _collapsed_decay(total, term):
+                yield collapse
+
+
+def _collapsed_decay(total: Value, term: Value) -> _Collapse | None:
+    """The `decay` of `decay * old + (1 - decay) * new`, if that was traced as `1 * old + ...`."""
+    if total.op != "add":
+        return None
+    kept, added = ops.other_operand(total, term), ops.original(term)
+    if kept.op != "mul" or added.op != "mul":
+        return None
+    one = next((factor for factor in kept.inputs if literal(factor) == 1), None)
+    # The decay may be a variable, which the source does not show. Its complement survives.
+    rate = next(filter(None, map(literal, added.inputs)), None)
+    if one is None or rate is None:
+        return None
+    if not rounding.collapses(1 - rate, kept.dtype):
+        return None
+    # The rate was rounded too, and has about two digits left.
+    decay = round(1 - float(f"{rate:.2g}"), 10)
+    return _Collapse(decay, one, kept)

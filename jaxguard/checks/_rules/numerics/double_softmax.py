@@ -1,9 +1,12 @@
 """Probabilities are passed where logits belong.
 
-A model that ends in a softmax or a sigmoid, followed by a loss that applies it again, still trains,
-but its "logits" lie between 0 and 1: the loss cannot fall far and the gradients are weak.
+A model that ends in a softmax or a sigmoid still trains if its loss applies that function again.
+But its "logits" lie between 0 and 1, so the loss cannot fall far and the gradients are weak.
 
-Left alone: a `log` between the two, and `log_softmax` applied twice, which changes nothing.
+Left alone:
+
+- A `log` between the two.
+- `log_softmax` applied twice, which changes nothing.
 
 Bad:
 
@@ -24,7 +27,7 @@ report = jg.check(loss, jnp.ones((8, 10)), jnp.zeros(8, int))
 ```
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from jaxguard._ir.nodes import Value
 from jaxguard.checks._analyses import ops, search
@@ -38,25 +41,28 @@ _LOG_SUM_EXP = ops.COPIES | {"exp", "reduce_sum", "abs", "log"}
 
 @rule(RuleKind.DOUBLE_SOFTMAX)
 def find(program: Program) -> Iterator[Suspicion]:
-    for name, values, takes_logits in (
-        ("softmax", filter(_is_softmax, program.values("div")), _starts_log_softmax),
-        ("sigmoid", program.values("logistic"), _starts_log_sigmoid),
-    ):
-        for value in values:
-            for user in search.uses(value):
-                if takes_logits(user, value) and not user.is_backward:
-                    yield Suspicion(
-                        kind=RuleKind.DOUBLE_SOFTMAX,
-                        message=f"the result of a {name} is used as logits",
-                        notes=(
-                            f"the {name} is applied again at {user.source or written_at(user)}",
-                        ),
-                        help="return the logits, and leave the normalising to the loss",
-                        **place(value),
-                    )
+    for softmax in filter(_is_softmax, program.values("div")):
+        yield from _uses_as_logits(softmax, "softmax", _starts_log_softmax)
+    for sigmoid in program.values("logistic"):
+        yield from _uses_as_logits(sigmoid, "sigmoid", _starts_log_sigmoid)
+
+
+def _uses_as_logits(
+    probabilities: Value, name: str, takes_logits: Callable[[Value, Value], bool]
+) -> Iterator[Suspicion]:
+    for user in search.uses(probabilities):
+        if takes_logits(user, probabilities) and not user.is_backward:
+            yield Suspicion(
+                kind=RuleKind.DOUBLE_SOFTMAX,
+                message=f"the result of a {name} is used as logits",
+                notes=(f"the {name} is applied again at {user.source or written_at(user)}",),
+                help="return the logits, and leave the normalising to the loss",
+                **place(probabilities),
+            )
 
 
 def _is_softmax(quotient: Value) -> bool:
+    """Whether `quotient` is `exp(x) / sum(exp(x))`."""
     numerator = ops.original(quotient.inputs[0])
     if numerator.op != "exp":
         return False
@@ -65,8 +71,10 @@ def _is_softmax(quotient: Value) -> bool:
 
 
 def _starts_log_sigmoid(user: Value, probabilities: Value) -> bool:
-    is_another_call = user.scope.library is not probabilities.scope.library
-    return is_another_call and intent.jax_function(user) == "log_sigmoid"
+    """Whether `user` starts a call of `jax.nn.log_sigmoid` that is given `probabilities`."""
+    if user.scope.library is probabilities.scope.library:
+        return False
+    return intent.jax_function(user) == "log_sigmoid"
 
 
 def _starts_log_softmax(user: Value, probabilities: Value) -> bool:

@@ -1,13 +1,20 @@
-"""Integer arithmetic wraps.
+"""Integer arithmetic wraps around.
 
-The rule looks at arithmetic on 8-bit and 16-bit data, at positions and sums that pass 2^31, at
-shifts by the dtype's width or more, at histograms whose average bin overflows, and at counters in
-the state, and what is computed from them, over a run of a million steps. An integer scalar that a
-training step is given counts as the step's number, and so does one that is declared as `state`.
+The rule looks at:
 
-Left alone: hashes, whose result is mixed with `^` or reduced with `%` or `&`; counters that are
-reset or reduced, or that end an episode; a 32-bit counter that adds one; a difference that a
-comparison guards; and shifts that pack, rotate or reach the sign bit.
+- Arithmetic on 8-bit and 16-bit data.
+- Positions and sums that pass 2^31.
+- Shifts by the dtype's width or more.
+- Histograms whose average bin overflows.
+- Counters in the state, and what is computed from them, over a run of a million steps. An integer
+  scalar counts as the step's number if it is passed to a training step, or declared as `state`.
+
+Left alone:
+
+- Hashes, whose result is mixed with `^` or reduced with `%` or `&`.
+- Counters that are reset or reduced, or that end an episode, and a 32-bit counter that adds one.
+- A difference that a comparison guards.
+- Shifts that pack, rotate or reach the sign bit.
 
 Bad:
 
@@ -58,7 +65,7 @@ _SHIFTS = frozenset({"shift_right_logical", "shift_right_arithmetic"})
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class IntegerOverflow(Suspicion):
-    """`step` is the first at which it wraps, counting from zero, if it grows with the run."""
+    """For a value that grows with the run, `step` is the first at which it wraps, from zero."""
 
     step: int | None = None
 
@@ -70,32 +77,43 @@ def find(program: Program) -> Iterator[Suspicion]:
     for value in program.graph.values_where(_is_users_integer, *_ARITHMETIC, *_OTHER_CAUSES):
         if not _wraps(value, ranges) or _is_meant(value, ranges):
             continue
-        operation = value
-        if value.op == "carry":
-            # A carry has no line of its own. The user has to change what computes the next one.
-            operation = ops.original(value.inputs[1])
-        name, bounds = operation.op, _bounds(value, ranges)
+        name, bounds = _operation(value).op, _bounds(value, ranges)
         if value.op == "mul" and versions.POWER_FRAMES & intent.jax_functions(value):
+            # A step of `jnp.power` may wrap harmlessly, so the whole power is judged instead.
             name, bounds = "power", _power(value, ranges, program)
             if bounds.sources is None or intervals.of_dtype(value.dtype).holds(bounds):
                 continue
-        if counter := _counter(bounds):
-            step, path = run.first_wrap(value), program.path(counter)
-            when = f"at step {step:,}"
-            remedy = "count steps in int32, and multiply in float32 or on the host"
-        else:
-            step, path = None, None
-            when = f"on its way to {_end_out_of_reach(bounds, value):,.0f}"
-            remedy = "cast to a wider dtype first; 64 bits need `jax_enable_x64`"
-        yield IntegerOverflow(
-            kind=RuleKind.INTEGER_OVERFLOW,
-            message=f"`{name}` wraps in {value.dtype} {when}",
-            path=path,
-            notes=("a large number comes out small or negative, with no error",),
-            help=remedy,
-            step=step,
-            **place(operation),
-        )
+        yield _finding(value, name, bounds, run, program)
+
+
+def _finding(
+    value: Value, name: str, bounds: Range, run: "_LongRun", program: Program
+) -> IntegerOverflow:
+    if counter := _counter(bounds):
+        step, path = run.first_wrap(value), program.path(counter)
+        when = f"at step {step:,}"
+        remedy = "count steps in int32, and multiply in float32 or on the host"
+    else:
+        step, path = None, None
+        when = f"on its way to {_end_out_of_reach(bounds, value):,.0f}"
+        remedy = "cast to a wider dtype first; 64 bits need `jax_enable_x64`"
+    return IntegerOverflow(
+        kind=RuleKind.INTEGER_OVERFLOW,
+        message=f"`{name}` wraps in {value.dtype} {when}",
+        path=path,
+        notes=("a large number comes out small or negative, with no error",),
+        help=remedy,
+        step=step,
+        **place(_operation(value)),
+    )
+
+
+def _operation(value: Value) -> Value:
+    """The operation that the user has to change."""
+    if value.op == "carry":
+        # A carry has no line of its own, but what computes the next one has.
+        return ops.original(value.inputs[1])
+    return value
 
 
 def _end_out_of_reach(bounds: Range, value: Value) -> float:
@@ -109,21 +127,23 @@ def _is_users_integer(value: Value) -> bool:
         return False
     # What happens inside JAX's own functions is their affair: its samplers wrap on purpose.
     function = intent.jax_function(value)
-    is_written = function is None or function in versions.PLAIN_ARITHMETIC
-    return is_written and not value.is_backward
+    if function is not None and function not in versions.PLAIN_ARITHMETIC:
+        return False
+    return not value.is_backward
 
 
 def _power(product: Value, ranges: Ranges, program: Program) -> Range:
     """The range of the `jnp.power` that `product` is a step of.
 
-    It squares its base once for each bit that an exponent can have. The last squares wrap, and are
+    JAX squares the base once for each bit that an exponent can have. The last squares wrap, but are
     selected only for an exponent that overflows anyway.
     """
 
     def first(name: str) -> Value:
         return next(v for v in program.graph.values(name) if intent.is_same_call(v, product))
 
-    base, exponent = ranges[first("mul").inputs[1]], ranges[first("shift_right_logical").inputs[0]]
+    base = ranges[first("mul").inputs[1]]
+    exponent = ranges[first("shift_right_logical").inputs[0]]
     if base.low < 1 or exponent.low < 0:
         return intervals.ANYTHING
     return intervals.whole_power(base, exponent)
@@ -145,6 +165,7 @@ class _LongRun:
                     self._growth[slot.old] = _growth(slot, program)
 
     def until(self, steps: int) -> Ranges:
+        """The ranges that hold for the first `steps` steps."""
         assumed = dict(self._state)
         for counter, growth in self._growth.items():
             highest = min(int(steps * growth), intervals.of_dtype(counter.dtype).high)
@@ -168,16 +189,15 @@ def _is_step_number(argument: Value, program: Program) -> bool:
 
 
 def _ends_an_episode(old: Value, new: Value, program: Program) -> bool:
-    """Whether an environment holds this count against a limit, and so is soon reset."""
+    """Whether an environment compares the count with a limit, as in `done = time >= 100`."""
     if program.differentiates:  # A training step does that to end its warm-up.
         return False
     users = [*search.uses(old), *search.uses(ops.original(new))]
-    limits = [user for user in users if user.op in ("gt", "ge", "eq")]
-    return any(limit.is_live for limit in limits)
+    return any(user.op in ("gt", "ge", "eq") and user.is_live for user in users)
 
 
 def _growth(slot: Slot, program: Program) -> float:
-    """What a step adds to a counter at most. Zero if it is reset or limited, or no counter."""
+    """The most that a step adds to a counter. Zero if the slot is reset, limited or no counter."""
     old, new, lineage = slot
     if lineage is None or not ops.is_integer(new.dtype):
         return 0
@@ -189,7 +209,7 @@ def _growth(slot: Slot, program: Program) -> float:
         # A term that is not known has the range of its whole dtype, which proves nothing.
         if ranges[term].low < 0 or ranges[term].high >= limit:
             return 0
-        growth += ranges[term].high * ops.repeats(total) * _hits(total)
+        growth += ranges[term].high * ops.repeats(total) * _additions_per_entry(total)
     return growth
 
 
@@ -197,14 +217,17 @@ def _is_held_down(lineage: Lineage, limit: float, ranges: Ranges) -> bool:
     """Whether a count is capped, scaled, reduced or reset on its way through the step."""
     if lineage.has("min", "mul", "div", "sub"):
         return True
-    choices = [step for step in lineage.steps if step.op in ops.CHOICES]
-    cases = [case for choice in choices for case in choice.inputs[1:]]
-    # Optax's counters stop at the limit, which is no reset.
-    return any(ranges.constant(case) not in (None, limit) for case in cases)
+    for step in lineage.steps:
+        if step.op not in ops.CHOICES:
+            continue
+        # Optax's counters stop at the limit, which is no reset.
+        if any(ranges.constant(case) not in (None, limit) for case in step.inputs[1:]):
+            return True  # As in `where(is_full, 0, count + 1)`.
+    return False
 
 
-def _hits(total: Value) -> float:
-    """How often a sum adds to an entry: for a scatter, to the average one."""
+def _additions_per_entry(total: Value) -> float:
+    """How often a sum adds to each entry. For a scatter that is the average over the entries."""
     if total.op != "scatter-add":
         return 1
     writes = ops.writes(total)
@@ -215,16 +238,24 @@ def _hits(total: Value) -> float:
 
 
 def _bounds(value: Value, ranges: Ranges) -> Range:
-    """Its range if nothing wrapped. Some bin of a histogram gets at least the average."""
+    """The range that `value` would have if nothing wrapped."""
     if value.op != "scatter-add":
         return ranges.unwrapped(value)
-    start, added = value.inputs[0], _hits(value) * ranges[value.inputs[2]].low
+    # Some bin of a histogram gets at least the average.
+    start, _, weights = value.inputs
+    added = _additions_per_entry(value) * ranges[weights].low
     # A histogram that loops fill gets as much again in each turn.
     while start.op == "carry" and ops.original(start.inputs[1]) is value:
-        start, added = start.inputs[0], added * (start.scope.trips or 1)
-    if added > 0 and (ranges[start].is_proven or _counter(ranges[start])):
+        added *= start.scope.trips or 1
+        start = start.inputs[0]
+    if added > 0 and _is_independent_of_data(ranges[start]):
         return intervals.add(ranges[start], intervals.point(math.ceil(added)))
     return ranges[value]
+
+
+def _is_independent_of_data(bounds: Range) -> bool:
+    """Whether the program itself, or a long enough run of it, reaches the ends of `bounds`."""
+    return bounds.is_proven or _counter(bounds) is not None
 
 
 def _wraps(value: Value, ranges: Ranges) -> bool:
@@ -240,11 +271,11 @@ def _wraps(value: Value, ranges: Ranges) -> bool:
 
 
 def _shifts_too_far(shift: Value, bounds: Range, ranges: Ranges) -> bool:
-    """Data may have high bits to spare, so only what is certain counts."""
+    """Whether a left shift surely loses bits. Data may have high bits to spare."""
     bits, width = ranges[shift.inputs[1]], jax.dtypes.itemsize_bits(shift.dtype)
     loses_every_bit = bits.is_proven and bits.high >= width
     if loses_every_bit and bounds.magnitude < math.inf:
-        return True
+        return True  # As in `high << 32 | low` in int32.
     # The limit is not the dtype's largest number, since a mask may use the sign bit.
     return bounds.is_proven and bounds.magnitude >= 2**width
 
@@ -258,19 +289,20 @@ def _counter(bounds: Range) -> Value | None:
 
 
 def _is_meant(value: Value, ranges: Ranges) -> bool:
+    """Whether the wrapping of `value` is intended, guarded against, or unlikely on real data."""
     if value.op == ops.CAST and value.dtype.itemsize >= value.inputs[0].dtype.itemsize:
-        return True  # A sign is traded for a bit.
-    bounds = _bounds(value, ranges)
-    is_data = not bounds.is_proven and not _counter(bounds)
+        return True  # A cast such as int32 to uint32 keeps every bit.
+    is_data = not _is_independent_of_data(_bounds(value, ranges))
     if is_data and _has_small_data(value, ranges):
         return True
     if _is_hash(value, ranges):
         return True
+    # As in `where(a > b, a - b, b - a)`.
     return any(search.is_guarded(value, operand) for operand in value.inputs)
 
 
 def _has_small_data(value: Value, ranges: Ranges) -> bool:
-    """Whether it is what people do to labels and masks, which do not fill their dtype."""
+    """Whether `value` is a usual operation on labels or masks, which do not fill their dtype."""
     if value.op == ops.CAST:
         # Labels are narrowed as they come, with no arithmetic before.
         return ops.original(value).op not in _ARITHMETIC
@@ -284,13 +316,13 @@ def _has_small_data(value: Value, ranges: Ranges) -> bool:
 
 
 def _is_hash(value: Value, ranges: Ranges) -> bool:
-    """Whether only the low bits matter, or only that the bits are scrambled."""
+    """Whether only the low bits of `value` matter, or only that its bits are scrambled."""
     factors = _constant_factors(value, ranges)
     # A hash multiplies by a large odd number: an even one would lose the low bits.
     odd_factors = [factor for factor in factors if factor % 2]
     if any(abs(factor) > 2**24 for factor in odd_factors):
         return True
-    is_stride = len(odd_factors) < len(factors)
+    is_stride = len(odd_factors) < len(factors)  # As in `step * 4096 % size`.
 
     def mixes(user: Value) -> bool:
         if user.op in _SHIFTS:
@@ -313,7 +345,7 @@ def _constant_factors(value: Value, ranges: Ranges) -> list[int]:
 
 
 def _modulus(remainder: Value, ranges: Ranges) -> int:
-    """Zero if it is not known."""
+    """The `n` of `x % n`, or zero if that is not known."""
     divisor = remainder.inputs[-1]
     if call := remainder.scope.library:
         # `jnp.remainder` guards against zero, so the user's number is the operand of the call.

@@ -1,11 +1,16 @@
 """A step, a decay or a moving average is too small for the stored dtype to register.
 
-Adding less than half a unit in the last place changes nothing. That is a rate below 0.0039 in
-bfloat16, 0.00049 in float16 and 6e-8 in float32, for values of about 1. The rule also finds
-new parameters that are never returned, as when an NNX model is updated in place under a plain jit.
+Adding less than half a unit in the last place changes nothing. For values of about 1, that is a
+rate below 0.0039 in bfloat16, 0.00049 in float16 and 6e-8 in float32.
 
-Left alone: rates that the dtype can follow, float32 master weights, a decay that is part of a
-larger step, and updates that carry their rounding error forward, as those of `jg.guard` do.
+The rule also finds new parameters that are never returned, as when an NNX model is updated in place
+under a plain jit.
+
+Left alone:
+
+- Rates that the dtype can follow, and float32 master weights.
+- A decay that is part of a larger step.
+- Updates that carry their rounding error forward, as those of `jg.guard` do.
 
 Bad:
 
@@ -48,7 +53,8 @@ from jaxguard.checks._analyses.steps.training import unreturned_parameters
 from jaxguard.checks._program import Program
 from jaxguard.checks._registry import RuleKind, Suspicion, rule
 
-_LARGEST_OF = ops.SUMS | ops.SHARD_SUMS | ops.COPIES | {"neg"}
+_SUMS_AND_COPIES = ops.SUMS | ops.SHARD_SUMS | ops.COPIES | {"neg"}
+_LINEAR = _SUMS_AND_COPIES | {"mul"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -67,18 +73,19 @@ class _LargestChange(NamedTuple):
 
 @rule(RuleKind.LOST_UPDATE)
 def find(program: Program) -> Iterator[Suspicion]:
-    yield from _dropped(program)
-    rates = _Rates(Ranges(_given_rates(program) | _counts(program)))
+    yield from _unreturned(program)
+    rates = _Rates(Ranges(_given_rates(program) | _step_counts(program)))
     for slot in [*program.state, *program.carries]:
-        if not (slot.lineage and slot.is_lasting):
-            continue  # What forgets quickly stays about as small as its terms.
+        if slot.lineage is None or not slot.is_lasting:
+            continue  # A value that forgets quickly stays about as small as its terms.
         for change in _changes(slot.lineage, program, rates):
             # Rounding to the nearest float drops less than half of the gap to the next one.
             smallest = ops.epsilon(change.stored.dtype) / 2
-            if not 0 < change.rate < smallest or _is_exempt(slot, slot.lineage, program):
+            if not 0 < change.rate < smallest:
                 continue
-            if not _has_master(change, program):
-                yield _finding(slot, change, smallest, program)
+            if _is_harmless(slot, slot.lineage, program) or _has_master(change, program):
+                continue
+            yield _finding(slot, change, smallest, program)
 
 
 def _finding(slot: Slot, change: _LargestChange, smallest: float, program: Program) -> LostUpdate:
@@ -100,7 +107,7 @@ def _finding(slot: Slot, change: _LargestChange, smallest: float, program: Progr
     )
 
 
-def _dropped(program: Program) -> Iterator[Suspicion]:
+def _unreturned(program: Program) -> Iterator[Suspicion]:
     for total in unreturned_parameters(program):
         path = program.path(total.inputs[0])
         yield Suspicion(
@@ -114,44 +121,48 @@ def _dropped(program: Program) -> Iterator[Suspicion]:
 
 
 def _given_rates(program: Program) -> dict[Value, Range]:
-    """The scalar arguments whose values are at hand, and that the step does not change."""
+    """The values of the float scalars that the call is given, and that the step does not change."""
     changing = {slot.old for slot in program.state if ops.original(slot.new) is not slot.old}
     rates = {}
     for value, given in zip(program.graph.inputs, program.trace.inputs, strict=True):
         if value.shape or not ops.is_float(value.dtype) or value in changing:
             continue
-        if _is_at_hand(given) and not math.isnan(given):
+        if _is_readable(given) and not math.isnan(given):
             rates[value] = intervals.point(float(given))
     return rates
 
 
-def _is_at_hand(given: Any) -> bool:
+def _is_readable(given: Any) -> bool:
     if is_concrete_array(given):
         return not given.is_deleted()  # An earlier call may have donated it.
     return isinstance(given, float | np.floating)
 
 
-def _counts(program: Program) -> dict[Value, Range]:
-    """A warm-up, `rate * minimum(step / 100, 1)`, is small only as no step is negative."""
+def _step_counts(program: Program) -> dict[Value, Range]:
+    """A range from zero up for each integer scalar that the call is given.
+
+    The warm-up `rate * minimum(step / 100, 1)` is small only because no step is negative.
+    """
     scalars = [x for x in program.graph.inputs if not x.shape and ops.is_integer(x.dtype)]
     # Half of the dtype leaves room for `step + 1`, which would otherwise seem to wrap.
     return {x: Range(0, intervals.of_dtype(x.dtype).high // 2) for x in scalars}
 
 
-def _is_exempt(slot: Slot, lineage: Lineage, program: Program) -> bool:
-    """Whether the value is about as small as its terms, and so registers them."""
+def _is_harmless(slot: Slot, lineage: Lineage, program: Program) -> bool:
+    """Whether the small change to `slot` is no lost update, or is left to another rule."""
     if lineage.has("mul"):
         # Where nothing is stored, a decay that became 1 is `constant_out_of_range`.
         return lineage.weight == 1 and program.path(slot.old) is None
     terms = [term for _, term in lineage.additions()]
-    if own := [term for term in terms if _is_made_of(term, lineage)]:
-        # Taking away all that was applied leaves the rounding error: a compensation.
-        return any(ops.original(term).op == "sub" for term in own)
+    if own_terms := [term for term in terms if _is_linear_in(term, lineage)]:
+        # A compensation, `change - (new - old)`, is only the rounding error, and so is small.
+        return any(ops.original(term).op == "sub" for term in own_terms)
     if slot.old.shape and all(program.ranges.constant(term) is not None for term in terms):
-        return True  # An epsilon, not an update.
+        return True  # A constant that is added to an array is an epsilon, and no update.
     if slot.old.op == "carry" and program.ranges.constant(slot.old.inputs[0]) == 0:
-        return True  # A total that starts at zero. `low_precision_accumulation` judges those.
-    return not (slot.old.shape or ops.is_half(slot.new.dtype))  # A float32 statistic.
+        return True  # `low_precision_accumulation` judges a total that starts at zero.
+    # A float32 scalar is a statistic, which is about as small as its terms.
+    return not slot.old.shape and not ops.is_half(slot.new.dtype)
 
 
 def _has_master(change: _LargestChange, program: Program) -> bool:
@@ -165,27 +176,30 @@ def _has_master(change: _LargestChange, program: Program) -> bool:
     return False
 
 
-def _is_made_of(term: Value, lineage: Lineage) -> bool:
+def _is_linear_in(term: Value, lineage: Lineage) -> bool:
     """Whether `term` is linear in the value that it is added to, as a decay is."""
 
     def parts(whole: Value) -> Sequence[Value]:
-        is_linear = whole.op in _LARGEST_OF or whole.op == "mul"
-        return whole.inputs if is_linear and not whole.is_backward else ()
+        if whole.op in _LINEAR and not whole.is_backward:
+            return whole.inputs
+        return ()
 
     return not set(lineage.steps).isdisjoint(search.reach([term], parts))
 
 
 def _changes(lineage: Lineage, program: Program, rates: "_Rates") -> Iterator[_LargestChange]:
-    coarsest, terms = ops.epsilon(lineage.steps[0].dtype), dict(lineage.additions())
-    pending: dict[Value, float] = {}
+    """One change for each time that the value is rounded on its way from old to new."""
+    stored_epsilon = ops.epsilon(lineage.steps[0].dtype)
+    terms = dict(lineage.additions())
+    pending: dict[Value, float] = {}  # The rate of each step since the last rounding.
     for earlier, step in itertools.pairwise(reversed(lineage.steps)):
         if step.op == "mul":
             pending[step] = _decay(step, ops.other_operand(step, earlier), program)
         elif term := terms.get(step):
             pending[step] = _multiple(term, earlier, rates.ranges) or rates[term]
         # Changes made in a wider dtype add up, and are rounded together when they are stored.
-        is_stored = ops.is_float(step.dtype) and ops.epsilon(step.dtype) >= coarsest
-        if not pending or not is_stored:
+        is_rounded = ops.is_float(step.dtype) and ops.epsilon(step.dtype) >= stored_epsilon
+        if not pending or not is_rounded:
             continue
         largest = max(pending, key=pending.__getitem__)
         # A factor that the dtype can hold does register, even if it is the last below 1.
@@ -195,6 +209,7 @@ def _changes(lineage: Lineage, program: Program, rates: "_Rates") -> Iterator[_L
 
 
 def _decay(product: Value, factor: Value, program: Program) -> float:
+    """The share of a value that multiplying by `factor` takes away or adds."""
     number = program.ranges.constant(factor)
     if number is None:
         return 1  # What is not known is taken to be large enough.
@@ -205,12 +220,12 @@ def _decay(product: Value, factor: Value, program: Program) -> float:
 
 
 def _multiple(term: Value, base: Value, ranges: Ranges) -> float | None:
-    """The `c` for which `term` is `c * base`, without its sign."""
+    """The size of the `c` for which `term` is `c * base`, if there is one and it is at most 1."""
     factor, base = 1.0, ops.original(base)
     while (term := ops.original(term)) is not base:
         if term.op == "neg":
             term = term.inputs[0]
-        elif term.op == "mul" and (scalars := _scalars(term)):
+        elif term.op == "mul" and (scalars := _scalar_factors(term)):
             factor *= ranges[scalars[0]].magnitude
             term = ops.other_operand(term, scalars[0])
         else:
@@ -218,13 +233,16 @@ def _multiple(term: Value, base: Value, ranges: Ranges) -> float | None:
     return factor if factor <= 1 else None
 
 
-def _scalars(product: Value) -> list[Value]:
-    """Its scalar factors, constants first."""
+def _scalar_factors(product: Value) -> list[Value]:
+    """The operands of `product` that are scalars, constants first."""
     return sorted(filter(ops.is_scalar, product.inputs), key=lambda x: x.op != "constant")
 
 
 class _Rates(Forward[float]):
-    """The outermost small factor of each value, or 1. One further in may only undo a loss scale."""
+    """The rate of each value: the outermost small factor in it, or 1 if there is none.
+
+    A factor further in is ignored, since it may only undo a loss scale.
+    """
 
     def __init__(self, ranges: Ranges) -> None:
         super().__init__()
@@ -243,7 +261,7 @@ class _Rates(Forward[float]):
             return value.inputs[:1]
         if value.op in ops.CHOICES:
             return value.inputs[1:]
-        return value.inputs if value.op in _LARGEST_OF else ()
+        return value.inputs if value.op in _SUMS_AND_COPIES else ()
 
     def transfer(self, operation: Operation, operands: Sequence[float]) -> list[float]:
         return self.primitive(operation, operands)
@@ -271,6 +289,9 @@ class _Rates(Forward[float]):
         return max(operands, default=1)
 
     def _factor(self, product: Value) -> float | None:
-        """`None` for a sign, a clip or an unknown factor."""
-        factor = min((self.ranges[scalar].magnitude for scalar in _scalars(product)), default=1)
-        return None if factor in (1, math.inf) else factor
+        """A bound on the size of the product's smallest scalar factor, if that is a rate."""
+        sizes = [self.ranges[scalar].magnitude for scalar in _scalar_factors(product)]
+        factor = min(sizes, default=1)
+        if factor in (1, math.inf):
+            return None  # It is a sign or a clipping factor, or it is not known.
+        return factor

@@ -1,11 +1,16 @@
 """A long sum is kept in half precision.
 
-A bfloat16 total stops growing at 256 times one term, and a float16 one at 2048 times. The rule
-looks at loop carries, running totals in the state, Python loops, scatter-adds such as an
-embedding's gradient, pooling, and float16 sums of squares, which overflow once the norm passes 256.
+A bfloat16 total stops growing at 256 times one term, and a float16 total at 2048 times. The rule
+looks at:
 
-Left alone: maxima, short sums, compensated sums, and reductions and `cumsum`, which JAX widens or
-XLA adds in a tree.
+- Loop carries, running totals in the state, and sums in a Python loop.
+- Scatter-adds, such as an embedding's gradient, and pooling.
+- Sums of squares in float16, which overflow once the norm passes 256.
+
+Left alone:
+
+- Maxima, short sums and compensated sums.
+- Reductions and `cumsum`, which JAX widens or XLA adds in a tree.
 
 Bad:
 
@@ -54,6 +59,8 @@ class LowPrecisionAccumulation(Suspicion):
 
 
 class _NarrowSum(NamedTuple):
+    """A sum in half precision, its number of terms, and what the message calls it."""
+
     total: Value
     terms: float
     what: str
@@ -62,17 +69,18 @@ class _NarrowSum(NamedTuple):
 
 @rule(RuleKind.LOW_PRECISION_ACCUMULATION)
 def find(program: Program) -> Iterator[Suspicion]:
-    sums = _running_totals(program), _unrolled(program), _scatters(program), _pools(program)
+    sums = _running_totals(program), _python_sums(program), _scatters(program), _pools(program)
     for total, terms, what, path in itertools.chain(*sums):
         if terms == math.inf:
             limit, count = None, "an unlimited number of"
         else:
             limit, count = int(terms), f"up to {terms:,}"
+        stall = _terms_until_stall(total.dtype)
         yield LowPrecisionAccumulation(
             kind=RuleKind.LOW_PRECISION_ACCUMULATION,
             message=f"{what} adds {count} terms in {total.dtype}",
             path=path,
-            notes=(f"the total stops growing at about {_stall(total.dtype)} times one term",),
+            notes=(f"the total stops growing at about {stall} times one term",),
             help="keep the total in float32, and cast it once at the end",
             terms=limit,
             **place(total),
@@ -88,13 +96,13 @@ def find(program: Program) -> Iterator[Suspicion]:
         )
 
 
-def _stall(dtype: Any) -> int:
+def _terms_until_stall(dtype: Any) -> int:
     return round(2 / ops.epsilon(dtype))
 
 
 def _is_long(terms: float, dtype: Any) -> bool:
-    """A total drifts long before it stalls."""
-    return terms > _stall(dtype) / 4
+    # A total drifts long before it stalls.
+    return terms > _terms_until_stall(dtype) / 4
 
 
 def _running_totals(program: Program) -> Iterator[_NarrowSum]:
@@ -120,19 +128,25 @@ def _is_plain_sum(lineage: Lineage) -> bool:
 
 
 def _count_terms(old: Value, lineage: Lineage, program: Program) -> float:
-    if old.op == "input" and _grows_for_good(lineage, program):
+    if old.op == "input" and _grows_without_end(lineage, program):
         return math.inf  # It gains a term in every call.
-    loops = [step.scope for step in lineage.steps if step.op == "carry"]
-    return math.prod(loop.trips or math.inf for loop in loops)
+    trips = [step.scope.trips for step in lineage.steps if step.op == "carry"]
+    if 0 in trips:
+        return 0
+    return math.prod(count or math.inf for count in trips)  # A `while` may have no known end.
 
 
-def _grows_for_good(lineage: Lineage, program: Program) -> bool:
-    """Whether it is a metric or a sum of squares, and no parameter or window of gradients."""
+def _grows_without_end(lineage: Lineage, program: Program) -> bool:
+    """Whether a total in the state gains in every call, as a metric or Adagrad's squares do."""
     new, *_, old = lineage.steps
-    if lineage.has(*ops.CHOICES, "min", "max") or search.is_read(old):
-        return False
-    terms = [program.ranges[term] for _, term in lineage.additions()]
-    return not new.shape or all(0 <= term.low < term.high for term in terms)
+    if lineage.has(*ops.CHOICES, "min", "max"):
+        return False  # It may be reset or capped, as a window of gradients is.
+    if search.is_read(old):
+        return False  # It is a parameter.
+    if not new.shape:
+        return True  # It is a metric.
+    bounds = [program.ranges[term] for _, term in lineage.additions()]
+    return all(0 <= each.low < each.high for each in bounds)
 
 
 def _only_accumulates(old: Value, lineage: Lineage) -> bool:
@@ -141,23 +155,25 @@ def _only_accumulates(old: Value, lineage: Lineage) -> bool:
     A weight, a residual stream and a solver make their own terms, and a compensated sum carries
     its own error to the next turn.
     """
-    own, terms = set(lineage.steps), {term for _, term in lineage.additions()}
+    own = set(lineage.steps)
+    terms = {term for _, term in lineage.additions()}
 
     def onward(value: Value) -> list[Value]:
+        # What leaves a loop is not followed, unless it is the total itself.
         return [user for user in value.users if user in own or user.op not in ("exit", "scan_out")]
 
     return terms.isdisjoint(search.reach([old], onward))
 
 
-def _unrolled(program: Program) -> Iterator[_NarrowSum]:
-    terms: dict[Value, int] = {}
+def _python_sums(program: Program) -> Iterator[_NarrowSum]:
+    counts: dict[Value, int] = {}  # How many terms each partial total has.
     for total in program.graph.values("add"):
         if ops.is_half(total.dtype) and is_judged(total):
             # A sum that is also used elsewhere is a residual stream, and no partial total.
-            partial = [terms[x] for x in total.inputs if x in terms and len(x.users) == 1]
-            terms[total] = max(partial, default=1) + 1
-    for total, count in terms.items():
-        is_last = all(terms.get(user, 0) <= count for user in total.users)
+            partial = [counts.get(x, 1) for x in total.inputs if len(x.users) == 1]
+            counts[total] = max(partial, default=1) + 1
+    for total, count in counts.items():
+        is_last = all(counts.get(user, 0) <= count for user in total.users)
         if is_last and _is_long(count, total.dtype):
             yield _NarrowSum(total, count, "a Python loop")
 
@@ -172,14 +188,14 @@ def _scatters(program: Program) -> Iterator[_NarrowSum]:
             terms //= int(bounds.high - bounds.low) + 1
         elif _are_distinct(indices, terms):
             continue
-        if terms >= _stall(total.dtype):
+        if terms >= _terms_until_stall(total.dtype):
             # The user wrote `table[ids]`, and would look for a scatter in vain.
             what = "the gradient of a lookup" if total.is_backward else "a scatter"
             yield _NarrowSum(total, terms, what)
 
 
 def _are_distinct(indices: Value, writes: int) -> bool:
-    """Whether one of them is each write's own position, or they put positions in order."""
+    """Whether no two writes of a scatter can go to the same entry."""
 
     def parts(whole: Value) -> Sequence[Value]:
         if whole.op == "sort":  # Each result is its operand, in another order.
@@ -187,8 +203,10 @@ def _are_distinct(indices: Value, writes: int) -> bool:
         return whole.inputs if whole.op in _BUILDING_INDICES else ()
 
     for part in search.reach([indices], parts):
-        # A router's top k are taken from few experts, and collide.
-        if part.op == "iota" or (part.op == "top_k" and part.shape[-1] == writes):
+        if part.op == "iota":
+            return True  # As in `logits[arange(n), labels]` or `x[argsort(x)]`.
+        # One `top_k` has no repeats. A router takes one for each token, and those collide.
+        if part.op == "top_k" and part.shape[-1] == writes:
             return True
     return False
 
@@ -198,7 +216,7 @@ def _pools(program: Program) -> Iterator[_NarrowSum]:
         if not ops.is_half(total.dtype) or total.is_backward or total.scope.library:
             continue
         terms = ops.size(total.params["window_dimensions"])
-        if terms > _stall(total.dtype):
+        if terms > _terms_until_stall(total.dtype):
             yield _NarrowSum(total, terms, "a pooling")
 
 

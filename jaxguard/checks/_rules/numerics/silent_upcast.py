@@ -1,12 +1,16 @@
 """A promotion makes a half-precision model's matmuls or convolutions run in float32.
 
-One NumPy scalar, a float32 mask or a norm layer without a `dtype` is enough, and everything after
-it stays wide: twice the memory, and no half-precision units.
+One NumPy scalar, a float32 mask or a norm layer without a `dtype` is enough. Everything after it
+stays in float32, takes twice the memory, and cannot use the half-precision units.
 
-Left alone: float32 that is cast back before the next matmul or ends in the loss, matmuls on what
-was cast to float32 in so many words, and `preferred_element_type`. Flax traces a layer that asks
-for float32 like one that lacks its `dtype`, so one such layer is left alone at the model's end, and
-is a note if it does under a tenth of the work.
+A Flax layer that asks for float32 is traced like one that lacks its `dtype`. So one such layer is
+left alone at the model's end, and gets a note elsewhere if it does under a tenth of the work.
+
+Left alone:
+
+- Float32 values that are cast back before the next matmul, or that end in the loss.
+- Matmuls on values that were explicitly cast to float32.
+- `preferred_element_type`.
 
 Bad:
 
@@ -29,7 +33,7 @@ report = jg.check(attend, *[jnp.ones((8, 64), jnp.bfloat16)] * 3)
 
 import collections
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from jaxguard._core.findings import Severity
 from jaxguard._core.meta import short_dtype
@@ -54,7 +58,7 @@ class SilentUpcast(Suspicion):
 @rule(RuleKind.SILENT_UPCAST)
 def find(program: Program) -> Iterator[Suspicion]:
     def is_in_model(value: Value) -> bool:
-        # An optimizer's matmuls, such as a preconditioner's, are wide on purpose.
+        # An optimizer's matmuls, such as a preconditioner's, are in float32 on purpose.
         return value.is_forward or not program.differentiates
 
     layers = [value for value in program.values(*ops.MATMULS) if not ops.is_row_product(value)]
@@ -104,6 +108,7 @@ def _finding(
 
 
 def _is_wide(value: Value) -> bool:
+    """Whether `value` is a float of more than 16 bits."""
     return ops.is_float(value.dtype) and not ops.is_half(value.dtype)
 
 
@@ -123,34 +128,42 @@ class _WideningSpread:
                 self._add(widening)
 
     def cause(self, product: Value) -> Value | None:
+        """The widening to blame for a wide matmul, or `None` if it was asked for or has none."""
         origin = self._origins.get(product)
         if origin not in self._deliberate:
             return origin
-        # What the user widened may meet float32 weights, but should not drag half ones along.
         casts = list(filter(None, map(_last_cast, product.inputs)))
         if any(map(intent.is_explicit_cast, casts)):
-            return None
-        return origin if casts or _widens(product) else None
+            return None  # As in `h.astype(float32) @ w`.
+        # What the user widened may meet float32 weights, but should not drag half ones along.
+        if casts or _widens(product):
+            return origin
+        return None
 
     def _add(self, widening: Value) -> None:
         partners = _partners(widening)
         if any(partner in self._origins for partner in partners):
-            return  # It only follows an earlier one.
-        is_explicit = False
+            return  # It only follows an earlier widening.
         if widening.op != ops.CAST:
             # A matmul with half-precision operands is wide through its `preferred_element_type`.
             if not partners:
                 self._deliberate.add(widening)
-        elif is_explicit := intent.is_explicit_cast(widening):
+            self._spread_from(widening)
+        elif intent.is_explicit_cast(widening):
             self._deliberate.add(widening)
-        elif _is_minor(widening, partners):
-            return
+            # A norm layer takes its statistics in float32. What counts is what it returns.
+            self._spread_from(widening, stop_at=_STATISTICS)
+        elif not _only_joins_float32(widening, partners):
+            self._spread_from(widening)
+
+    def _spread_from(self, widening: Value, stop_at: Container[str] = ()) -> None:
+        """Make `widening` the origin of the wide values after it that have none yet."""
 
         def wide_users(value: Value) -> Iterator[Value]:
             for user in value.users:
-                # A norm layer takes its statistics in float32. What counts is what it returns.
-                is_statistic = is_explicit and user.op in _STATISTICS
-                if user in self._on_the_way and user not in self._origins and not is_statistic:
+                if user.op in stop_at:
+                    continue
+                if user in self._on_the_way and user not in self._origins:
                     yield user
 
         self._origins.update(dict.fromkeys(search.reach([widening], wide_users), widening))
@@ -166,22 +179,29 @@ def _partners(widening: Value) -> list[Value]:
     return [x for x in meeting.inputs if _is_wide(x) and ops.original(x) is not own]
 
 
-def _is_minor(cast: Value, partners: Sequence[Value]) -> bool:
-    """Whether it only lets a half-precision bias or mask join what was float32 all along."""
+def _only_joins_float32(cast: Value, partners: Sequence[Value]) -> bool:
+    """Whether `cast` only lets a half-precision bias or mask join what was float32 all along."""
     if any(user.op in ops.MATMULS for user in search.uses(cast)):
         return False
     return any(ops.size(ops.original(x).shape) > ops.size(cast.shape) for x in partners)
 
 
 def _last_cast(value: Value) -> Value | None:
+    """The cast from half precision that `value` is, reshapes aside."""
     while value.op in ops.RESHAPES:
         value = value.inputs[0]
-    return value if value.op == ops.CAST and _widens(value) else None
+    if value.op == ops.CAST and _widens(value):
+        return value
+    return None
 
 
 def _is_head(product: Value) -> bool:
-    """Whether no other matmul follows it."""
-    later = search.reach([product], lambda v: (user for user in v.users if not user.is_backward))
+    """Whether no other matmul follows `product` in the forward pass."""
+
+    def forward_users(value: Value) -> list[Value]:
+        return [user for user in value.users if not user.is_backward]
+
+    later = search.reach(forward_users(product), forward_users)
     return not any(value.op in ops.MATMULS and value is not product for value in later)
 
 

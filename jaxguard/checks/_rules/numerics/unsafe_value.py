@@ -1,18 +1,23 @@
 """A value becomes infinite or NaN on ordinary inputs.
 
-- The log of a softmax or a sigmoid, of one minus it, or of `1 - tanh(x) ** 2` is infinite once the
-  model is confident. In float32 a sigmoid is 1 for a logit of 17. A clip to 0 or to 1 does not
-  help, and `1 - 1e-12` is 1.
+- The log of a softmax or a sigmoid `p`, of `1 - p`, or of `1 - tanh(x) ** 2` is infinite once the
+  model is confident. In float32 a sigmoid is 1 for a logit of 17. Clipping to 0 or to 1 does not
+  help, and `1 - 1e-12` rounds to 1.
 - A softmax, a log-sum-exp or a softplus that is written with an unshifted `exp` overflows for a
   logit of 89, or of 11 in float16. A mixture's sum of densities underflows.
-- A division is by a constant 0, as in a warm-up of no steps, or by positions that start at 0.
-- A variance as `mean(x * x) - mean(x) ** 2` in half precision is rounded to a negative number.
+- The divisor is a constant 0, as in a warm-up of no steps, or positions that start at 0.
+- In half precision, a variance that is computed as `mean(x * x) - mean(x) ** 2` can round to a
+  negative number. With a floor it stays finite, and the finding is a note.
 
-Left alone: logits that are bounded, as by a clip, a `tanh` or a cosine; a floor or an epsilon; any
-shift that may be the maximum; a lone `exp`, as of a scale; a result that a `where` or a limit takes
-out, or that is only used as logits; and a parameter that no layer has multiplied. Where a `where`
-hides the value and not its derivative, the finding is `unsafe_gradient`. A variance with a floor
-stays finite, and is a note.
+Where a `where` hides the value but not its derivative, the finding is `unsafe_gradient`.
+
+Left alone:
+
+- Logits that are bounded, as by a clip, a `tanh` or a cosine.
+- A floor, an epsilon, or any shift that may be the maximum.
+- An `exp` that stands alone, as that of a log-scale does.
+- A result that a `where` or a limit removes, or that is only used as logits.
+- A parameter that no layer has multiplied.
 
 Bad:
 
@@ -56,6 +61,7 @@ _STABLE_FORMS = {
 _LIMITS = frozenset({"min", "max", "clamp", "exp", "tanh", "atan", "logistic", "erf"})
 _AVERAGING = ops.COPIES | ops.PICKS | ops.SHARD_SUMS | {"div", "mul", "reduce_sum"}
 _SQUARING = ops.COPIES | {"square", "integer_pow", "pow", "mul", "div"}
+_FLOORING = ops.COMPARISONS | {"max", "clamp", "abs", "select_n"}
 _FROM_POSITIONS = (ops.ENTRYWISE | {"slice"}) - {"select_n"}
 
 
@@ -92,14 +98,14 @@ def _overflow_finding(overflow: Overflow) -> UnsafeValue:
     if value.op != "exp":
         message = f"the log of a {form} is infinite once that saturates"
         note = f"logits of about {limit:.0f} are enough, and nothing keeps these smaller"
-    elif limit > 0:
+        return _finding(value, message, note, _STABLE_FORMS[form])
+    note = "the true result is moderate, but this one is then infinite or NaN"
+    if limit > 0:
         message = f"`exp` is not shifted, and overflows {value.dtype} above {limit:.0f}"
-        note = "the true result is moderate, but this one is then infinite or NaN"
         if form != "softplus":
             note += ", as it is when all the terms underflow"
     else:
         message = f"`exp` is not shifted, and its whole sum is 0 in {value.dtype} below {limit:.0f}"
-        note = "the true result is moderate, but this one is then infinite or NaN"
     return _finding(value, message, note, _STABLE_FORMS[form])
 
 
@@ -119,45 +125,60 @@ def _divisions_by_zero(program: Program) -> Iterator[UnsafeValue]:
 
 
 def _is_surely_zero(divisor: Value, program: Program) -> bool:
-    """Whether it is zero, or has a zero at one position, whatever the data."""
+    """Whether `divisor` is zero, or has a zero at one position, whatever the data."""
     if divisor.op == "constant" and not divisor.shape:  # Nearly all are, and need no solver.
         return not divisor.data
     # Asking for the range of each divisor would be slow, and nearly all lead back to data at once.
-    origin = divisor
-    while origin.op in _FROM_POSITIONS:
-        first, last = origin.inputs[0], origin.inputs[-1]
-        origin = last if first.op == "constant" else first
-    if origin.op not in ("constant", "iota") and not (origin.op == "carry" and increment(origin)):
+    if not _may_be_positions(divisor):
         return False
     bounds = program.ranges[divisor]
     return bounds.is_proven and bounds.low == 0
 
 
+def _may_be_positions(value: Value) -> bool:
+    """Whether `value` leads back to a constant, an `arange` or the counter of a loop."""
+    while value.op in _FROM_POSITIONS:
+        first, last = value.inputs[0], value.inputs[-1]
+        value = last if first.op == "constant" else first
+    if value.op == "carry":
+        return bool(increment(value))
+    return value.op in ("constant", "iota")
+
+
 def _is_provided_for(quotient: Value, program: Program) -> bool:
-    """Whether its author has thought of the zero, or wants the infinity."""
+    """Whether the author of a division by zero has thought of the zero, or wants the infinity."""
+    numerator, divisor = quotient.inputs
     if any(not scope.is_loop and scope.condition for scope in quotient.scope.chain):
-        return True
-    if literal(quotient.inputs[0]) and ops.is_literal(quotient.inputs[1]):
-        return True  # It spells infinity.
+        return True  # It lies in a branch of a `cond`, which may be skipped.
+    if literal(numerator) and ops.is_literal(divisor):
+        return True  # `1 / 0` spells infinity.
 
-    def same_entries(value: Value) -> Iterator[Value]:
-        # A rate that is spread over the parameters has left the formula that it belongs to.
-        for user in value.users:
-            if user.op == "sub" and search.is_maximum(user.inputs[1]):
-                continue  # A softmax makes NaN of it.
-            if user.op in ops.ENTRYWISE and (value.shape or ops.is_scalar(user)):
-                yield user
-
-    for later in search.reach([quotient], same_entries):
+    for later in search.reach([quotient], _entrywise_users):
         if later.op == "select_n" or any(map(_replaces_entries, later.users)):
-            return True
-        # A limit makes a number of infinity. It passes a NaN on.
-        is_reciprocal = any(x.op == "div" and x.inputs[1] is later for x in later.users)
-        if (later.op in _LIMITS or is_reciprocal) and not _starts_at_zero(
-            quotient.inputs[0], program
-        ):
+            return True  # As in `(x / arange(n)).at[0].set(0)`.
+        # A limit makes a number of infinity, but passes on the NaN of 0 / 0.
+        if _limits_infinity(later) and not _starts_at_zero(numerator, program):
             return True
     return False
+
+
+def _entrywise_users(value: Value) -> Iterator[Value]:
+    """The next steps of the formula that `value` is a part of."""
+    for user in value.users:
+        if user.op not in ops.ENTRYWISE:
+            continue
+        if user.op == "sub" and search.is_maximum(user.inputs[1]):
+            continue  # A softmax makes NaN of an infinity.
+        # A rate that is spread over the parameters has left the formula that it belongs to.
+        if value.shape or ops.is_scalar(user):
+            yield user
+
+
+def _limits_infinity(value: Value) -> bool:
+    """Whether `value` is a limit, as `minimum(x, 1)` is, or something is divided by it."""
+    if value.op in _LIMITS:
+        return True
+    return any(user.op == "div" and user.inputs[1] is value for user in value.users)
 
 
 def _replaces_entries(user: Value) -> bool:
@@ -165,13 +186,13 @@ def _replaces_entries(user: Value) -> bool:
 
 
 def _starts_at_zero(numerator: Value, program: Program) -> bool:
-    """Whether it is a count of steps, or a multiple of one, with nothing added."""
+    """Whether `numerator` is a count of steps, or a multiple of one, with nothing added."""
     if program.ranges[numerator].low > 0:
         return False
     steps = list(search.chain(numerator))
     for step in steps:
         if step.op in ("add", "sub") and any(map(literal, step.inputs)):
-            return False
+            return False  # As in `(count + 1) / warm_up`.
     origin = steps[-1]
     if origin.op in ("input", "carry"):
         return ops.is_integer(origin.dtype) or not origin.shape
@@ -180,33 +201,39 @@ def _starts_at_zero(numerator: Value, program: Program) -> bool:
 
 def _cancelling_variances(program: Program) -> Iterator[UnsafeValue]:
     for difference in program.graph.values("sub"):
-        of_squares, of_mean = difference.inputs
-        if of_squares.op not in _AVERAGING or of_mean.op not in _SQUARING:
-            continue
+        mean_of_squares, square_of_mean = difference.inputs
+        if mean_of_squares.op not in _AVERAGING or square_of_mean.op not in _SQUARING:
+            continue  # A quick test, which most differences fail.
         dtype = _cancels_in(difference)
-        if dtype is None or difference.is_backward or not does_harm(difference, program):
+        if dtype is None or difference.is_backward:
             continue
-        message = f"a variance is the difference of two large means in {dtype}"
-        remedy = "subtract the mean before squaring, or compute this in float32"
-        users = list(search.uses(difference))
-        if all(user.op in ("max", "clamp", "abs") or _is_test(user) for user in users) and users:
-            note = "its floor keeps it finite, but few digits are left where the mean is large"
-            yield _finding(difference, message, note, remedy, Severity.NOTE)
-            continue
-        roots = search.downstream(difference, ops.ENTRYWISE)
-        root = next((each for each in roots if each.op in ("sqrt", "rsqrt", "log", "pow")), None)
-        note = "rounding makes it negative where the mean is large beside the spread"
-        if root:
-            note += f", and then `{root.op}` at {root.source or written_at(root)} gives NaN"
-        yield _finding(difference, message, note, remedy)
+        if does_harm(difference, program):
+            yield _variance_finding(difference, dtype)
 
 
-def _is_test(user: Value) -> bool:
-    return user.op in ops.COMPARISONS or user.op == "select_n" or user.is_backward
+def _variance_finding(variance: Value, dtype: object) -> UnsafeValue:
+    message = f"a variance is the difference of two large means in {dtype}"
+    remedy = "subtract the mean before squaring, or compute this in float32"
+    users = list(search.uses(variance))
+    if users and all(map(_is_part_of_a_floor, users)):
+        note = "its floor keeps it finite, but few digits are left where the mean is large"
+        return _finding(variance, message, note, remedy, Severity.NOTE)
+
+    note = "rounding makes it negative where the mean is large beside the spread"
+    for later in search.downstream(variance, ops.ENTRYWISE):
+        if later.op in ("sqrt", "rsqrt", "log", "pow"):
+            note += f", and then `{later.op}` at {later.source or written_at(later)} gives NaN"
+            break
+    return _finding(variance, message, note, remedy)
+
+
+def _is_part_of_a_floor(user: Value) -> bool:
+    """Whether `user` is a step of `maximum(x, 0)`, `where(x > 0, x, 0)` or their derivatives."""
+    return user.op in _FLOORING or user.is_backward
 
 
 def _cancels_in(difference: Value) -> object | None:
-    """The half dtype in which `mean(x * x) - mean(x) ** 2` is rounded, if it is that."""
+    """If `difference` is `mean(x * x) - mean(x) ** 2`, the half dtype in which it is rounded."""
     of_squares, of_mean = map(_averaged, difference.inputs)
     entries, mean = ops.squared(of_squares[-1]), ops.squared(of_mean[-1])
     if entries is None or mean is None:
@@ -214,7 +241,7 @@ def _cancels_in(difference: Value) -> object | None:
     of_entries = _averaged(mean)
     is_mean = any(step.op == "reduce_sum" for step in of_entries)
     if not is_mean or ops.original(entries) not in of_entries:
-        return None
+        return None  # The two means are not of the same `x`.
     # Data that is stored in half precision and widened first loses nothing here.
     rounded = [difference, *of_squares, *of_mean]
     return next((step.dtype for step in rounded if ops.is_half(step.dtype)), None)
@@ -224,7 +251,9 @@ def _averaged(value: Value) -> list[Value]:
     """`value`, and back from it through sums, casts and factors, as far as a square."""
     steps = [value]
     while value.op in _AVERAGING and not ops.squared(value):
-        is_second = value.op == "mul" and ops.is_scalar(value.inputs[0])
-        value = value.inputs[1] if is_second else value.inputs[0]
+        if value.op == "mul" and ops.is_scalar(value.inputs[0]):
+            value = value.inputs[1]  # As in `(1 / n) * total`.
+        else:
+            value = value.inputs[0]
         steps.append(value)
     return steps
