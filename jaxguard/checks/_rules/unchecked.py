@@ -1,9 +1,11 @@
 """A note, not a fault: the rules could not see into a part of the program.
 
-That is a callback, a foreign function or a kernel whose result the program uses; a primitive that
-jaxguard does not know; a rule that failed or whose searches grew too long; or a jitted function
-that is called so often that only its first calls were followed. The rules take the results of such
-a part as unknown, and go on.
+The rules take the results of such a part as unknown, and go on. The cause is one of these:
+
+- A callback, a foreign function or a kernel whose result the program uses.
+- A primitive that jaxguard does not know.
+- A rule that failed, or whose searches grew too long.
+- A jitted function that is called so often that only its first calls were followed.
 
 Left alone: a callback that only logs, and `eqx.error_if`.
 
@@ -45,8 +47,10 @@ _MESSAGES = {
 def find(program: Program) -> Iterator[Suspicion]:
     for name in program.graph.ops:
         message = _MESSAGES.get(primitives.entry(name).kind)
-        for value in program.values(name) if message else ():
-            if message and not only_asserts(value):
+        if message is None:
+            continue
+        for value in program.values(name):
+            if not only_asserts(value):
                 yield _note(value, message.format(name))
     if calls := program.graph.named("call"):
         message = f"{len(calls):,} calls were checked only where they first occur"
@@ -54,6 +58,7 @@ def find(program: Program) -> Iterator[Suspicion]:
 
 
 def only_asserts(value: Value) -> bool:
+    """Whether `value` comes from a run-time assertion, such as `eqx.error_if`."""
     callers = {(framework_of(line.file), line.function) for line in stack(value)}
     return not callers.isdisjoint(versions.ASSERTING_FUNCTIONS)
 

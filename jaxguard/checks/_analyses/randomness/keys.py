@@ -2,9 +2,7 @@
 
 from collections.abc import Container, Hashable, Iterator, Sequence
 from enum import Enum, auto
-from typing import NamedTuple
-
-import jax
+from typing import NamedTuple, TypeAlias
 
 from jaxguard._ir.nodes import Operation, Scope, Value
 from jaxguard._ir.solver import Forward
@@ -35,11 +33,11 @@ class KeyUse(NamedTuple):
 
 
 def key_uses(candidates: Sequence[Value]) -> Iterator[KeyUse]:
-    """The uses among values of the operations in `USES`. Remat draws again on purpose."""
+    """The splits and draws among `candidates`, which are values of the operations in `USES`."""
     samplers: set[Scope] = set()
     for value in candidates:
         call, is_draw = value.scope.library, value.op != "random_split"
-        if call in samplers or value.is_backward:
+        if call in samplers or value.is_backward:  # Remat draws again on purpose.
             continue
         # A sampler may split its key or draw many times inside. It counts once, at its first draw.
         if call is None or call.parent is None:
@@ -47,15 +45,15 @@ def key_uses(candidates: Sequence[Value]) -> Iterator[KeyUse]:
         elif is_draw:
             samplers.add(call)
             for key in call.operands:
-                if jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
+                if ops.is_key(key.dtype):
                     yield KeyUse(key, value, call.parent, call.results, is_draw)
 
 
 class KeyNumbers(Forward[int]):
-    """`number(key)` is the same for two keys that are derived in the same way.
+    """Numbers the keys, so that two which are derived in the same way get the same number.
 
     Attributes:
-        whole: For the number of a part of an array of keys, that of the array.
+        whole: From the number of a key that was picked out of an array, to that of the array.
     """
 
     def __init__(self, ranges: Ranges) -> None:
@@ -88,6 +86,7 @@ class KeyNumbers(Forward[int]):
         raise AssertionError("a carry and a merge are keys of their own, so no numbers meet")
 
     def _recipe(self, key: Value, operands: Sequence[int]) -> Hashable:
+        """How `key` is made from the keys with these numbers. Equal recipes give equal keys."""
         if key.op in DERIVATIONS:
             return key.op, *operands
         if key.op == "constant":
@@ -102,10 +101,12 @@ class KeyNumbers(Forward[int]):
         return operands[0], key.inputs[0].shape[1:], starts, ops.size(key.shape)
 
     def _starts(self, part: Value) -> Sequence[Hashable]:
+        """Where `part` starts along the leading axes of the array that it is taken from."""
         if part.op == "slice":
             return tuple(part.params["start_indices"])
         if part.op == "dynamic_slice":
             return [self._index(index) for index in part.inputs[1:]]
+        # It is one of the results of a `split` or an `unstack`.
         return [0] * int(part.params["axis"]) + [part.operation.results.index(part)]
 
     def _index(self, index: Value) -> Hashable:
@@ -114,11 +115,16 @@ class KeyNumbers(Forward[int]):
 
 
 class Changes(Enum):
+    """What a key can change with, beside the turns of a loop."""
+
     EACH_CALL = auto()
     EACH_SHARD = auto()
 
 
-class Variation(Forward[frozenset[Changes | Scope]]):
+_ChangesWith: TypeAlias = frozenset[Changes | Scope]
+
+
+class Variation(Forward[_ChangesWith]):
     """What a value changes with: the call, the shard, and the turns of which loops."""
 
     def __init__(self, unchanged: Container[Value]) -> None:
@@ -127,17 +133,17 @@ class Variation(Forward[frozenset[Changes | Scope]]):
         self._unchanged = unchanged
 
     def transfer(
-        self, operation: Operation, operands: Sequence[frozenset[Changes | Scope]]
-    ) -> list[frozenset[Changes | Scope]]:
+        self, operation: Operation, operands: Sequence[_ChangesWith]
+    ) -> list[_ChangesWith]:
         return self.primitive(operation, operands)
 
     def primitive(
-        self, operation: Operation, operands: Sequence[frozenset[Changes | Scope]]
-    ) -> list[frozenset[Changes | Scope]]:
+        self, operation: Operation, operands: Sequence[_ChangesWith]
+    ) -> list[_ChangesWith]:
         value, changes = operation.results[0], set().union(*operands)
         if value.op == "input" and value not in self._unchanged:
             changes.add(Changes.EACH_CALL)
-        elif value.op == "scan_in" or (value.op == "carry" and not is_idle(value)):
+        elif value.op in ("scan_in", "carry") and not is_idle(value):
             changes.add(operation.scope)
         elif differs_by_shard(value):
             changes.add(Changes.EACH_SHARD)
@@ -145,15 +151,15 @@ class Variation(Forward[frozenset[Changes | Scope]]):
             changes.update([*Changes, *operation.scope.loops])
         return [frozenset(changes)] * len(operation.results)
 
-    def join(
-        self, first: frozenset[Changes | Scope], second: frozenset[Changes | Scope]
-    ) -> frozenset[Changes | Scope]:
+    def join(self, first: _ChangesWith, second: _ChangesWith) -> _ChangesWith:
         return first | second
 
 
 def differs_by_shard(value: Value) -> bool:
-    """Whether this is where the shards begin to differ."""
-    return value.op == "axis_index" or (value.op == "shard" and any(value.params["spec"]))
+    """Whether the shards begin to differ at `value`: an `axis_index`, or a split argument."""
+    if value.op == "shard":
+        return any(value.params["spec"])
+    return value.op == "axis_index"
 
 
 def earliest(key: Value) -> Value:
@@ -184,16 +190,16 @@ def has_duplicates(keys: Value) -> bool:
     # A turn or a shard gets a part of the array, and the repeats may all lie in other parts.
     while keys.op in _SAME_KEY and keys.op not in ("scan_in", "shard"):
         if keys.op in ops.RESHAPES and ops.size(keys.shape) > ops.size(keys.inputs[0].shape):
-            return True
+            return True  # As in `broadcast_to(key, (rows,))`.
         keys = keys.inputs[0]
     if keys.op not in ops.JOINS:
         return False
     distinct = set(map(_uncopied, keys.inputs))
-    return len(distinct) < len(keys.inputs)
+    return len(distinct) < len(keys.inputs)  # As in `stack([key, key])`.
 
 
 def is_idle(value: Value) -> bool:
-    """Whether it is a carry that every turn hands on as it is."""
+    """Whether `value` is a carry that every turn hands on as it is."""
     return value.op == "carry" and _uncopied(value.inputs[1]) is value
 
 

@@ -11,10 +11,11 @@ from jaxguard.checks._analyses.source import intent
 
 
 def has_effect(use: KeyUse) -> bool:
-    """`jax.grad` leaves the loss unused, so a sample also counts if it meets the model."""
+    """Whether a result of the program needs the sample, or the sample meets the model."""
     for value in search.reach(use.results, lambda each: each.users):
         if value.is_live:
             return True
+        # `jax.grad` leaves the loss unused, so what only the loss needs is not live.
         for operand in value.inputs:
             if ops.is_float(operand.dtype) and _is_from_an_argument(operand):
                 return True
@@ -27,16 +28,16 @@ def are_meant_to_agree(first: KeyUse, second: KeyUse) -> bool:
         return False
     # One shuffle for several arrays keeps the rows of a batch together.
     both_draw_rows = _draws_rows(first) and _draws_rows(second)
-    if both_draw_rows and _arrays_of(first) != _arrays_of(second):
+    if both_draw_rows and _sampled_arrays(first) != _sampled_arrays(second):
         return True
     # One expression may be run for an image, and again for its mask.
-    if _is_one_expression(first, second) and all(map(_decides, (first, second))):
+    if _is_one_expression(first, second) and all(map(_is_coin_toss, (first, second))):
         return True
     return are_subtracted(first, second)
 
 
 def _are_alike(first: KeyUse, second: KeyUse) -> bool:
-    """Only the same sampler, asked for the same shape, gives the same numbers."""
+    """Whether both call one sampler for one shape. Only then do they give the same numbers."""
     if not (first.is_draw and second.is_draw):
         return False
     if first.value.shape != second.value.shape:
@@ -45,7 +46,7 @@ def _are_alike(first: KeyUse, second: KeyUse) -> bool:
 
 
 def are_exclusive(first: KeyUse, second: KeyUse, graph: Graph) -> bool:
-    """Whether they lie in different branches of one `cond`, or only ever meet in a `where`."""
+    """Whether two uses lie in different branches of a `cond`, or different cases of a `where`."""
     for ours, theirs in zip(first.scope.chain, second.scope.chain, strict=False):
         # The branches of one `cond` are different scopes that share their operands.
         if ours is not theirs and ours.operands is theirs.operands:
@@ -66,22 +67,30 @@ def forward_users(value: Value) -> list[Value]:
 
 
 def _is_from_an_argument(value: Value) -> bool:
-    """Whether floats lead to it from one. A sample comes from its key through integers."""
-    earlier = search.reach([value], lambda each: [x for x in each.inputs if ops.is_float(x.dtype)])
-    return any(each.op == "input" for each in earlier)
+    """Whether `value` is computed from an argument by floats alone.
+
+    A sample is not, since it comes from its key through integers.
+    """
+
+    def float_operands(later: Value) -> list[Value]:
+        return [operand for operand in later.inputs if ops.is_float(operand.dtype)]
+
+    return any(each.op == "input" for each in search.reach([value], float_operands))
 
 
 def _is_one_expression(first: KeyUse, second: KeyUse) -> bool:
     return intent.caller(first.value) == intent.caller(second.value)
 
 
-def _decides(draw: KeyUse) -> bool:
-    """Whether it is one toss of a coin, on which a whole argument is changed or not."""
+def _is_coin_toss(draw: KeyUse) -> bool:
+    """Whether one random number changes a whole argument or not, as in a random flip."""
     if any(result.shape for result in draw.results):
         return False
     for toss in search.downstream(draw.results[0], ops.ENTRYWISE - {"select_n"}):
         for choice in toss.users:
-            if choice.op in ops.CHOICES and choice.inputs[0] is toss and choice.shape:
+            is_condition = choice.op in ops.CHOICES and choice.inputs[0] is toss
+            if is_condition and choice.shape:
+                # As in `where(toss, image[:, ::-1], image)`.
                 return any(ops.original(case).op == "input" for case in choice.inputs[1:])
     return False
 
@@ -104,12 +113,13 @@ def are_subtracted(first: KeyUse, second: KeyUse) -> bool:
 
 
 def _draws_rows(draw: KeyUse) -> bool:
+    """Whether `draw` is a shuffle or a choice, or a `randint` that indexes an array."""
     if versions.INDEX_DRAW_FRAMES & intent.jax_functions(draw.value, as_written=True):
         return True
-    return intent.jax_function(draw.value) == versions.RANDINT and bool(_arrays_of(draw))
+    return intent.jax_function(draw.value) == versions.RANDINT and bool(_sampled_arrays(draw))
 
 
-def _arrays_of(draw: KeyUse) -> set[Value]:
+def _sampled_arrays(draw: KeyUse) -> set[Value]:
     """The arrays that a draw shuffles, or that its result indexes."""
     found: set[Value] = set()
     if call := draw.value.scope.library:
@@ -117,25 +127,28 @@ def _arrays_of(draw: KeyUse) -> set[Value]:
         found.update(ops.original(x) for x in call.operands[1:] if not ops.is_scalar(x))
     for result in draw.results:
         for index in search.downstream(result, ops.ENTRYWISE | {"slice"}):
-            lookups = [user for user in index.users if user.op in ("gather", "dynamic_slice")]
-            found.update(lookup.inputs[0] for lookup in lookups if lookup.inputs[0] is not index)
+            for user in index.users:
+                if user.op in ("gather", "dynamic_slice") and user.inputs[0] is not index:
+                    found.add(user.inputs[0])
     return found
 
 
 def _cases_entered(use: KeyUse) -> set[tuple[Value, int]]:
-    """The condition of each `where` that the sample leads to, and by which case."""
+    """The condition of each `where` that the sample leads to, with the case that it enters by."""
     later = set(search.reach(use.results, forward_users))
-    return {
-        (_condition(select), case)
-        for select in later
-        if select.op == "select_n"
-        for case, operand in enumerate(select.inputs[1:])
-        if operand in later
-    }
+    entered = set()
+    for select in later:
+        if select.op != "select_n":
+            continue
+        for case, operand in enumerate(select.inputs[1:]):
+            if operand in later:
+                entered.add((_condition(select), case))
+    return entered
 
 
 def _condition(select: Value) -> Value:
-    """`vmap` turns a cond into one `where` for each result, which each compare its index."""
+    """What decides a `where`. That is one value for all that `vmap` makes of one `cond`."""
+    # There is a `where` for each of the cond's results, and each compares the index anew.
     *_, root = search.chain(select.inputs[0])
     if root.dtype == bool or ops.is_integer(root.dtype):
         return root
@@ -160,7 +173,7 @@ def _is_confined(use: KeyUse, condition: Value, case: int, graph: Graph) -> bool
 
 
 def _escapes(value: Value, outputs: set[Value]) -> bool:
-    """Whether it is returned, carried to a loop's next turn, or differentiated."""
+    """Whether `value` is returned, carried to a loop's next turn, or differentiated."""
     if value in outputs:
         return True
     if value.users:

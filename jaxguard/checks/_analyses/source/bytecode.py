@@ -9,13 +9,15 @@ from jaxguard._core.versions import Frame
 
 
 class ResultUse(Enum):
+    """What the calling function does with a result."""
+
     DROPPED = auto()
     RETURNED = auto()
     OTHER = auto()
 
 
 def fate(frame: Frame) -> ResultUse:
-    """That of the result of the call which `frame` had reached."""
+    """What becomes of the result of the call that `frame` had reached."""
     code, offset = frame
     instructions = list(dis.get_instructions(code))
     place = bisect.bisect_right(instructions, offset, key=lambda each: each.offset)
@@ -23,12 +25,12 @@ def fate(frame: Frame) -> ResultUse:
         place += 1
     steps = _steps(instructions[place:])
     match steps:
-        case [("POP_TOP", _), *_]:
+        case [("POP_TOP", _), *_]:  # The call is a statement.
             return ResultUse.DROPPED
         case [("RETURN_VALUE", _), *_]:
             return ResultUse.RETURNED
         case [("STORE_FAST", name), ("LOAD_FAST", read), ("RETURN_VALUE", _), *_] if name == read:
-            return ResultUse.RETURNED
+            return ResultUse.RETURNED  # As in `y = f(x); return y`.
         case [("STORE_FAST", name), *_]:
             # A loop may come back to a line that reads it.
             has_loop = any(step.startswith("JUMP_BACKWARD") for step, _ in steps)
@@ -38,7 +40,11 @@ def fate(frame: Frame) -> ResultUse:
 
 
 def _steps(instructions: Sequence[dis.Instruction]) -> list[tuple[str, object]]:
-    """Their names and arguments. Newer Pythons fuse pairs of loads and stores, and vary a load."""
+    """The name and the argument of each instruction, spelt alike on every version of Python.
+
+    Newer versions fuse loads and stores, as in `STORE_FAST_LOAD_FAST`, and have variants of a load,
+    such as `LOAD_FAST_CHECK`. These become plain `LOAD_FAST` and `STORE_FAST` steps.
+    """
     steps: list[tuple[str, object]] = []
     for instruction in instructions:
         name, argument = instruction.opname, instruction.argval
@@ -47,5 +53,6 @@ def _steps(instructions: Sequence[dis.Instruction]) -> list[tuple[str, object]]:
             continue
         actions = [word for word in name.split("_") if word in ("LOAD", "STORE")]
         variables = argument if isinstance(argument, tuple) else (argument,)
-        steps += [(f"{x}_FAST", y) for x, y in zip(actions, variables, strict=True)]
+        for action, variable in zip(actions, variables, strict=True):
+            steps.append((f"{action}_FAST", variable))
     return steps

@@ -1,6 +1,6 @@
 """Reading the expression behind an operation, for what tracing leaves no trace of.
 
-Only the expression itself is read. What a name stands for is not, and nor is a comment.
+Only the expression itself is read. Names are not looked up, and comments are ignored.
 """
 
 import ast
@@ -34,7 +34,7 @@ def span_of(frame: Frame) -> Span:
 
 @functools.lru_cache(maxsize=1024)
 def _position(code: CodeType, offset: int) -> tuple[Any, ...]:
-    """Equal functions of two files have equal code, so the file is no part of what is cached."""
+    # Equal functions of two files have equal code, so the file is no part of what is cached.
     return next(itertools.islice(code.co_positions(), offset // 2, None))
 
 
@@ -78,7 +78,10 @@ def _text(span: Span) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _parse(text: str) -> ast.AST | None:
-    """`None` if the file is missing, or has changed since it was imported."""
+    """The expression or statement in `text`.
+
+    There is none if the file is missing, or has changed since it was imported.
+    """
     with contextlib.suppress(SyntaxError, ValueError):
         return ast.parse(f"({text}\n)", mode="eval").body
     with contextlib.suppress(SyntaxError, ValueError, IndexError):
@@ -87,11 +90,15 @@ def _parse(text: str) -> ast.AST | None:
 
 
 def _numbers(operand: ast.AST) -> list[float]:
+    """The numbers that `operand` can be, if they are written out."""
     match operand:
         case ast.IfExp(body=body, orelse=orelse):
             first, second = _numbers(body), _numbers(orelse)
-            # If one side is not known, or is exact, the constant may have come from that.
-            return first + second if first and second and {0, 1}.isdisjoint(first + second) else []
+            # The traced constant may have come from a side that is not known, or is exactly 0 or 1.
+            if not first or not second:
+                return []
+            both = first + second
+            return both if {0, 1}.isdisjoint(both) else []
         case ast.Call(args=[argument, *_]):  # As in `jnp.asarray(1e-8, dtype)`.
             return _numbers(argument)
     number = _number(operand)
@@ -99,6 +106,7 @@ def _numbers(operand: ast.AST) -> list[float]:
 
 
 def _number(node: ast.AST) -> float | None:
+    """The value of a literal, or of arithmetic on literals such as `1 - 1e-4`."""
     match node:
         case ast.Constant(value=int() | float() as number):
             with contextlib.suppress(OverflowError):

@@ -14,7 +14,7 @@ from jaxguard._core.files import framework_of, is_jax_file, is_plumbing_file
 from jaxguard._core.versions import Frame, equation_frames
 from jaxguard._ir.control import CUSTOM_RULES
 from jaxguard._ir.nodes import Value
-from jaxguard.checks._analyses.source import bytecode
+from jaxguard.checks._analyses.source import bytecode, places
 
 
 def written(value: Value) -> JaxprEqn | None:
@@ -41,19 +41,20 @@ def call_stack(value: Value) -> list[tuple[int, int]]:
 
 
 def gradient_call(value: Value) -> list[tuple[int, int]]:
-    """The part of its `call_stack` that leads to the outermost `grad` or `vjp`, if it is in one."""
+    """The part of the `call_stack` that leads to the outermost `grad` or `vjp`. It may be empty."""
     depth = 0
     for code, _ in _all_frames(value):
         if is_jax_file(code.co_filename) and code.co_name in versions.GRADIENT_FRAMES:
             return call_stack(value)[:depth]
-        depth += not is_plumbing_file(code.co_filename)
+        if not is_plumbing_file(code.co_filename):
+            depth += 1
     return []
 
 
 def is_dropped_by_python(value: Value) -> bool:
-    """Whether the call that made it is a statement, or goes to a variable that nothing reads."""
-    eqn = written(value)
-    frames = equation_frames(eqn) if eqn else ()
+    """Whether the call that made `value` is a statement, or sets a variable that nothing reads."""
+    frames = _frames(written(value))
+    # For as long as each function returns the result, its caller decides.
     for frame in itertools.dropwhile(lambda frame: is_jax_file(frame[0].co_filename), frames):
         if is_jax_file(frame[0].co_filename):
             break  # It is returned to a transformation.
@@ -80,7 +81,8 @@ def traced_function(eqn: JaxprEqn | None) -> int | None:
 def jax_functions(value: Value, *, as_written: bool = False) -> set[str]:
     """The functions of JAX that stand between the expression that was written and `value`.
 
-    Inside one of JAX's jitted functions those are its own, or `as_written` those that called it.
+    For a value inside one of JAX's jitted functions, those are the functions within that jit. With
+    `as_written`, they are the ones that called the jit.
     """
     return {code.co_name for code in _jax_frames(written(value) if as_written else value.eqn)}
 
@@ -101,7 +103,7 @@ def is_plain_indexing(access: Value) -> bool:
 
 
 def is_called_by(value: Value, callers: Iterable[tuple[str, str]]) -> bool:
-    """Whether one of these functions, each with its package, made `value`."""
+    """Whether one of `callers` made `value`. Each is a package and a prefix of qualified names."""
     frame = caller(value)
     if frame is None:
         return False
@@ -130,28 +132,34 @@ def is_in_backward_rule(value: Value) -> bool:
 
 
 def is_in_custom_rule(value: Value) -> bool:
-    """Whether a `custom_jvp` or a `custom_vjp` says what its derivative is."""
+    """Whether a `custom_jvp` or a `custom_vjp` gives the derivative of `value`."""
     if any(scope.primitive in CUSTOM_RULES for scope in value.scope.chain):
         return True
     return _is_anywhere_under(value, versions.CUSTOM_RULE_FRAMES)
 
 
+def _frames(eqn: JaxprEqn | None) -> Iterable[Frame]:
+    """The traceback of `eqn`, innermost first. Arguments and constants have none."""
+    return equation_frames(eqn) if eqn else ()
+
+
 def _callers(eqn: JaxprEqn | None) -> Iterable[Frame]:
-    frames = equation_frames(eqn) if eqn else ()
-    return (frame for frame in frames if not is_jax_file(frame[0].co_filename))
+    """The frames outside JAX, innermost first."""
+    return (frame for frame in _frames(eqn) if not is_jax_file(frame[0].co_filename))
 
 
 def _all_frames(value: Value) -> list[Frame]:
-    """Outermost first, through the scopes around it. Those inside JAX's functions are left out."""
-    library = value.scope.library
-    chain = list(library.enclosing if library else value.scope.enclosing)
-    if not library and value.eqn is not None and value.eqn is not value.scope.eqn:
-        chain.append(value.eqn)
+    """The frames that led to `value`, outermost first, through all the scopes around it.
+
+    They end at the call of one of JAX's jitted functions, if `value` lies inside one.
+    """
+    chain = places.equations_to(value.scope.library or value)
     return [frame for eqn in chain for frame in reversed(list(equation_frames(eqn)))]
 
 
 def _jax_frames(eqn: JaxprEqn | None) -> Iterable[CodeType]:
-    codes = (code for code, _ in equation_frames(eqn)) if eqn else ()
+    """The functions of JAX's between `eqn` and its first caller outside JAX."""
+    codes = (code for code, _ in _frames(eqn))
     return itertools.takewhile(lambda code: is_jax_file(code.co_filename), codes)
 
 

@@ -35,13 +35,17 @@ _originals: dict[int, float] = {}
 
 @contextlib.contextmanager
 def listening(*, warns_of_casts: bool) -> Iterator[Signals]:
-    """NumPy's own warnings are passed on: those from inside JAX only with `warns_of_casts`."""
+    """Collect the numbers that overflow or underflow when JAX casts them.
+
+    NumPy still warns of an overflow in the user's own NumPy code. It warns of one inside JAX only
+    with `warns_of_casts`.
+    """
     signals: Signals = collections.defaultdict(set)
 
     def hear(line: str) -> None:
         _, *stack = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
         caller = next(frame for frame in stack if not is_jax_file(frame.f_code.co_filename))
-        is_cast = caller is not stack[0]
+        is_cast = caller is not stack[0]  # JAX called NumPy, and not the user.
         if is_cast:
             # NumPy does not say which number it was, but JAX's innermost frame still holds it.
             span = expressions.span_of((caller.f_code, caller.f_lasti))
@@ -65,14 +69,15 @@ def rounded(number: float, dtype: Any) -> float:
 
 
 def collapses(number: float, dtype: Any) -> bool:
-    """Whether `number` becomes 0, 1 or no finite number in `dtype`, and was not."""
+    """Whether rounding to `dtype` changes a finite `number` into 0, 1, infinity or NaN."""
     result = rounded(number, dtype)
-    is_special = result in (0, 1) or not math.isfinite(result)
-    return is_special and math.isfinite(number) and result != number
+    if result == number or not math.isfinite(number):
+        return False
+    return result in (0, 1) or not math.isfinite(result)
 
 
 def may_be_rounded(constant: Value, user: Value, signals: Signals) -> bool:
-    """A quick test, which most constants fail."""
+    """Whether `original_number` can find anything. This is quick, and most constants fail it."""
     if signals or id(constant.data) in _originals:
         return True
     return _may_be_written(float(constant.data), constant.dtype, user)
@@ -85,7 +90,8 @@ def original_number(constant: Value, user: Value, signals: Signals) -> float | N
         return _originals[key]
     value = float(constant.data)
 
-    def became_it(numbers: Iterable[float]) -> float | None:
+    def first_match(numbers: Iterable[float]) -> float | None:
+        """The first of `numbers` that collapses to the constant's value."""
         for number in numbers:
             # As text, NaN equals itself. Adding 0 drops the sign of a zero.
             if collapses(number, dtype) and repr(rounded(number, dtype) + 0.0) == repr(value + 0.0):
@@ -93,21 +99,21 @@ def original_number(constant: Value, user: Value, signals: Signals) -> float | N
         return None
 
     # The traceback is slow to read, so it is read only if it can tell something.
-    may_be_signalled = any(map(became_it, signals.values()))
+    may_be_signalled = any(map(first_match, signals.values()))
     may_be_written = _may_be_written(value, dtype, user)
     if not (may_be_signalled or may_be_written):
         return None
     frame = intent.caller(user)
     if frame is None:
         return None
-    if signalled := became_it(signals.get(expressions.span_of(frame), ())):
+    if signalled := first_match(signals.get(expressions.span_of(frame), ())):
         if isinstance(constant.data, np.ndarray):
             # The entry must go with the array, whose id another object may get.
             _originals[key] = signalled
             weakref.finalize(constant.data, _originals.pop, key, None)
         return signalled
     if may_be_written:
-        return became_it(expressions.written_numbers(frame))
+        return first_match(expressions.written_numbers(frame))
     return None
 
 

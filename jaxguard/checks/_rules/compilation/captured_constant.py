@@ -1,13 +1,17 @@
 """The function closes over arrays of 64 KiB or more, one or many together.
 
 They are frozen into the compiled program: later changes to them are ignored, compiling is slower,
-and every compiled version holds its own copy. Up to 16 MiB it is only a note for integers that no
-loss reads, such as a game's lookup tables, and for a data set that is used whole by a function
-which takes no other data, as a sampler's is.
+and every compiled version holds its own copy.
 
-Left alone: small constants, whatever the step computes with `jnp`, a causal mask from NumPy, a
-table of sinusoidal or rotary positions, and traced values that a loop body or an inner function
-closes over.
+Below 16 MiB, two kinds of arrays get only a note: integers that no loss reads, such as a game's
+lookup tables, and a data set that is used whole by a function which takes no other data, such as a
+sampler.
+
+Left alone:
+
+- Small constants, and a causal mask from NumPy.
+- Whatever the step computes with `jnp`.
+- Traced values that a loop body or an inner function closes over.
 
 Bad:
 
@@ -27,7 +31,7 @@ report = jg.check(lambda table, ids: table[ids], table, jnp.arange(8))
 """
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import jax.numpy as jnp
 import numpy as np
@@ -55,14 +59,14 @@ class CapturedConstant(Suspicion):
 
 @rule(RuleKind.CAPTURED_CONSTANT)
 def find(program: Program) -> Iterator[Suspicion]:
-    arrays: dict[int, Value] = {}
+    arrays: dict[int, Value] = {}  # By identity, since an array that is used twice is held once.
     for constant in program.values("constant"):
         if constant.shape and constant.users:
             arrays.setdefault(id(constant.data), constant)
-    if _total(list(arrays.values())) < _LARGE:
-        return
+    if _total_bytes(arrays.values()) < _LARGE:
+        return  # This spares most programs the next test, which reads tracebacks and contents.
     captured = [array for array in arrays.values() if not _follows_from_shapes(array)]
-    nbytes = _total(captured)
+    nbytes = _total_bytes(captured)
     if nbytes < _LARGE:
         return
 
@@ -72,7 +76,7 @@ def find(program: Program) -> Iterator[Suspicion]:
     lines = dict.fromkeys(written_at(_first_use(array)) for array in [largest, *large])
     yield CapturedConstant(
         kind=RuleKind.CAPTURED_CONSTANT,
-        severity=Severity.WARNING if _matter(captured, program) else Severity.NOTE,
+        severity=Severity.WARNING if _deserve_a_warning(captured, program) else Severity.NOTE,
         message=f"the function closes over {nbytes / 1024:,.0f} KiB: {what}",
         notes=(
             "they are frozen into the compiled program, which ignores later changes to them",
@@ -85,28 +89,30 @@ def find(program: Program) -> Iterator[Suspicion]:
     )
 
 
-def _total(arrays: list[Value]) -> int:
+def _total_bytes(arrays: Iterable[Value]) -> int:
     return sum(map(ops.nbytes, arrays))
 
 
-def _matter(arrays: list[Value], program: Program) -> bool:
-    """Whether they take much room, or are of a kind that changes while the function is in use."""
-    if _total(arrays) >= _HUGE:
+def _deserve_a_warning(arrays: list[Value], program: Program) -> bool:
+    """Whether the arrays are huge, or of a kind that changes while the function is in use."""
+    if _total_bytes(arrays) >= _HUGE:
         return True
     # A table of integers, such as a game's moves, is fixed unless it is a data set's tokens.
     arrays = [x for x in arrays if jnp.issubdtype(x.dtype, jnp.inexact) or _is_trained_on(x)]
     if not _takes_data(program):
-        # They are the one data set that it fits or samples for, unless it draws batches from them.
+        # The arrays are then the one data set that the function fits, unless it draws batches.
         arrays = list(filter(_is_looked_up, arrays))
-    return _total(arrays) >= _LARGE
+    return _total_bytes(arrays) >= _LARGE
 
 
 def _takes_data(program: Program) -> bool:
-    """Whether it has an array among its arguments that is neither state nor a key."""
+    """Whether the function has an array among its arguments that is neither state nor a key."""
     state = {slot.old for slot in program.state}
     for argument in program.graph.inputs:
-        is_data = argument.is_live and argument.shape and argument not in state
-        if is_data and not any(user.op.startswith("random_") for user in search.uses(argument)):
+        if not argument.is_live or not argument.shape or argument in state:
+            continue
+        is_key = any(user.op.startswith("random_") for user in search.uses(argument))
+        if not is_key:
             return True
     return False
 
@@ -133,6 +139,7 @@ def _is_causal_mask(constant: Value) -> bool:
     table = np.squeeze(constant.data)
     if table.ndim != 2 or not table.size:
         return False
+    # A causal mask is the same along each diagonal, and its two far corners differ.
     has_constant_diagonals = np.array_equal(table[1:, 1:], table[:-1, :-1])
     return has_constant_diagonals and bool(table[0, -1] != table[-1, 0])
 

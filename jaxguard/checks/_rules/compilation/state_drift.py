@@ -1,17 +1,22 @@
 """State comes back with another dtype, shape, structure or sharding.
 
-Feeding it to the next call traces and compiles the step again, for good if it keeps changing. A new
-dtype also changes the numerics, and a donated buffer cannot be reused. A Python number that comes
-back as an array costs one more compile and nothing else, so that is a note. So is a `None` that is
-filled in, unless the state is being trained.
+Feeding that state to the next call traces and compiles the step again, and does so in every call if
+the state keeps changing. A new dtype also changes the numerics, and a donated buffer cannot be
+reused.
 
-Left alone: results that are no updates of an argument, such as a loss to which a setting is added,
-and a batch that comes back prepared. See [state and data](checks.md#state-and-data). Shardings are
-compared where the trace shows them: on Explicit mesh axes, and for a result that is constrained or
-has `out_shardings`.
+Two changes cost one more compile and nothing else, and get a note: a Python number that comes back
+as an array, and a `None` that is filled in, unless the state is being trained.
+
+Shardings are compared where the trace shows them: on Explicit mesh axes, and for a result that is
+constrained or has `out_shardings`.
 
 Merging a float32 adapter into bfloat16 weights, as in `w + a @ b`, traces like a step that widens
 them, and is reported. Cast the result back, or declare the weights as `data`.
+
+Left alone (see [state and data](checks.md#state-and-data)):
+
+- Results that are no updates of an argument, such as a loss to which a setting is added.
+- A batch that comes back prepared.
 
 Bad:
 
@@ -80,10 +85,10 @@ class _LeafChange(NamedTuple):
 def find(program: Program) -> Iterator[Suspicion]:
     settling, asked_for = [], _constraints(program)
     for subtree in program.subtrees:
-        for (i, j), slot in subtree.slots.items():
+        for (argument, result), slot in subtree.slots.items():
             if not _is_state(slot, subtree):
                 continue
-            change = _change(i, j, program, asked_for)
+            change = _change(argument, result, program, asked_for)
             if change is None:
                 continue
             if _settles(slot, change):
@@ -93,7 +98,7 @@ def find(program: Program) -> Iterator[Suspicion]:
         # A library repacks what it passes through a jit.
         if subtree.fed_back is Feedback.SURELY and not program.is_library_wrapper:
             yield from _restructured(subtree, program)
-    # Their one cause is how the state was first made.
+    # These all come from how the state was first made. With one message they merge into one note.
     for note in settling:
         yield dataclasses.replace(settling[0], path=note.path)
 
@@ -138,10 +143,12 @@ def _settles(slot: Slot, change: _LeafChange) -> bool:
     return change.attribute == "weak type"
 
 
-def _change(i: int, j: int, program: Program, asked_for: Mapping[Value, Any]) -> _LeafChange | None:
-    """The gravest difference between an input and an output."""
+def _change(
+    argument: int, result: int, program: Program, asked_for: Mapping[Value, Any]
+) -> _LeafChange | None:
+    """The gravest difference between the input and the output at these places."""
     jaxpr = program.trace.body.jaxpr
-    old, new = jaxpr.invars[i].aval, jaxpr.outvars[j].aval
+    old, new = jaxpr.invars[argument].aval, jaxpr.outvars[result].aval
     if old is new and not asked_for:  # JAX keeps one object for equal types.
         return None
     if not isinstance(old, jax.core.ShapedArray) or not isinstance(new, jax.core.ShapedArray):
@@ -153,8 +160,8 @@ def _change(i: int, j: int, program: Program, asked_for: Mapping[Value, Any]) ->
 
     before, after = old.sharding, new.sharding
     if not after.mesh.explicit_axes:  # On Auto axes only the array and a constraint tell.
-        before = _sharding_of(program.trace.inputs[i])
-        after = asked_for.get(program.graph.outputs[j])
+        before = _sharding_of(program.trace.inputs[argument])
+        after = asked_for.get(program.graph.outputs[result])
     are_known = isinstance(before, NamedSharding) and isinstance(after, NamedSharding)
     if are_known and _partitions(before) != _partitions(after):
         return _LeafChange("sharding", before.spec, after.spec)
@@ -185,15 +192,17 @@ def _partitions(sharding: NamedSharding) -> dict[int, tuple[Any, ...]]:
 
 
 def _cause(slot: Slot, attribute: str) -> Value:
-    """The step from which on the value has differed from the old one."""
+    """The earliest step after which the value keeps differing from the old one in `attribute`."""
 
     def trait(value: Value) -> Any:
         if attribute == "sharding":
             return _partitions(value.aval.sharding)
         return getattr(value, attribute)
 
+    if slot.lineage is None:
+        return slot.new
     culprit = slot.new
-    for step in slot.lineage.steps if slot.lineage else ():
+    for step in slot.lineage.steps:  # These lead from the new value back to the old one.
         if trait(step) == trait(slot.old):
             break
         culprit = step
@@ -201,44 +210,55 @@ def _cause(slot: Slot, attribute: str) -> Value:
 
 
 def _restructured(subtree: Subtree, program: Program) -> Iterator[Suspicion]:
+    """The changes to a subtree's structure, or else to its static leaves."""
     arguments, results = program.trace.arguments, program.trace.results
     old, old_places = _structure(arguments, subtree.argument)
     new, new_places = _structure(results, subtree.result)
     if old == new:
-        for i, j in zip(old_places, new_places, strict=True):
-            before, after = arguments.static.get(i), results.static.get(j)
-            # Comparing other objects would run the user's `__eq__`.
-            are_plain = all(isinstance(value, int | float | str) for value in (before, after))
-            if are_plain and before != after:
-                yield _drift(
-                    arguments.path(arguments.keys[i]), _LeafChange("static value", before, after)
-                )
+        yield from _static_changes(old_places, new_places, program)
         return
 
-    had = {arguments.keys[i][len(subtree.argument) :] for i in old_places}
-    has = {results.keys[j][len(subtree.result) :] for j in new_places}
-    if had == has:
+    old_keys = {arguments.keys[i][len(subtree.argument) :] for i in old_places}
+    new_keys = {results.keys[j][len(subtree.result) :] for j in new_places}
+    if old_keys == new_keys:  # The same leaves lie in other containers.
         change = _LeafChange("structure", *_first_difference(old, new))
         yield _drift(arguments.path(subtree.argument), change)
-    elif lost := had - has:
+        return
+    if lost := old_keys - new_keys:
         path = arguments.path(subtree.argument + min(lost, key=str))
         yield _drift(path, _LeafChange("structure", "a leaf", "absent"))
-    elif gained := [keys for keys in has - had if not _is_rejoined(subtree.result + keys, program)]:
+        return
+    added = new_keys - old_keys
+    if gained := [keys for keys in added if not _is_rejoined(subtree.result + keys, program)]:
         path = arguments.path(subtree.argument + min(gained, key=str))
         # A sampler's empty field is filled once. An optimizer's first step also computes otherwise.
-        is_harmless = old.num_nodes >= new.num_nodes and not _is_trained(subtree, program)
+        only_fills_none = old.num_nodes >= new.num_nodes
+        is_harmless = only_fills_none and not _is_trained(subtree, program)
         severity = Severity.NOTE if is_harmless else Severity.WARNING
         yield _drift(path, _LeafChange("structure", "absent", "a leaf"), severity=severity)
 
 
+def _static_changes(old_places: range, new_places: range, program: Program) -> Iterator[Suspicion]:
+    arguments, results = program.trace.arguments, program.trace.results
+    for old_place, new_place in zip(old_places, new_places, strict=True):
+        before, after = arguments.static.get(old_place), results.static.get(new_place)
+        # Comparing other objects would run the user's `__eq__`.
+        are_plain = all(isinstance(value, int | float | str) for value in (before, after))
+        if are_plain and before != after:
+            path = arguments.path(arguments.keys[old_place])
+            yield _drift(path, _LeafChange("static value", before, after))
+
+
 def _is_trained(subtree: Subtree, program: Program) -> bool:
-    """Whether a step that differentiates updates some of it whatever happens."""
+    """Whether the step differentiates, and updates a leaf of `subtree` unconditionally."""
+    if not program.differentiates:
+        return False
     updates = [slot.lineage for slot in subtree.slots.values() if slot.lineage and slot.is_update]
-    return program.differentiates and any(not each.has(*ops.CHOICES, "carry") for each in updates)
+    return any(not update.has(*ops.CHOICES, "carry") for update in updates)
 
 
 def _is_rejoined(result: Keys, program: Program) -> bool:
-    """Whether it is a leaf of another argument, which the caller split off and will again."""
+    """Whether `result` comes from another argument, which the caller split off and will again."""
     if result not in program.output_keys:
         return False
     j = program.output_keys.index(result)
@@ -261,6 +281,7 @@ def _structure(leaves: Leaves, prefix: Keys) -> tuple[PyTreeDef, range]:
 
 
 def _first_difference(old: PyTreeDef, new: PyTreeDef) -> tuple[str, str]:
+    """Words for the first node at which two structures differ, as it was and as it is."""
     if old.node_data() == new.node_data():
         for old_child, new_child in zip(old.children(), new.children(), strict=False):
             if old_child != new_child:

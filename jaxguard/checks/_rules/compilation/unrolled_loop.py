@@ -1,12 +1,16 @@
 """A Python loop runs the same lines on the same shapes a hundred times or more.
 
 Tracing copies the body into the program once for each turn, and autodiff copies it again, so the
-time to compile grows with the number of turns. `scan` and `vmap` hold it once. A loop of fewer than
-200 equations in all gets a note.
+time to compile grows with the number of turns. `scan` and `vmap` hold the body once. A loop of
+fewer than 200 equations in all gets a note.
 
-Left alone: turns that each have arrays of their own, as layers with their own parameters and a map
-over leaves do, turns on different shapes, loops that only slice, stack or split keys, and a few
-operations on a single number.
+Left alone:
+
+- Turns that each have arrays of their own, such as layers with their own parameters, or a map over
+  the leaves of a tree.
+- Turns on different shapes.
+- Loops that only slice, stack or split keys.
+- A few operations on a single number.
 
 Bad:
 
@@ -50,7 +54,9 @@ from jaxguard.checks._analyses.source.places import place_in
 from jaxguard.checks._program import Program
 from jaxguard.checks._registry import RuleKind, Suspicion, rule
 
-_LEAST_TURNS, _LEAST_EQUATIONS, _LEAST_ON_ONE_NUMBER = 100, 200, 1000
+_LEAST_TURNS = 100
+_LEAST_EQUATIONS = 200  # A smaller loop gets a note.
+_LEAST_ON_ONE_NUMBER = 1000  # XLA fuses a loop on one number, so a smaller one is left alone.
 _PARTS = ("slice", "dynamic_slice", "split", "unstack", "squeeze")
 _ARITHMETIC = primitives.of_kind(Kind.ELEMENTWISE, Kind.REDUCTION, Kind.CONTRACTION) - {ops.CAST}
 _ARITHMETIC |= ops.SCATTERS | {"dynamic_update_slice"}
@@ -96,12 +102,12 @@ def find(program: Program) -> Iterator[Suspicion]:
             if _initialises_layers(loop, jaxpr, scope):
                 continue
             finding = _finding(loop, body, scope)
-            if finding.equations >= _LEAST_ON_ONE_NUMBER or not _nudges_a_number(loop, scope):
+            if finding.equations >= _LEAST_ON_ONE_NUMBER or not _works_on_one_number(loop, scope):
                 yield finding
 
 
 def _wholes(program: Program) -> dict[Any, Any]:
-    """For each variable that is a part of another, that other."""
+    """For each variable that is a slice of another, the one that it was cut from."""
     wholes = {}
     for part in program.graph.named(*_PARTS):
         # A flat vector is split into the leaves of a tree, as `ravel_pytree` undoes itself.
@@ -112,11 +118,16 @@ def _wholes(program: Program) -> dict[Any, Any]:
 
 
 def _long_jaxprs(program: Program) -> dict[Jaxpr, Scope]:
+    """The user's jaxprs that are long enough to hold such a loop, each with its first scope."""
     found = {program.graph.body.jaxpr: Scope()}
     for scope in program.graph.scopes:
-        for body in scope.control.bodies if scope.control else ():
-            is_long = len(body.jaxpr.eqns) >= _LEAST_TURNS and not scope.library
-            if is_long and scope.phase in (Phase.PLAIN, Phase.FORWARD):
+        if scope.control is None:
+            continue
+        for body in scope.control.bodies:
+            if len(body.jaxpr.eqns) < _LEAST_TURNS or scope.library:
+                continue
+            # A backward pass only mirrors the loop of its forward pass.
+            if scope.phase in (Phase.PLAIN, Phase.FORWARD):
                 found.setdefault(body.jaxpr, scope)
     return found
 
@@ -125,6 +136,7 @@ def _repeated_sites(jaxpr: Jaxpr) -> dict[Hashable, list[int]]:
     """For each stack of lines that ran often, the first equation of each of its runs."""
     # All that one run makes has the very same traceback, its derivative included.
     tracebacks = versions.tracebacks(jaxpr.eqns)
+    # Going backwards leaves the first place of each run in the dictionary.
     places = reversed(range(len(tracebacks)))
     firsts = dict(zip(map(id, reversed(tracebacks)), places, strict=True))
     sites = collections.defaultdict(list)
@@ -144,18 +156,23 @@ def _whole(var: Any, wholes: dict[Any, Any]) -> Any:
 
 
 def _has_arrays_of_its_own(loop: _UnrolledTurns, wholes: dict[Any, Any]) -> bool:
-    """Whether so many turns bring new arrays that no set of them is used often enough."""
-    allowed, known = len(loop.starts) // _LEAST_TURNS, set()
+    """Whether new arrays come so often that no set of them lasts for `_LEAST_TURNS` turns."""
+    sets_left = len(loop.starts) // _LEAST_TURNS
+    known: set[Any] = set()
     for number in range(len(loop.starts) - 1):
-        is_new = number == 0
+        brings_new_arrays = number == 0
         for eqn in loop.turn(number):
             for var in eqn.invars:
-                if isinstance(var, Var) and var not in known and _whole(var, wholes) not in known:
-                    known.add(_whole(var, wholes))
-                    is_new = True
+                if not isinstance(var, Var) or var in known:
+                    continue
+                whole = _whole(var, wholes)  # `xs[t]` is no new array once `xs` is known.
+                if whole not in known:
+                    known.add(whole)
+                    brings_new_arrays = True
             known.update(eqn.outvars)
-        allowed -= is_new
-        if allowed < 0:
+        if brings_new_arrays:
+            sets_left -= 1
+        if sets_left < 0:
             return True
     return False
 
@@ -163,37 +180,45 @@ def _has_arrays_of_its_own(loop: _UnrolledTurns, wholes: dict[Any, Any]) -> bool
 def _is_one_computation(loop: _UnrolledTurns, wholes: dict[Any, Any]) -> bool:
     """Whether the turns compute on what they share or hand on, and are no layers or leaves."""
     middle = len(loop.starts) // 2
-    earlier, turn = loop.turn(middle - 1), loop.turn(middle)
-    if not any(_holds(eqn, _ARITHMETIC) for eqn in turn):
-        return False
-    made = {var for eqn in turn for var in eqn.outvars}
-    handed_on = {var for eqn in earlier for var in eqn.outvars}
-    given = {var for eqn in turn for var in eqn.invars if _is_numbers(var) and var not in made}
-    is_chained = not handed_on.isdisjoint(given)
-    # What is made from keys and scalars alone, turn by turn, is the leaves of a new tree.
-    if not is_chained and not any(var.aval.shape for var in given):  # type: ignore[attr-defined]
-        return False
-    return not (is_chained and _are_stacked_layers(turn, given - handed_on, wholes))
+    turn = loop.turn(middle)
+    if not any(_contains(eqn, _ARITHMETIC) for eqn in turn):
+        return False  # It only slices, stacks or splits keys.
+    given = set(filter(_is_numeric, _operands(turn))) - _results(turn)
+    handed_on = _results(loop.turn(middle - 1))
+    if handed_on.isdisjoint(given):
+        # What is made from keys and scalars alone, turn by turn, is the leaves of a new tree.
+        return any(map(primitives.shape_of, given))
+    return not _are_stacked_layers(turn, given - handed_on, wholes)
+
+
+def _operands(eqns: Sequence[JaxprEqn]) -> set[Var]:
+    return {var for eqn in eqns for var in eqn.invars if isinstance(var, Var)}
+
+
+def _results(eqns: Sequence[JaxprEqn]) -> set[Var]:
+    return {var for eqn in eqns for var in eqn.outvars}
 
 
 def _are_stacked_layers(turn: Sequence[JaxprEqn], given: set[Any], wholes: dict[Any, Any]) -> bool:
     """Whether a turn multiplies by a slice of its own, and by no matrix that all turns share."""
     sliced = {var for var in given if var in wholes}
-    shared, has_own = given - sliced, False
+    shared = given - sliced
+    has_own_weights = False
     for eqn in turn:
-        operands = {var for var in eqn.invars if _is_numbers(var) and var.aval.shape}  # type: ignore[attr-defined]
+        arrays = {var for var in _operands([eqn]) if _is_numeric(var) and primitives.shape_of(var)}
         name = eqn.primitive.name
-        if _holds(eqn, ops.MATMULS):
-            if not shared.isdisjoint(operands):
-                return False
-            has_own = has_own or not sliced.isdisjoint(operands)
-        elif name in ops.PICKS and not shared.isdisjoint(operands):
-            sliced.update(eqn.outvars)
+        if _contains(eqn, ops.MATMULS):
+            if arrays & shared:
+                return False  # As in `w @ h + xs[t]`.
+            if arrays & sliced:
+                has_own_weights = True
+        elif name in ops.PICKS and arrays & shared:
+            sliced.update(eqn.outvars)  # As in `stacked[index]`.
         elif name in ops.COPIES or name in ops.PICKS:
             for group in (sliced, shared):
-                if not group.isdisjoint(operands):
+                if arrays & group:
                     group.update(eqn.outvars)
-    return has_own
+    return has_own_weights
 
 
 def _initialises_layers(loop: _UnrolledTurns, jaxpr: Jaxpr, scope: Scope) -> bool:
@@ -202,28 +227,32 @@ def _initialises_layers(loop: _UnrolledTurns, jaxpr: Jaxpr, scope: Scope) -> boo
     if phase_within(scope.phase, turn[0], scope.eqn) is not Phase.PLAIN:
         return False  # A forward pass returns what the backward pass needs of each turn.
     returned = {var for var in jaxpr.outvars if isinstance(var, Var)}
-    is_returned = any(not returned.isdisjoint(eqn.outvars) for eqn in turn)
-    return is_returned and any(_holds(eqn, _DRAWS) for eqn in turn)
+    if returned.isdisjoint(_results(turn)):
+        return False
+    return any(_contains(eqn, _DRAWS) for eqn in turn)
 
 
-def _nudges_a_number(loop: _UnrolledTurns, scope: Scope) -> bool:
-    """Whether a turn reads nothing but the number that the last one gave. XLA fuses all of them."""
+def _works_on_one_number(loop: _UnrolledTurns, scope: Scope) -> bool:
+    """Whether a turn reads nothing but the number that the turn before it gave."""
     turn = loop.turn(1)
-    made = {var for eqn in (*loop.turn(0), *turn) for var in eqn.outvars}
-    read = [var for eqn in turn for var in eqn.invars if isinstance(var, Var)]
-    rank = int(scope.is_mapped or versions.MAPPED in versions.transformations(turn[0]))
-    return all(var in made and len(primitives.shape_of(var)) <= rank for var in read)
+    read = _operands(turn)
+    if not read <= _results([*loop.turn(0), *turn]):
+        return False
+    # Under `vmap` a number has one axis.
+    is_mapped = scope.is_mapped or versions.MAPPED in versions.transformations(turn[0])
+    return all(len(primitives.shape_of(var)) <= int(is_mapped) for var in read)
 
 
-def _is_numbers(var: Any) -> bool:
-    """Whether it is a variable, and no key of either kind."""
+def _is_numeric(var: Var) -> bool:
+    """Whether `var` is no token and no key, typed or raw."""
     dtype = getattr(var.aval, "dtype", None)
-    return (
-        isinstance(var, Var) and dtype is not None and not ops.is_key(dtype) and dtype != "uint32"
-    )
+    if dtype is None or ops.is_key(dtype):
+        return False
+    return bool(dtype != "uint32")
 
 
-def _holds(eqn: JaxprEqn, names: frozenset[str]) -> bool:
+def _contains(eqn: JaxprEqn, names: frozenset[str]) -> bool:
+    """Whether `eqn` is one of these primitives, or runs a jaxpr that has one."""
     inner = (each for jaxpr in inner_jaxprs(eqn) for each, _ in walk(jaxpr))
     return any(each.primitive.name in names for each in itertools.chain([eqn], inner))
 
@@ -231,8 +260,7 @@ def _holds(eqn: JaxprEqn, names: frozenset[str]) -> bool:
 def _keeps_its_shapes(loop: _UnrolledTurns, body: dict[Hashable, list[int]]) -> bool:
     """Whether each line gives one shape often enough. A prefix that grows cannot be scanned."""
     for places in body.values():
-        results = (loop.eqns[place].outvars for place in places)
-        shapes = collections.Counter(tuple(map(primitives.shape_of, each)) for each in results)
+        shapes = {tuple(map(primitives.shape_of, loop.eqns[place].outvars)) for place in places}
         if len(shapes) > len(places) // 2:
             return False
     return True
@@ -255,12 +283,12 @@ def _finding(loop: _UnrolledTurns, body: dict[Hashable, list[int]], scope: Scope
         help="use `jax.lax.scan` where a turn needs the one before, and `jax.vmap` where not",
         turns=turns,
         equations=equations,
-        **place_in(_around_all(stacks)),
+        **place_in(_stack_of_the_loop(stacks)),
     )
 
 
 def _size(eqn: JaxprEqn, sizes: dict[Jaxpr, int]) -> int:
-    """How many equations it is once the compiler has inlined its calls."""
+    """How many equations `eqn` is once the compiler has inlined its calls."""
     inner = inner_jaxprs(eqn)
     for jaxpr in inner:
         if jaxpr not in sizes:
@@ -268,13 +296,16 @@ def _size(eqn: JaxprEqn, sizes: dict[Jaxpr, int]) -> int:
     return sum(sizes[jaxpr] for jaxpr in inner) or 1
 
 
-def _around_all(stacks: list[list[Source]]) -> list[Source]:
-    """The first stack, from the innermost function that all have in common: it has the loop."""
+def _stack_of_the_loop(stacks: list[list[Source]]) -> list[Source]:
+    """The first of the body's stacks, cut at the function that has the loop.
+
+    That is the innermost function which all the stacks reach by the same calls.
+    """
     depth = 0
     for lines in zip(*map(reversed, stacks), strict=False):
         if len({(line.file, line.function) for line in lines}) > 1:
-            break
+            break  # These are different functions.
         depth += 1
         if len(set(lines)) > 1:
-            break
+            break  # These are different lines of one function.
     return stacks[0][-depth:]

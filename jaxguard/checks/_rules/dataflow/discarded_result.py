@@ -1,20 +1,27 @@
 """An update is computed and then dropped.
 
-JAX changes nothing in place, so a result that is not returned or used is lost without a word:
+JAX changes nothing in place, so a result that is not returned or used is silently lost. The rule
+finds these results:
 
-- the array that `.at[].set` gives, while the old one is used or returned;
-- new optimizer state, a moving average of the weights, or one network's new parameters (if no
-  parameter at all is updated, the finding is `lost_update`);
-- the new running statistics of a network that the step trains;
-- clipped gradients or weights, while the step goes on with the unclipped ones, even if the norm of
-  the clipped ones is reported;
-- one of two gradients, or all but the last of a loop's.
+- The array that `.at[].set` gives, while the old one is used or returned.
+- New optimizer state, a moving average of the weights, or one network's new parameters. If no
+  parameter at all is updated, the finding is `lost_update`.
+- The new running statistics of a network that the step trains.
+- Clipped gradients or weights, while the step goes on with the unclipped ones, even if the norm of
+  the clipped ones is reported.
+- One of two gradients, or all but the last of a loop's.
 
-Left alone: a loss value or a metric that nobody needs; the statistics and the gradients of frozen
-layers; state of which another new version is kept, as after a second pass or a trial step; an inner
-step that is differentiated; and `value_and_grad` reused for its value in an evaluation, on a
-validation batch or after the update. JAX removes dead code inside a differentiated
-`jax.checkpoint`, so a write that is dropped there is not seen.
+JAX removes dead code inside a differentiated `jax.checkpoint`, so a write that is dropped there is
+not seen.
+
+Left alone:
+
+- A loss value or a metric that nobody needs.
+- The statistics and the gradients of frozen layers.
+- State of which another new version is kept, as after a second pass or a trial step.
+- An inner step that is differentiated.
+- `value_and_grad` that is reused for its value: in an evaluation, on a validation batch or after
+  the update.
 
 Bad:
 
@@ -106,14 +113,14 @@ class DiscardedResult(Suspicion):
 
 @rule(RuleKind.DISCARDED_RESULT)
 def find(program: Program) -> Iterator[Suspicion]:
-    firsts: dict[object, Place] = {}
+    first_places: dict[object, Place] = {}
     for dropped in dropped_results(program):
         subject, note, remedy = _WORDS[dropped.what]
         at = place_in(_lines(dropped))
         if dropped.what in (LostResult.OPTIMIZER_STATE, LostResult.STATISTICS):
             # An optimizer that is written out has a line for each moment, and loses them together.
             line = at["source"] or at["library"]
-            at = firsts.setdefault((dropped.what, line and (line.file, line.function)), at)
+            at = first_places.setdefault((dropped.what, line and (line.file, line.function)), at)
         yield DiscardedResult(
             kind=RuleKind.DISCARDED_RESULT,
             message=f"{subject} computed and then dropped",
@@ -128,9 +135,11 @@ def find(program: Program) -> Iterator[Suspicion]:
 def _lines(dropped: Dropped) -> list[Source]:
     """The stack of the line that gets the result, which may be far outside the one that made it."""
     lines = stack(dropped.value)
-    outside = len(intent.gradient_call(dropped.value))
-    if dropped.what in (LostResult.GRADIENT, LostResult.OVERWRITTEN) and outside:
-        return lines[-outside:]
-    if dropped.what is LostResult.STATISTICS and outside:
-        return lines[-outside - 1 :]  # The loss's call of the model, and not each of its layers.
+    depth = len(intent.gradient_call(dropped.value))
+    if not depth:
+        return lines
+    if dropped.what in (LostResult.GRADIENT, LostResult.OVERWRITTEN):
+        return lines[-depth:]  # The line that takes the gradient.
+    if dropped.what is LostResult.STATISTICS:
+        return lines[-depth - 1 :]  # The loss's call of the model, and not each of its layers.
     return lines

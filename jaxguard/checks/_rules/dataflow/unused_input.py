@@ -1,20 +1,24 @@
 """A mask, segment ids, weights or the parameters are passed in, and affect nothing.
 
 Then padding trains the model, packed documents read each other, or an evaluation reports on the
-weights that it closed over. Shapes and the flow of data tell what an argument is for:
+weights that it closed over. The rule tells what an argument is for from shapes and the flow of
+data. It reports:
 
-- Flags with the batch's leading axis are a mask, if the function takes a loss over the batch, or
-  attends or pools along their last axis.
-- An integer for each position, or a float for each example or position, counts if the loss has its
-  labels already. Beside other floats for each example, only an argument of its own does.
-- Any array counts if it is made into a mask, or weighs the loss, and that is then dropped.
-- Weights count if the function computes with others of the same shapes, which it closes over or
+- Booleans with the batch's leading axis, if the function takes a loss over the batch, or attends or
+  pools along their last axis.
+- An integer for each position, or a float for each example or position, if the loss already has its
+  labels. If the batch has other floats for each example, only a separate argument is reported.
+- Any array that is made into a mask, or weighs the loss, if that result is then dropped.
+- Model weights, if the function computes with others of the same shapes, which it closes over or
   draws anew.
 
-Left alone: keys, scalars, one integer for each example, and fields that are returned or computed
-anew; labels in a prediction; what feeds only a metric that nobody needs; a record of which several
-fields are unused, such as a transition; one of the masks that split a graph's nodes; and optimizer
-state or other weights in an evaluation.
+Left alone:
+
+- Keys, scalars, one integer for each example, and fields that are returned or computed anew.
+- Labels in a prediction, and optimizer state or other weights in an evaluation.
+- Arguments that feed only a metric which nobody needs.
+- A record of which several fields are unused, such as a transition.
+- One of the masks that split a graph's nodes.
 
 Bad:
 
@@ -79,10 +83,11 @@ def find(program: Program) -> Iterator[Suspicion]:
 
 
 def _replaced(program: Program) -> set[Value]:
-    """A field of the state that each step computes anew is stored for the caller's sake."""
+    """The fields that the step returns computed anew. They are stored for the caller's sake."""
     outputs = program.graph.outputs
     returned = {slot.old for slot in program.state}
-    returned.update(old for index in range(len(outputs)) for old in program.namesakes(index))
+    for index in range(len(outputs)):
+        returned.update(program.namesakes(index))
     return returned - set(map(ops.original, outputs))
 
 

@@ -4,9 +4,12 @@ JAX raises nothing: a read is clamped or filled, and a write is dropped. The pro
 constants, `arange`, `linspace`, `randint`, `axis_index` and loop counters, from sums and products
 of them, and from an `argmax` that is used as it is.
 
-Left alone: indices that are data, clipped indices, an explicit `mode` or `fill_value`, a read that
-a condition on the same index skips or masks, and what JAX's own functions do with their indices,
-such as the ids that `segment_sum` drops.
+Left alone:
+
+- Indices that are data, and clipped indices.
+- An explicit `mode` or `fill_value`.
+- A read that a condition on the same index skips or masks.
+- What JAX's own functions do with their indices, such as the ids that `segment_sum` drops.
 
 Bad:
 
@@ -68,14 +71,14 @@ def find(program: Program) -> Iterator[Suspicion]:
             continue  # It repeats the indices of an access in the forward pass.
         if function and function not in versions.INDEXING_FUNCTIONS:
             continue  # JAX's other functions go out of range on purpose, to drop entries.
-        for window in _windows(access):
-            size = array.shape[window.axis]
-            worst = _worst_index(window, size, program)
-            if worst is None or _is_handled(access, window.start):
+        for span in _indexed_spans(access):
+            size = array.shape[span.axis]
+            worst = _worst_index(span, size, program)
+            if worst is None or _is_handled(access, span.start):
                 continue
             yield IndexOutOfBounds(
                 kind=RuleKind.INDEX_OUT_OF_BOUNDS,
-                message=f"index {worst} is out of range for axis {window.axis} of {array}",
+                message=f"index {worst} is out of range for axis {span.axis} of {array}",
                 path=program.path(array),
                 notes=(
                     "the read is clamped or filled, with no error"
@@ -84,37 +87,44 @@ def find(program: Program) -> Iterator[Suspicion]:
                 ),
                 help="mend the index or the length, or ask for a `mode` through `x.at[i]`",
                 index=worst,
-                axis=window.axis,
+                axis=span.axis,
                 size=size,
                 **place(access),
             )
 
 
-def _worst_index(window: _IndexedSpan, size: Any, program: Program) -> int | None:
+def _worst_index(span: _IndexedSpan, size: Any, program: Program) -> int | None:
     """An index that is surely reached and out of range, as it was written."""
-    if not isinstance(size, int) or not isinstance(window.length, int):
+    if not isinstance(size, int) or not isinstance(span.length, int):
         return None  # A symbolic size may be large enough.
-    bounds = program.ranges[window.start]
-    if not bounds.is_proven or _is_beside_a_search(window, bounds, program):
+    bounds = program.ranges[span.start]
+    if not bounds.is_proven or _is_beside_an_argmax(span, bounds, program):
         return None
-    if bounds.high + window.length > size:
-        return int(bounds.high + window.length - 1)
+    if bounds.high + span.length > size:
+        return int(bounds.high + span.length - 1)
     if bounds.low >= 0:
         return None
     # Where JAX wraps negative indices, it has already added the size.
-    is_wrapped = any(step.op == "select_n" for step in search.chain(window.start))
+    is_wrapped = any(step.op == "select_n" for step in search.chain(span.start))
     return int(bounds.low - size if is_wrapped else bounds.low)
 
 
-def _is_beside_a_search(window: _IndexedSpan, bounds: Range, program: Program) -> bool:
-    """Any class can win an `argmax`. But what lies next to a match may be known to exist."""
+def _is_beside_an_argmax(span: _IndexedSpan, bounds: Range, program: Program) -> bool:
+    """Whether the span reaches past an `argmax`, as in `x[x.argmax() + 1]`.
+
+    Any class can win an `argmax`, so its own range is reached. But the author may know that a match
+    is never the last entry.
+    """
     for source in bounds.sources or ():
         if isinstance(source.value, Value) and source.value.op in ("argmax", "argmin"):
-            return window.length > 1 or program.ranges[source.value][:2] != bounds[:2]
+            own = program.ranges[source.value]
+            is_shifted = (own.low, own.high) != (bounds.low, bounds.high)
+            return is_shifted or span.length > 1
     return False
 
 
-def _windows(access: Value) -> list[_IndexedSpan]:
+def _indexed_spans(access: Value) -> list[_IndexedSpan]:
+    """One span for each axis that `access` indexes, or none if they cannot be told apart."""
     array, params = access.inputs[0], access.params
     axes: Any = range(len(array.shape))
     if access.op == "dynamic_slice":
@@ -135,6 +145,7 @@ def _windows(access: Value) -> list[_IndexedSpan]:
 
 
 def _written_lengths(scatter: Value) -> tuple[Any, ...]:
+    """How many entries along each axis of the array one write of a scatter covers."""
     numbers, updates = scatter.params["dimension_numbers"], scatter.inputs[2]
     lengths = iter([updates.shape[axis] for axis in numbers.update_window_dims])
     single = {*numbers.inserted_window_dims, *numbers.operand_batching_dims}
@@ -150,6 +161,7 @@ def _columns(indices: Value) -> list[Value]:
 
 
 def _is_handled(access: Value, index: Value) -> bool:
+    """Whether JAX or the author has provided for an index that is out of range."""
     if not intent.is_plain_indexing(access):
         return True
     return _has_explicit_mode(access) or search.is_guarded(access, index)
@@ -159,11 +171,11 @@ def _has_explicit_mode(access: Value) -> bool:
     mode = access.params.get("mode")
     if mode == GatherScatterMode.PROMISE_IN_BOUNDS:
         return False
-    # JAX clips unasked only where it batches a dynamic slice.
-    if mode == GatherScatterMode.CLIP and versions.CLIPPING_FRAMES.isdisjoint(
-        intent.jax_functions(access)
-    ):
-        return True
+    if mode == GatherScatterMode.CLIP:
+        # JAX clips unasked only where it batches a dynamic slice.
+        is_asked_for = versions.CLIPPING_FRAMES.isdisjoint(intent.jax_functions(access))
+        if is_asked_for:
+            return True
     # Filling and dropping are defaults too, so only the call tells whether they were asked for.
     frame = intent.caller(access)
     if frame is None:

@@ -2,9 +2,13 @@
 
 The loss then compares every example with every other, and is still a plausible scalar.
 
-Left alone: a new axis or a transpose on both sides or on the same line, an array against itself,
-nested `vmap`, a parameter such as a bias, a ranking loss over a new axis, and a result that meets a
-real matrix, or is reduced along one axis and then goes through a function, as a mixture's does.
+Left alone:
+
+- A new axis or a transpose that is written on both sides, or on the line where the arrays meet.
+- An array against itself, a parameter such as a bias, and nested `vmap`.
+- A ranking loss over a new axis.
+- A result that meets a real matrix.
+- A result that is reduced along one axis and then goes through a function, as a mixture's does.
 
 Bad:
 
@@ -57,13 +61,14 @@ class OuterBroadcast(Suspicion):
 class _Crossing(NamedTuple):
     """Two operands that each vary along one of two axes of one `length`.
 
-    `flatteners` are where each got the axis along which it does not vary.
+    An operand is flat along the other axis: all its entries there are the same. `axis_sources` are
+    the operations that gave each operand that axis.
     """
 
     first: Value
     second: Value
     length: Any
-    flatteners: tuple[Value, Value]
+    axis_sources: tuple[Value, Value]
 
 
 @rule(RuleKind.OUTER_BROADCAST)
@@ -75,8 +80,9 @@ def find(program: Program) -> Iterator[Suspicion]:
                 break
             if not _is_summed(value, crossing.length):
                 continue
-            if not _is_meant(value, crossing, program) and not _is_table(crossing, program):
-                yield _finding(value, crossing, program)
+            if _is_meant(value, crossing, program) or _is_table(crossing, program):
+                continue
+            yield _finding(value, crossing, program)
 
 
 def _may_cross(value: Value) -> bool:
@@ -111,21 +117,22 @@ def _crossings(value: Value) -> Iterator[_Crossing]:
             if shape[i] != shape[j] or shape[i] == 1:
                 continue
             # In `(n, 1) - (1, n)` each varies along its own axis, and is flat along the other's.
-            if _flattener(first, i) or _flattener(second, j):
+            if _source_of_flat_axis(first, i) or _source_of_flat_axis(second, j):
                 continue
-            ours, theirs = _flattener(first, j), _flattener(second, i)
+            ours, theirs = _source_of_flat_axis(first, j), _source_of_flat_axis(second, i)
             if ours and theirs:
                 yield _Crossing(first, second, shape[i], (ours, theirs))
 
 
 def _may_be_flat(operand: Value) -> bool:
+    """A quick test of whether an array can be the same all along one of its axes."""
     if not operand.shape:
         return False
     return 1 in operand.shape or operand.op in ("broadcast_in_dim", ops.CAST)
 
 
-def _flattener(value: Value, axis: int) -> Value | None:
-    """Where `axis` came from, if `value` is the same all along it."""
+def _source_of_flat_axis(value: Value, axis: int) -> Value | None:
+    """The operation that gave `value` this axis, if `value` is the same all along the axis."""
     while True:
         if value.op == "broadcast_in_dim":
             kept = list(value.params["broadcast_dimensions"])
@@ -143,11 +150,14 @@ def _flattener(value: Value, axis: int) -> Value | None:
 
 
 def _is_meant(value: Value, crossing: _Crossing, program: Program) -> bool:
+    """Whether the way in which the flat axes were written shows that all pairs are wanted."""
     # An axis that the operation added itself is NumPy's broadcasting, and shows no intent.
-    earlier = [each for each in crossing.flatteners if not intent.is_same_call(each, value)]
+    earlier = [each for each in crossing.axis_sources if not intent.is_same_call(each, value)]
     explicit = list(filter(_is_explicit, earlier))
-    if not earlier or len(explicit) == 2:  # Only vmap gives a new axis to both operands.
-        return True
+    if not earlier:
+        return True  # Only `vmap` gives a new axis to both operands.
+    if len(explicit) == 2:
+        return True  # As in `a[:, None] - b[None]`.
     # The sum of an outer product is a product of sums, which nobody computes this way.
     if value.op == "mul" and any(user.op == "reduce_sum" for user in search.uses(value)):
         return False
@@ -155,11 +165,11 @@ def _is_meant(value: Value, crossing: _Crossing, program: Program) -> bool:
     if not new_axes:
         return False
     # Whoever writes `x[:, None] - y` on one line wants the pairs. One made elsewhere is forgotten.
-    return written_at(value) in new_axes or _is_ranked(value, program)
+    return written_at(value) in new_axes or _is_ranking_loss(value, program)
 
 
-def _is_ranked(difference: Value, program: Program) -> bool:
-    """Whether only one sign of it costs, as in a hinge or a softplus. An error costs either way."""
+def _is_ranking_loss(difference: Value, program: Program) -> bool:
+    """Whether only one sign of `difference` is penalised. An error is penalised either way."""
     if difference.op != "sub":
         return False
     for linear in search.downstream(difference, _LINEAR):
@@ -167,23 +177,26 @@ def _is_ranked(difference: Value, program: Program) -> bool:
             if user.op == "logistic":
                 return True
             if user.op == "max" and 0 in map(program.ranges.constant, user.inputs):
-                return True
+                return True  # As in `relu(1 - gap)`, or inside `softplus(gap)`.
     return False
 
 
-def _is_explicit(flattener: Value) -> bool:
+def _is_explicit(source: Value) -> bool:
     """Whether someone wrote this new axis, transpose or reshape."""
-    functions = intent.jax_functions(flattener)
-    if flattener.op in ("transpose", "reshape"):
-        return not flattener.scope.library and versions.BATCHING_FRAMES.isdisjoint(functions)
-    return flattener.op == "broadcast_in_dim" and bool(versions.NEW_AXIS_FRAMES & functions)
+    functions = intent.jax_functions(source)
+    if source.op in ("transpose", "reshape"):
+        # JAX's own functions, and `vmap`, move axes unasked.
+        return not source.scope.library and versions.BATCHING_FRAMES.isdisjoint(functions)
+    return source.op == "broadcast_in_dim" and bool(versions.NEW_AXIS_FRAMES & functions)
 
 
 def _is_table(crossing: _Crossing, program: Program) -> bool:
     """Whether an array meets itself, a range of positions or a parameter."""
     origins = {ops.original(crossing.first), ops.original(crossing.second)}
-    if len(origins) == 1 or any(origin.op == "iota" for origin in origins):
-        return True
+    if len(origins) == 1:
+        return True  # As in `s - s.T`.
+    if any(origin.op == "iota" for origin in origins):
+        return True  # As in `labels == arange(n)`.
     trained = [slot.old for slot in program.state]
     # A function that only returns gradients has no state, but they tell its parameters.
     for index, result in enumerate(program.graph.outputs):
@@ -194,7 +207,8 @@ def _is_table(crossing: _Crossing, program: Program) -> bool:
 
 def _is_summed(outer: Value, length: Any) -> bool:
     """Whether both axes are summed, and nothing on the way needs a matrix."""
-    queue, axes_left, is_summed = [outer], {outer: 2}, False
+    axes_left = {outer: 2}  # How many of the two axes each value still has.
+    queue, is_summed = [outer], False
     for value in queue:
         search.spend(1)
         for user in value.users:
@@ -248,6 +262,7 @@ def _is_matrix(value: Value, outer: Value) -> bool:
 
 
 def _as_written(operand: Value, value: Value) -> Value:
+    """`operand` before the call that made `value` broadcast or cast it."""
     while operand.op in ops.COPIES and intent.is_same_call(operand, value):
         operand = operand.inputs[0]
     return operand

@@ -1,10 +1,14 @@
-"""Something beside an accumulating guard moves with each microbatch, and not once a window.
+"""A schedule or an average moves with each microbatch, while the guard updates once a window.
 
-A schedule that counts the calls runs `every` times too fast, whether `inject_hyperparams` holds it
-around the guard or a later link does. An average of the weights forgets `every` times too fast.
+A schedule outside the guard counts the calls, and so runs `every` times too fast. That happens with
+`inject_hyperparams` around the guard, and with a schedule in a later link of the chain. An average
+of the weights forgets `every` times too fast.
 
-Left alone: a count that is divided by the window's length, one that only keys or the loss depend
-on, and whatever is gated by the guard's status or by a remainder.
+Left alone:
+
+- A count that is divided by the window's length.
+- A count that only keys or the loss depend on.
+- Whatever is gated by the guard's status, or by a remainder such as `step % every`.
 
 Bad:
 
@@ -45,6 +49,7 @@ from jaxguard.checks._program import Program
 from jaxguard.checks._registry import RuleKind, Suspicion, rule
 
 _ARITHMETIC = ops.ENTRYWISE | ops.CHOICES
+_OF_A_SCHEDULE = _ARITHMETIC | ops.PICKS
 
 
 @rule(RuleKind.MOVES_EACH_MICROBATCH, per_leaf=True)
@@ -54,7 +59,9 @@ def find(program: Program) -> Iterator[Suspicion]:
     updates = guards.updates(program)
     slots = [slot for slot in (*program.carries, *program.state) if slot.lineage]
     parameters = [slot for slot in slots if _is_parameter(slot, updates, program)]
-    weights = {value for slot in parameters for value in _both_ends(slot)}
+    weights = set()
+    for slot in parameters:
+        weights.update([slot.old, slot.new, ops.original(slot.new)])
     for slot in slots:
         if slot in parameters or guards.is_guards(ops.original(slot.new)):
             continue
@@ -67,7 +74,7 @@ def find(program: Program) -> Iterator[Suspicion]:
                 help="put it inside the guard, as in `jg.guard(optax.adamw(schedule), ...)`",
                 **place(use),
             )
-        elif _averages(slot, weights):
+        elif _averages_weights(slot, weights):
             yield Suspicion(
                 kind=RuleKind.MOVES_EACH_MICROBATCH,
                 message="an average of the parameters moves with each microbatch",
@@ -84,16 +91,13 @@ def _is_parameter(slot: Slot, updates: Container[Value], program: Program) -> bo
     if any(term in updates for _, term in slot.lineage.additions()):
         return slot.lineage.weight == 1  # What decays as it takes the updates is an average.
     # `tx.apply` gives the parameters themselves, among the guard's own state.
+    # The loss reads them. In a step that only applies gradients, any array may be one.
     is_model = search.is_read(slot.old) if program.differentiates else bool(slot.old.shape)
     return is_model and guards.is_guards(ops.original(slot.new))
 
 
-def _both_ends(slot: Slot) -> list[Value]:
-    return [slot.old, slot.new, ops.original(slot.new)]
-
-
-def _operands(slot: Slot, stops: Container[Value] = ()) -> list[Value]:
-    """What its new value is computed from, back to a guard or to one of `stops`."""
+def _ingredients(slot: Slot, stops: Container[Value] = ()) -> list[Value]:
+    """What the slot's new value is computed from, back to a guard or to one of `stops`."""
 
     def earlier(value: Value) -> Sequence[Value]:
         if value in stops or guards.is_guards(value):
@@ -104,16 +108,16 @@ def _operands(slot: Slot, stops: Container[Value] = ()) -> list[Value]:
 
 
 def _counts_calls(slot: Slot) -> bool:
-    """Whether it goes up by a constant, whatever the guard does."""
+    """Whether the slot goes up by a constant, whatever the guard does."""
     assert slot.lineage is not None
     terms = [term for _, term in slot.lineage.additions()]
     if not terms or not all(map(ops.is_literal, terms)):
         return False
-    return not any(map(_tells_the_window, _operands(slot)))
+    return not any(map(_marks_end_of_window, _ingredients(slot)))
 
 
-def _tells_the_window(value: Value) -> bool:
-    """Whether it can say when a window ends, as the guard does, or `step % every`."""
+def _marks_end_of_window(value: Value) -> bool:
+    """Whether `value` can say when a window ends, as the guard's status and `step % every` can."""
     return guards.is_guards(value) or value.op == "rem"
 
 
@@ -123,8 +127,8 @@ def _scheduled_use(counter: Slot, updates: Container[Value]) -> Value | None:
     def later(value: Value) -> list[Value]:
         if guards.is_guards(value) or value in updates:
             return []
-        steps = _ARITHMETIC | ops.PICKS
-        return [x for x in value.users if x.op in steps and x.phase is Phase.PLAIN]
+        # What the loss does with the count, such as annealing a term, is no schedule.
+        return [x for x in value.users if x.op in _OF_A_SCHEDULE and x.phase is Phase.PLAIN]
 
     reached = list(search.reach([counter.old], later))
     if any(value.op == "div" and ops.is_integer(value.dtype) for value in reached):
@@ -136,13 +140,15 @@ def _scheduled_use(counter: Slot, updates: Container[Value]) -> Value | None:
     return None
 
 
-def _averages(slot: Slot, weights: Container[Value]) -> bool:
-    """Whether it is a blend of itself and the parameters, and nothing says when to blend."""
+def _averages_weights(slot: Slot, weights: Container[Value]) -> bool:
+    """Whether the slot blends its old value with the parameters, in every call."""
     assert slot.lineage is not None
     if not ops.is_float(slot.old.dtype) or not any(slot.lineage.additions()):
         return False
-    operands = _operands(slot, weights)
-    others = [value for value in operands if value not in weights]
-    has_parameters = len(others) < len(operands)
-    is_blend = any(value.op in ("mul", "div") for value in others)
-    return has_parameters and is_blend and not any(map(_tells_the_window, others))
+    ingredients = _ingredients(slot, weights)
+    others = [value for value in ingredients if value not in weights]
+    if len(others) == len(ingredients):
+        return False  # It averages something else, such as the gradient's norm.
+    if not any(value.op in ("mul", "div") for value in others):
+        return False  # It has no decay.
+    return not any(map(_marks_end_of_window, others))

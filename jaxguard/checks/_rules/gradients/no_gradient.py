@@ -1,11 +1,13 @@
 """The loss cannot reach a parameter, so its gradient is always zero.
 
 The parameter is unused, lies behind `argmax` or rounding, is dropped by a custom rule, or is read
-from a closure and not from the argument that is differentiated. Weight decay can hide this, as it
-moves the parameter all the same.
+from a closure and not from the argument that is differentiated. Weight decay can hide the fault,
+because it moves the parameter all the same.
 
-Left alone: parameters behind `stop_gradient`, and those whose gradient the optimizer discards, as
-`optax.set_to_zero` does.
+Left alone:
+
+- Parameters behind `stop_gradient`.
+- Parameters whose gradient the optimizer discards, as `optax.set_to_zero` does.
 
 Bad:
 
@@ -39,11 +41,12 @@ from jaxguard.checks._analyses.source import intent
 from jaxguard.checks._analyses.source.places import place, written_at
 from jaxguard.checks._analyses.steps.influence import Influence
 from jaxguard.checks._analyses.steps.lineage import Slot
+from jaxguard.checks._analyses.steps.training import is_gradient
 from jaxguard.checks._program import Program
 from jaxguard.checks._registry import RuleKind, Suspicion, rule
 
 _OPTIMIZER = ops.ENTRYWISE | ops.SHARD_SUMS | {"carry", "merge"}
-_SLOWEST_MOMENT = 0.9995
+_SLOWEST_MOMENT = 0.9995  # A step keeps at most this share of a moment, and more of a parameter.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -58,8 +61,9 @@ def find(program: Program) -> Iterator[Suspicion]:
     influence = Influence(program.graph)
     slots = {slot.new: slot for slot in program.state if slot.lineage}
     outputs = {value: index for index, value in enumerate(program.graph.outputs)}
+    # Autodiff fills a missing gradient with zeros. Where those end up tells whose gradient it is.
     for zero in _zeros(program):
-        flow = set(search.reach([zero], _onward))
+        flow = set(search.reach([zero], _next_in_optimizer))
         results = sorted(outputs[value] for value in flow if value in outputs)
         if not results or not _is_from_autodiff(zero):
             continue
@@ -84,7 +88,7 @@ def find(program: Program) -> Iterator[Suspicion]:
 def _is_other_state(leaf: Value, owners: set[Value], zero: Value, influence: Influence) -> bool:
     """Whether a leaf that a zero reaches is no parameter after all."""
     if search.is_read(leaf):
-        return False
+        return False  # The loss reads it.
     if _is_rescaled(zero) and len(owners) == 1:
         return True  # A parameter would have moments, so this is a metric.
     # The loss's data may be computed from it, as from an environment's state.
@@ -118,7 +122,10 @@ def _finding(parameter: Value, zero: Value, program: Program, influence: Influen
 
 
 def _backward_rule(parameter: Value, program: Program) -> Value | None:
-    """The last value of the backward rule, if the parameter enters the only one."""
+    """Where to point at a custom backward rule that drops the parameter's gradient.
+
+    That is the rule's last value. With several such rules in the program, none is blamed.
+    """
     if not any(map(intent.is_in_custom_rule, search.uses(parameter))):
         return None
     graph = program.graph
@@ -128,9 +135,9 @@ def _backward_rule(parameter: Value, program: Program) -> Value | None:
 
 
 def _zeros(program: Program) -> Iterator[Value]:
-    """What may be the zeros that autodiff puts where no cotangent arrived."""
+    """The values that may be the zeros which autodiff puts where no cotangent arrived."""
     yield from _zero_arrays(program)
-    # A scalar's is a bare literal, with no traceback to tell who made it.
+    # A scalar's zero is a bare literal, with no traceback to tell who made it.
     if program.differentiates:
         yield from _zero_scalars(program)
 
@@ -147,7 +154,7 @@ def _zero_arrays(program: Program) -> Iterator[Value]:
 
 
 def _zero_scalars(program: Program) -> Iterator[Value]:
-    """The literal zeros that are treated as gradients are."""
+    """The literal zeros that are used like gradients: returned, rescaled or fed to an optimizer."""
     outputs = {ops.original(output) for output in program.graph.outputs if not output.shape}
     for value in program.graph.values("constant"):
         if value.shape or not ops.is_float(value.dtype) or float(value.data) != 0:
@@ -158,14 +165,16 @@ def _zero_scalars(program: Program) -> Iterator[Value]:
 
 def _is_from_autodiff(zero: Value) -> bool:
     if zero.op == "constant":
-        return True
+        return True  # A literal has no traceback. `_zero_scalars` has chosen it by its use.
     if intent.is_in_jacobian(zero):
         return False  # A Jacobian is expected to have blocks of zeros.
-    return zero.is_backward or bool(versions.ZERO_GRADIENT_FRAMES & intent.jax_functions(zero))
+    if zero.is_backward:
+        return True
+    return not versions.ZERO_GRADIENT_FRAMES.isdisjoint(intent.jax_functions(zero))
 
 
 def _enters_an_optimizer(zero: Value) -> bool:
-    """Whether it is in `rate * 0`, `0 ** 2` or `0 + decay * momentum`, which nobody writes."""
+    """Whether `zero` is in `rate * 0`, `0 ** 2` or `0 + decay * momentum`, which nobody writes."""
     if not zero.users:
         return False
     user = zero.users[0]
@@ -180,24 +189,29 @@ def _enters_an_optimizer(zero: Value) -> bool:
 
 
 def _is_rescaled(zero: Value) -> bool:
-    """Whether a literal zero is clipped, unscaled or gathered: a gradient, or an absent metric."""
+    """Whether a literal zero is clipped, unscaled or gathered, as a gradient is.
+
+    A metric that is switched off looks the same, as in `0.0 / count`.
+    """
     if zero.op != "constant" or not zero.users or _enters_an_optimizer(zero):
         return False
     user = zero.users[0]
     if user.op == "mul":
+        # A gradient may be multiplied on its way into `jg.guard`, as by a loss scale.
         enters_guard = any(later.is_under(GUARD_SCOPE) for later in user.users)
         return enters_guard and not user.is_under(GUARD_SCOPE)
     return user.op in ("div", "reshape") and not user.shape
 
 
-def _onward(value: Value) -> Iterator[Value]:
+def _next_in_optimizer(value: Value) -> Iterator[Value]:
     """Where a zero gradient goes next, on its way through the optimizer."""
     for user in value.users:
-        if _passes_on(user, value) and not _spreads(user, value):
+        if _passes_on(user, value) and not _is_broadcast(user, value):
             yield user
 
 
 def _passes_on(user: Value, gradient: Value) -> bool:
+    """Whether `user` is a step that an optimizer could take with a finished gradient."""
     if not ops.is_float(user.dtype):
         return False
     if user.op == "reduce_sum":
@@ -209,16 +223,16 @@ def _passes_on(user: Value, gradient: Value) -> bool:
     return user.op in _OPTIMIZER
 
 
-def _spreads(user: Value, gradient: Value) -> bool:
-    """Whether it is broadcast over another array, which a parameter's gradient never is."""
+def _is_broadcast(user: Value, gradient: Value) -> bool:
+    """Whether `user` spreads the zero over a larger array, which no optimizer does."""
     if ops.size(user.shape) <= ops.size(gradient.shape):
         return False
     # Loops, meshes and `vmap` only stack the gradients of one parameter.
     return user.op not in ("scan_out", "unshard") and not user.is_mapped
 
 
-def _has_gradient(new: Value, flow: set[Value]) -> bool:
-    """Whether another loss gives the same parameter a gradient."""
+def _has_another_gradient(new: Value, flow: set[Value]) -> bool:
+    """Whether `new` is also made from a real gradient, as when two losses share one tree."""
 
     def earlier(value: Value) -> Iterable[Value]:
         if value.op not in _OPTIMIZER:
@@ -229,10 +243,7 @@ def _has_gradient(new: Value, flow: set[Value]) -> bool:
         # A scalar that meets an array, such as a clipping factor, is no gradient of it.
         return [operand for operand in floats if not ops.is_scalar(operand)]
 
-    for value in search.reach([new], earlier):
-        if value.is_backward and value not in flow and ops.original(value).op != "constant":
-            return True
-    return False
+    return any(is_gradient(value) and value not in flow for value in search.reach([new], earlier))
 
 
 def _updated_parameter(slots: Sequence[Slot], flow: set[Value]) -> Value | None:
@@ -247,7 +258,9 @@ def _updated_parameter(slots: Sequence[Slot], flow: set[Value]) -> Value | None:
     is_read, weight, _ = likeness(slot)
     if not is_read and weight < _SLOWEST_MOMENT:
         return None  # It is a moment, and a later link discards the update.
-    return None if _has_gradient(slot.new, flow) else slot.old
+    if _has_another_gradient(slot.new, flow):
+        return None
+    return slot.old
 
 
 def _returned_parameter(
@@ -256,7 +269,7 @@ def _returned_parameter(
     """The argument whose gradient one of these results is."""
     for index in results:
         result = program.graph.outputs[index]
-        if _has_gradient(result, flow):
+        if _has_another_gradient(result, flow):
             continue
         # A literal zero may as well be a total that was reset, unless it stands among gradients.
         is_bare_zero = not result.shape and ops.is_literal(result)
@@ -271,9 +284,11 @@ def _returned_parameter(
 
 
 def _is_among_gradients(index: int, program: Program) -> bool:
+    """Whether the container that holds this result also holds a result of a backward pass."""
     parent = program.output_keys[index][:-1]
     for output, keys in zip(program.graph.outputs, program.output_keys, strict=True):
-        copies = search.upstream(output, ops.COPIES)
-        if keys[: len(parent)] == parent and any(copy.is_backward for copy in copies):
+        if keys[: len(parent)] != parent:
+            continue
+        if any(copy.is_backward for copy in search.upstream(output, ops.COPIES)):
             return True
     return False

@@ -1,13 +1,17 @@
 """The value is finite, but the gradient can be NaN.
 
-`where` hides a bad value, but the backward pass still multiplies its zero by the infinite
-derivative of a log, a root, a division or an `exp`. A norm is finite at zero and its derivative is
-not, so an epsilon after the root comes too late.
+`where` hides a bad value, but the backward pass still multiplies a zero by the infinite derivative
+of a log, a root, a division or an `exp`. A norm is finite at zero and its derivative is not, so an
+epsilon that is added after the root comes too late.
 
-Left alone: inputs that were made safe first, by an inner `where`, a clip or an epsilon; operations
-that no cotangent passes through; a `where` that gives an infinity or NaN instead, as a density does
-outside its support; a norm that is only a divisor; the root of a whole batch's mean; the norm of a
-prediction's error; and the spread of a layer's weights.
+Left alone:
+
+- Inputs that were made safe first, by an inner `where`, a clip or an epsilon.
+- Operations that no cotangent passes through.
+- A `where` that gives an infinity or NaN instead, as a density does outside its support.
+- A norm that is only a divisor.
+- The root of a whole batch's mean, the norm of a prediction's error, and the standard deviation of
+  a layer's weights.
 
 Bad:
 
@@ -56,6 +60,8 @@ class UnsafeGradient(Suspicion):
 
 
 class _Hazard(NamedTuple):
+    """An operation whose derivative can be NaN, whether or not that derivative is ever taken."""
+
     value: Value
     message: str
     remedy: str
@@ -82,10 +88,10 @@ def find(program: Program) -> Iterator[Suspicion]:
 
 
 def _is_on_a_smooth_path(value: Value) -> bool:
-    """Whether a cotangent can reach it, and go on to an argument."""
+    """Whether a cotangent can reach `value`, and go on to an argument."""
     users = [user for user in value.users if user.is_forward]
     if users and not any(map(has_derivative, users)):
-        return False
+        return False  # As in `stop_gradient(1 / y)`.
     earlier = search.reach([value], lambda each: filter(has_derivative, each.inputs))
     # What is differentiated may also have been computed before the forward pass began.
     return any(each.op != "constant" and not each.is_forward for each in earlier)
@@ -96,7 +102,7 @@ def _singularities(program: Program) -> Iterator[_Hazard]:
 
     @functools.cache
     def before_a_where() -> set[Value]:
-        """One search back from all of them spares each operation a search of its own."""
+        # One search back from every `where` spares each operation a search of its own.
         selects = [select for select in program.graph.values("select_n") if select.is_forward]
         return set(search.reach(selects, lambda v: v.inputs if v.op in hiding.PASSING_ON else ()))
 
@@ -111,7 +117,7 @@ def _singularities(program: Program) -> Iterator[_Hazard]:
 
 
 def _may_be_singular(value: Value, operand: Value, ranges: Ranges) -> bool:
-    """Whether autodiff may take its derivative at a point where there is none."""
+    """Whether autodiff may take the derivative of `value` at a point where there is none."""
     if ops.is_literal(operand):  # Most divisions are by a number, so this test comes first.
         return False
     if not value.is_forward or not ops.is_float(value.dtype):
@@ -134,19 +140,15 @@ def _has_its_own_derivative(value: Value) -> bool:
 def _hazard(
     value: Value, operand: Value, later: dict[Value, None], ranges: Ranges
 ) -> _Hazard | None:
-    """What keeps the value finite where the derivative is not."""
+    """The hazard, if something keeps `value` finite where its derivative is not."""
     name = "a division" if value.op in ("div", "integer_pow") else f"`{value.op}`"
-    for selection in hiding.selections(value, later, ranges):
-        if not hiding.hides(selection, value, later, ranges):
-            continue
-        # One call made both if they lie inside a function of JAX's, which answers for itself.
-        if intent.call_site(selection.select) != intent.call_site(value):
-            message = f"`where` hides the value of {name}, but not its derivative"
-            return _Hazard(value, message, _SAFE_FIRST)
+    if _is_hidden_by_a_where(value, later, ranges):
+        message = f"`where` hides the value of {name}, but not its derivative"
+        return _Hazard(value, message, _SAFE_FIRST)
     if value.op in ("log", "log2") and _is_floored(value, ranges) and ranges[operand].low <= 0:
         message = f"{name} is limited afterwards, but its derivative is not"
         return _Hazard(value, message, _SAFE_FIRST)
-    if value.op in ("sqrt", "pow") and _is_root_of_zero(value, operand, ranges):
+    if value.op in ("sqrt", "pow") and _can_be_root_of_zero(value, operand, ranges):
         message = "a root or a norm has no derivative at zero, which it can reach"
         remedy = "add an epsilon under the root, as in `jnp.sqrt(jnp.sum(x * x) + 1e-12)`"
         return _Hazard(value, message, remedy)
@@ -157,8 +159,19 @@ def _hazard(
     return None
 
 
+def _is_hidden_by_a_where(value: Value, later: dict[Value, None], ranges: Ranges) -> bool:
+    """Whether a `where` among the `later` values drops `value` where that is not finite."""
+    for selection in hiding.selections(value, later, ranges):
+        if not hiding.hides(selection, value, later, ranges):
+            continue
+        # One call made both if they lie inside a function of JAX's, which answers for itself.
+        if intent.call_site(selection.select) != intent.call_site(value):
+            return True
+    return False
+
+
 def _is_made_safe(value: Value, operand: Value, ranges: Ranges) -> bool:
-    """Whether an inner `where` stands before it, or the addition of an epsilon or a mask."""
+    """Whether `operand` comes from an inner `where`, or had an epsilon or a mask added."""
 
     def inner(each: Value) -> list[Value]:
         if each.op not in hiding.PASSING_ON:
@@ -170,51 +183,60 @@ def _is_made_safe(value: Value, operand: Value, ranges: Ranges) -> bool:
     for each in search.reach([operand], inner):
         # A `where` with a fixed condition guards nothing.
         if each.op == "select_n" and ranges.constant(each.inputs[0]) is None:
-            return True
+            return True  # As in `log(where(p > 0, p, 1))`.
         if each.op == "max" and intent.jax_function(each) == "relu":
             return True  # Its derivative is a `where`.
         if value.op in GROWING:
             continue  # An offset keeps an operand from zero, but not from overflowing.
         if each.op == "add" and any(_is_offset(term, ranges) for term in each.inputs):
-            return True
+            return True  # As in `log(p + 1e-8)`.
     return False
 
 
 def _is_offset(term: Value, ranges: Ranges) -> bool:
-    """Whether it is an epsilon, or a mask such as `eye(n)` or `count == 0`."""
+    """Whether `term` is an epsilon, or a mask such as `eye(n)` or `count == 0`."""
     number = ranges.constant(term)
     if number is not None and 0 < number <= _LARGEST_EPSILON:
         return True
     # A mask may be scaled or inverted, as in `1e-6 * eye(n)` and `1 - mask`.
     scaled = ops.original(term)
     parts = scaled.inputs if scaled.op in ("mul", "sub") else [term]
-    variables = [part for part in parts if ops.original(part).dtype != bool]
-    if any(variable.op != "constant" for variable in variables):
-        return False
+    has_mask = False
+    for part in parts:
+        if ops.original(part).dtype == bool:
+            has_mask = True
+        elif part.op != "constant":
+            return False
     # A constant array may be a mask that NumPy made. A single number is none.
-    has_mask = len(variables) < len(parts)
     return has_mask or bool(term.shape)
 
 
 def _is_floored(value: Value, ranges: Ranges) -> bool:
-    limits = [user for user in search.uses(value) if user.op in ("max", "clamp")]
-    return any(ranges.constant(operand) is not None for limit in limits for operand in limit.inputs)
+    """Whether `value` meets a constant limit, as in `clip(log(p), -100)`."""
+    for user in search.uses(value):
+        if user.op not in ("max", "clamp"):
+            continue
+        if any(ranges.constant(operand) is not None for operand in user.inputs):
+            return True
+    return False
 
 
-def _is_root_of_zero(root: Value, operand: Value, ranges: Ranges) -> bool:
+def _can_be_root_of_zero(root: Value, operand: Value, ranges: Ranges) -> bool:
+    """Whether the operand of a root can be zero in practice, with the value staying finite."""
     # A sum of squares starts at exactly zero. What may be negative is merely not known.
     if ranges[operand].low != 0:
         return False
     if root.op == "pow" and not 0 < ranges[root.inputs[1]].high < 1:
-        return False
+        return False  # This power is no root.
     users = [user for user in search.uses(root) if user.is_forward]
     floors = [ranges[user].low for user in users if user.op in ("add", "max")]
     if any(0 < floor <= _LARGEST_EPSILON for floor in floors):
-        return not _is_spread_of_weights(root, operand)  # Its author expects a zero.
+        # Whoever writes `norm(x) + 1e-6` expects a zero.
+        return not _is_spread_of_weights(root, operand)
     if any(_divides_by(user, root) for user in users):
         return False  # At zero the value is NaN too, which nobody overlooks.
-    if any(map(_is_error, singularities.factors(operand, ranges))):
-        return False
+    if any(map(_is_prediction_error, singularities.factors(operand, ranges))):
+        return False  # As in `norm(x @ w - y)`. No fit is exact.
     # A whole batch's mean error, or a whole model's norm, is never exactly zero.
     return not _is_overall_figure(root, operand)
 
@@ -227,35 +249,43 @@ def _divides_by(user: Value, root: Value) -> bool:
 
 
 def _is_overall_figure(root: Value, operand: Value) -> bool:
-    """Whether it is the root of one mean, or of one total of several sums."""
+    """Whether `root` is that of one mean, or of one total of several sums."""
     made_by = ops.original(operand).op
     if made_by == "div" and root.is_mapped and len(root.shape) == 1:
         return True  # Under `vmap` each model of an ensemble has its own.
     return made_by in ("div", "add") and ops.size(root.shape) <= 1
 
 
-def _is_error(value: Value) -> bool:
-    """Whether it is what a model predicts less a given target. No fit is exact."""
+def _is_prediction_error(value: Value) -> bool:
+    """Whether `value` is the difference between what a model predicts and a given target."""
     if value.op != "sub" or any(map(ops.is_scalar, value.inputs)):
         return False
-    sides = [ops.original(side) for side in value.inputs]
-    for prediction, target in (sides, sides[::-1]):
-        is_given = not target.is_forward or target.op == "input"
-        if is_given and any(part.op in ops.MATMULS for part in search.expression(prediction)):
+    first, second = map(ops.original, value.inputs)
+    for prediction, target in ((first, second), (second, first)):
+        if target.is_forward and target.op != "input":
+            continue  # It is computed too, and two embeddings can coincide.
+        if any(part.op in ops.MATMULS for part in search.expression(prediction)):
             return prediction.is_forward
     return False
 
 
 def _is_spread_of_weights(root: Value, operand: Value) -> bool:
-    """Whether it standardises an argument for a matmul. Such weights start out random."""
-    for part in search.expression(operand):
-        if part.op != "sub" or ops.original(part.inputs[0]).op != "input":
-            continue
-        mean = list(search.chain(part.inputs[1]))
-        if ops.original(part.inputs[0]) in mean and any(step.op == "reduce_sum" for step in mean):
-            standardised = search.downstream(root, ops.ENTRYWISE)
-            return any(user.op in ops.MATMULS for each in standardised for user in each.users)
-    return False
+    """Whether `root` is the `w.std()` of weight standardisation. Weights start out random."""
+    if not any(map(_centres_an_argument, search.expression(operand))):
+        return False
+    standardised = search.downstream(root, ops.ENTRYWISE)
+    return any(user.op in ops.MATMULS for each in standardised for user in each.users)
+
+
+def _centres_an_argument(value: Value) -> bool:
+    """Whether `value` is `w - w.mean()`, for an argument `w`."""
+    if value.op != "sub":
+        return False
+    argument = ops.original(value.inputs[0])
+    if argument.op != "input":
+        return False
+    mean = list(search.chain(value.inputs[1]))
+    return argument in mean and any(step.op == "reduce_sum" for step in mean)
 
 
 def _masked_nans(program: Program) -> Iterator[_Hazard]:
@@ -263,8 +293,10 @@ def _masked_nans(program: Program) -> Iterator[_Hazard]:
 
     def arithmetic(each: Value) -> Iterator[Value]:
         for user in each.users:
-            is_arithmetic = user.op in hiding.PASSING_ON and user.op != "select_n"
-            if is_arithmetic and ops.is_float(user.dtype) and user.is_forward:
+            # A `where` may have replaced the NaNs.
+            if user.op == "select_n" or user.op not in hiding.PASSING_ON:
+                continue
+            if ops.is_float(user.dtype) and user.is_forward:
                 yield user
 
     for test in program.values("is_finite", "eq", "ne"):

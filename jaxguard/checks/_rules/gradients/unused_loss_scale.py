@@ -1,9 +1,9 @@
 """A guard holds a loss scale, but the gradients that it gets were not made at that scale.
 
 `guard` only keeps the scale and adapts it. With plain `jax.grad`, or with a scale that was closed
-over, small float16 gradients still become zero while `jg.status` shows a healthy scale.
+over, small float16 gradients still become zero while `jg.status` shows a healthy scale. If the
+backward pass has no float16 or float8 in it, nothing underflows, and the finding is a note.
 
-It is a note where the backward pass has no float16 or float8 in it, as nothing underflows there.
 Left alone: a step that only applies gradients, which another step may have scaled.
 
 Bad:
@@ -47,32 +47,41 @@ from jaxguard.checks._registry import RuleKind, Suspicion, rule
 
 @rule(RuleKind.UNUSED_LOSS_SCALE)
 def find(program: Program) -> Iterator[Suspicion]:
-    tags = guards.tagged(program, GUARD_SCALE_SCOPE)
-    # A scale that an earlier call of the guard gave is judged where it entered the program.
-    scales = {ops.original(tag.inputs[0]): tag for tag in reversed(tags)}
-    unused = [tag for x, tag in scales.items() if not guards.is_guards(x) and not _is_used(x)]
+    unused = list(_unused_scales(program))
     if not unused:
         return
-    backward = [
-        value for each in program.graph.operations for value in each.results if value.is_backward
-    ]
+    results = (value for operation in program.graph.operations for value in operation.results)
+    backward = [value for value in results if value.is_backward]
     if not any(map(guards.is_guards, search.reach(backward, _outside_guards))):
-        return
-    underflows = any(map(_has_narrow_range, backward))
+        return  # The guard's gradients come from another step, which may have scaled them.
+    if any(map(_has_narrow_range, backward)):
+        severity, notes = Severity.WARNING, ["small gradients underflow as they would without one"]
+    else:
+        severity, notes = Severity.NOTE, []
     for tag in unused:
         yield Suspicion(
             kind=RuleKind.UNUSED_LOSS_SCALE,
             message="the loss is not differentiated at this guard's loss scale",
-            severity=Severity.WARNING if underflows else Severity.NOTE,
+            severity=severity,
             path=program.path(tag.inputs[0]),
-            notes=("small gradients underflow as they would without one",) if underflows else (),
+            notes=tuple(notes),
             help="use `tx.step`, or `jg.value_and_grad` with the state that this step takes",
             **place(tag),
         )
 
 
+def _unused_scales(program: Program) -> Iterator[Value]:
+    """The first tag that a guard has put on each loss scale that no derivative depends on."""
+    tags = guards.tagged(program, GUARD_SCALE_SCOPE)
+    first_tags = {ops.original(tag.inputs[0]): tag for tag in reversed(tags)}
+    for scale, tag in first_tags.items():
+        # A scale that an earlier call of the guard gave is judged where it entered the program.
+        if not guards.is_guards(scale) and not _is_used(scale):
+            yield tag
+
+
 def _is_used(scale: Value) -> bool:
-    """Whether a derivative depends on it by a way that does not lead through a guard."""
+    """Whether a derivative depends on `scale` by a way that does not lead through a guard."""
     reached = search.reach([scale], _outside_guards)
     return any(value.is_backward and not guards.is_guards(value) for value in reached)
 
@@ -82,4 +91,5 @@ def _outside_guards(value: Value) -> list[Value]:
 
 
 def _has_narrow_range(value: Value) -> bool:
+    """Whether `value` has fewer bits of exponent than float32, as float16 has and bfloat16 not."""
     return ops.is_float(value.dtype) and jnp.finfo(value.dtype).nexp < jnp.finfo(jnp.float32).nexp

@@ -1,9 +1,12 @@
 """Something is added to the updates that `jg.guard` returned.
 
-The guard returns zeros while it accumulates and when it skips a step. A later link, such as a
-weight decay or a momentum, moves the parameters on those steps all the same.
+The guard returns zeros while it accumulates and when it skips a step. A later link of the chain,
+such as a weight decay or a momentum, moves the parameters on those steps all the same.
 
-Left alone: scaling the updates, which keeps zeros zero, and statistics of them.
+Left alone:
+
+- Scaling the updates, since zeros stay zero.
+- Statistics of the updates.
 
 Bad:
 
@@ -47,16 +50,17 @@ def find(program: Program) -> Iterator[Suspicion]:
     if not updates:
         return
     slots = [*program.carries, *program.state]
-    state = {slot.new: slot for slot in slots if slot.lineage and slot.lineage.weight == 1}
+    # A step keeps all of a parameter's old value, but only a share of a moment's.
+    parameters = {slot.new: slot for slot in slots if slot.lineage and slot.lineage.weight == 1}
     for update in updates:
         for total in update.users:
             if total.op not in ops.SUMS or total.is_under(GUARD_SCOPE):
-                continue
+                continue  # Only a sum outside the guard can turn its zeros into a change.
             other = ops.other_operand(total, update)
-            if other in updates or not _is_term(other, program):
+            if other in updates or not _is_extra_term(other, program):
                 continue
             later = search.downstream(total, guards.KEEPING_ZEROS | ops.SUMS)
-            if moved := [state[value] for value in later if value in state]:
+            if moved := [parameters[value] for value in later if value in parameters]:
                 yield Suspicion(
                     kind=RuleKind.UPDATE_AFTER_GUARD,
                     message="this adds to the updates that `guard` returned",
@@ -67,9 +71,10 @@ def find(program: Program) -> Iterator[Suspicion]:
                 )
 
 
-def _is_term(value: Value, program: Program) -> bool:
-    """Whether it is a decay, a momentum or noise, and not the parameter that is being updated."""
+def _is_extra_term(value: Value, program: Program) -> bool:
+    """Whether `value` is a decay, a momentum or noise, and not the parameter that is updated."""
     value = ops.original(value)
     if value.op not in ("mul", "div", "neg"):
         return False
+    # A factor of 0 switches the term off, and a factor of 1 leaves the parameter as it is.
     return not any(program.ranges.constant(factor) in (0, 1) for factor in value.inputs)

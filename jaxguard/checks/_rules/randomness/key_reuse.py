@@ -1,13 +1,18 @@
 """A random key, typed or raw, gives the same numbers twice.
 
-It is used for two draws, or for a draw and a split. Or it is used in every turn of a loop, in every
-row of a `vmap`, on every shard of a `shard_map`, or in every step: the state returns it unadvanced,
-or it is made from a constant.
+The rule finds a key that is used:
 
-Left alone: `fold_in` with different data, draws in branches that exclude each other, draws that
-nothing uses, one shuffle, choice or flip for several arrays, the difference of one random function
-at two points, and one key on all shards for a sample that meets replicated values, or that a whole
-batch shares.
+- For two draws, or for a draw and a split.
+- In every turn of a loop, in every row of a `vmap`, or on every shard of a `shard_map`.
+- In every step, because the state returns it unadvanced or it is made from a constant.
+
+Left alone:
+
+- `fold_in` with different data.
+- Draws in branches that exclude each other, and draws that nothing uses.
+- One shuffle, choice or flip for several arrays.
+- The difference of one random function at two points, such as a Brownian increment.
+- One key on all shards, for a sample that meets replicated values or that a whole batch shares.
 
 Bad:
 
@@ -89,6 +94,7 @@ def find(program: Program) -> Iterator[Suspicion]:
 
 
 def _path(key: Value, program: Program) -> str | None:
+    """The path of the argument that `key` is derived from, if there is one."""
     while key.inputs:
         key = key.inputs[0]
     return program.path(key)
@@ -121,7 +127,7 @@ def _used_twice(uses: Sequence[KeyUse], numbers: KeyNumbers, program: Program) -
 
 
 def _second_use(first: KeyUse, second: KeyUse, numbers: KeyNumbers) -> _Reuse:
-    """Blame the place where two ways from one key part."""
+    """The reuse by `second`, placed at the line where its calls part from those of `first`."""
     ours, theirs = keys.derivation(first.key), keys.derivation(second.key)
     fork = next((key for key in theirs if key in ours), None)
     cause = fork or numbers.number(theirs[-1])
@@ -138,7 +144,9 @@ def _second_use(first: KeyUse, second: KeyUse, numbers: KeyNumbers) -> _Reuse:
 
 
 def _repeated(draws: Sequence[KeyUse], numbers: KeyNumbers, program: Program) -> Iterator[_Reuse]:
-    variation = Variation({slot.old for slot in program.state if earliest(slot.new) is slot.old})
+    """The draws that get the same key in each turn, step, row or shard."""
+    unchanged = {slot.old for slot in program.state if earliest(slot.new) is slot.old}
+    variation = Variation(unchanged)
     is_step = any(subtree.is_fed_back for subtree in program.subtrees)
     bodies = _differentiated_bodies(program)
 
@@ -151,17 +159,14 @@ def _repeated(draws: Sequence[KeyUse], numbers: KeyNumbers, program: Program) ->
         changes = variation[draw.key]
         loops = [loop for loop in draw.scope.loops if loop.trips != 1]
         if not changes.issuperset(loops) or _was_hoisted(draw, bodies):
-            twins = [x for x in draws if numbers.number(x.key) == numbers.number(draw.key)]
-            if any(samples.are_subtracted(draw, twin) for twin in twins if twin is not draw):
-                continue  # A solver takes its increments from one Brownian path.
-            remedy = "fold the index into it, or split it and carry one part"
-            yield reuse(draw, "every turn of the loop draws from the same key", remedy)
+            if not _is_brownian_increment(draw, draws, numbers):
+                remedy = "fold the index into it, or split it and carry one part"
+                yield reuse(draw, "every turn of the loop draws from the same key", remedy)
         elif Changes.EACH_CALL not in changes:
             if path := _path(draw.key, program):
+                message = f"{path} comes back unadvanced, so every step draws the same"
                 remedy = "return a new key from `jax.random.split`, or fold the step number into it"
-                yield reuse(
-                    draw, f"{path} comes back unadvanced, so every step draws the same", remedy
-                )
+                yield reuse(draw, message, remedy)
             elif is_step and _is_noise_of_a_step(draw, program):
                 remedy = "pass the key in, and give each step a new one"
                 yield reuse(draw, "the key is a constant, so every step draws the same", remedy)
@@ -173,8 +178,17 @@ def _repeated(draws: Sequence[KeyUse], numbers: KeyNumbers, program: Program) ->
             yield reuse(draw, "every shard draws from the same key, for data of its own", remedy)
 
 
+def _is_brownian_increment(draw: KeyUse, draws: Sequence[KeyUse], numbers: KeyNumbers) -> bool:
+    """Whether `draw` is one side of `path(t1) - path(t0)`. A solver keeps one path on purpose."""
+    for other in draws:
+        has_same_key = numbers.number(other.key) == numbers.number(draw.key)
+        if other is not draw and has_same_key and samples.are_subtracted(draw, other):
+            return True
+    return False
+
+
 def _is_noise_of_a_step(draw: KeyUse, program: Program) -> bool:
-    """Whether it is a loss's noise, or moves the state. Elsewhere it may define a fixed problem."""
+    """Whether the sample enters a loss or moves the state. If not, it may be fixed on purpose."""
     state = {slot.new for slot in program.state}
     for result in draw.results:
         for value in search.downstream(result, ops.ENTRYWISE | ops.PICKS | {"carry", "merge"}):
@@ -184,7 +198,7 @@ def _is_noise_of_a_step(draw: KeyUse, program: Program) -> bool:
 
 
 def _differentiated_bodies(program: Program) -> dict[Scope, int]:
-    """The function of each loop in a forward pass."""
+    """For each scan in a forward pass, the identity of the Python function that is its body."""
     bodies = {}
     for loop in program.graph.scopes:
         if not isinstance(loop.control, Scan) or loop.library or loop.phase is not Phase.FORWARD:
@@ -198,7 +212,10 @@ def _differentiated_bodies(program: Program) -> dict[Scope, int]:
 
 
 def _was_hoisted(draw: KeyUse, bodies: dict[Scope, int]) -> bool:
-    """Autodiff may move what all turns share out of a scan, but its traceback still ends there."""
+    """Whether autodiff has moved `draw` out of a scan, because all turns share it.
+
+    The traceback of such a draw still ends in the scan's body.
+    """
     if not bodies:
         return False
     # What moved is the draw itself, or a call or an inner loop around it.
@@ -208,18 +225,25 @@ def _was_hoisted(draw: KeyUse, bodies: dict[Scope, int]) -> bool:
         function = intent.traced_function(eqn)
         if bodies.get(around) == function:
             continue  # It is where it was written.
-        taken = {x for loop, body in bodies.items() if body == function for x in loop.operands}
-        if taken and not taken.isdisjoint(search.reach(draw.results, samples.forward_users)):
+        # The loop that it was moved out of takes the sample as an operand.
+        operands: set[Value] = set()
+        for loop, body in bodies.items():
+            if body == function:
+                operands.update(loop.operands)
+        if operands and not operands.isdisjoint(search.reach(draw.results, samples.forward_users)):
             return True
     return False
 
 
 def _is_shared_by_rows(draw: KeyUse) -> bool:
-    """A Jacobian also uses `vmap`, but over directions at one point, which rightly share a key."""
-    if not (draw.value.scope.library or draw.scope).is_mapped:
+    """Whether all rows of a `vmap` draw from one key."""
+    call = draw.value.scope.library or draw.scope
+    if not call.is_mapped:
         return False
-    is_one_key = not draw.key.shape or keys.has_duplicates(draw.key)
-    return is_one_key and not intent.is_in_jacobian(draw.value)
+    if draw.key.shape and not keys.has_duplicates(draw.key):
+        return False  # Each row has its own.
+    # A Jacobian also uses `vmap`, but over directions at one point, which rightly share a key.
+    return not intent.is_in_jacobian(draw.value)
 
 
 def _meets_shards(draw: KeyUse) -> bool:
@@ -230,6 +254,7 @@ def _meets_shards(draw: KeyUse) -> bool:
     def later(value: Value) -> Iterator[Value]:
         for user in value.users:
             is_entrywise = user.op in ops.ENTRYWISE and user.op != "unshard"
+            # A sample that is broadcast, or is one number, is meant for the whole batch.
             if is_entrywise and ops.size(user.shape) == ops.size(value.shape) > 1:
                 yield user
 
@@ -244,6 +269,7 @@ def _meets_shards(draw: KeyUse) -> bool:
 
 
 def _handed_on(draws: Sequence[KeyUse], numbers: KeyNumbers, program: Program) -> Iterator[_Reuse]:
+    """The draws from a part of a split that is also returned, or carried to the next turn."""
     drawn = {numbers.number(draw.key): draw for draw in draws}
     for key in [*program.graph.outputs, *(slot.new for slot in program.carries)]:
         if earliest(key).op in ops.PICKS and (draw := drawn.get(numbers.number(key))):
