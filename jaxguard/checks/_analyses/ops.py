@@ -28,6 +28,8 @@ COPIES = RESHAPES | PASSAGES | {CAST}
 """Their result holds the values of their one operand, and all of them."""
 PICKS = frozenset({"slice", "dynamic_slice", "gather", "rev", "split", "unstack", "get"})
 """Their result holds some values of their first operand."""
+WRITES = SCATTERS | {"dynamic_update_slice"}
+"""Their result is their first operand, with some entries written to."""
 JOINS = frozenset({"concatenate", "stack"})
 CHOICES = frozenset({"select_n", "merge"})
 """Their first operand chooses among the others."""
@@ -106,6 +108,11 @@ def other_operand(result: Value, operand: Value) -> Value:
     """The one of two operands that is not `operand`."""
     first, second = result.inputs
     return second if first is operand else first
+
+
+def variable_cases(choice: Value) -> list[Value]:
+    """The cases of a `where` that are no literals."""
+    return [case for case in choice.inputs[1:] if not is_literal(case)]
 
 
 def is_divisor(value: Value) -> bool:

@@ -23,7 +23,6 @@ Lookup: TypeAlias = Callable[[int, Grid], Numbers]
 
 MISSING = -1
 """The position of what comes from elsewhere, such as padding."""
-WRITES = ops.SCATTERS | {"dynamic_update_slice"}
 ENTRYWISE = (ops.ELEMENTWISE | {"merge"}) - {"carry", "exit", "shard", "unshard"}
 MOVES = primitives.of_kind(Kind.LAYOUT) | {"scan_in", "scan_out", "shard", "unshard"}
 MOVES |= {"gather", "dynamic_slice", "scatter", "dynamic_update_slice"}
@@ -58,7 +57,7 @@ def moved_operands(value: Value) -> Sequence[int]:
     """The operands whose entries the result holds. The others are indices or padding."""
     if value.op in ops.JOINS:
         return range(len(value.inputs))
-    if value.op in WRITES:
+    if value.op in ops.WRITES:
         return (0, 2) if value.op in ops.SCATTERS else (0, 1)
     return (0,)
 
@@ -160,7 +159,7 @@ class Moves:
         # A gather or a scatter may drop an index that is out of bounds, where the others clamp it.
         if self.value.op in ("gather", *ops.SCATTERS) and (clamped != start).any():
             raise UnknownPositionsError
-        return np.asarray(place - clamped if self.value.op in WRITES else place + clamped)
+        return np.asarray(place - clamped if self.value.op in ops.WRITES else place + clamped)
 
 
 def _scatter_links(scatter: Value, links: Sequence[Link]) -> list[Link]:

@@ -164,7 +164,7 @@ class Dependence(Forward[Readers]):
         if op in _UNDERFLOWING:  # Where `exp(scores + bias)` is zero, it reads nothing.
             is_open = not self._proves or patterns[value].is_plain
             return {} if is_open else {_RESULT: patterns[value]}
-        if op in ("gather", "dynamic_slice") or op in moves.WRITES:  # The indices decide.
+        if op in ("gather", "dynamic_slice") or op in ops.WRITES:  # The indices decide.
             held = moved_operands(value)
             return {i: patterns[x] for i, x in enumerate(inputs) if i not in held}
         if op not in ops.SUMS and op not in ops.MATMULS and op not in ("mul", "div"):
@@ -259,7 +259,7 @@ class Dependence(Forward[Readers]):
                 yield spreader.contract(place, reach, other, self._gates)
             elif other and value.op == "conv_general_dilated" and place == 0:
                 yield spreader.convolve(reach, other)
-            elif value.op in moves.WRITES and value.op != "scatter-add" and place == 0:
+            elif value.op in ops.WRITES and value.op != "scatter-add" and place == 0:
                 for index in patterns.values():
                     self._gates.varying |= index.axes
                 yield _not_overwritten(spreader, reach)
@@ -360,7 +360,7 @@ def _is_index(value: Value, place: int) -> bool:
     """Whether an operand only says where to write. What is looked up depends on its index."""
     if value.op in ("gather", "dynamic_slice"):
         return False
-    return value.op in moves.WRITES and place not in moved_operands(value)
+    return value.op in ops.WRITES and place not in moved_operands(value)
 
 
 def _not_overwritten(spreader: Spreader, reach: Reach) -> Reach:

@@ -87,7 +87,7 @@ class Spreader:
     def _leaves_gaps(self, link: Link) -> bool:
         """Whether some positions of the target may come from none of the source."""
         if isinstance(link, ir.Indexed | ir.Mixed):
-            return self.moves.value.op in moves.WRITES
+            return self.moves.value.op in ops.WRITES
         if isinstance(link, ir.Shifted):
             return self.moves.value.op not in ("slice", "split", "rev", "tile", "unstack")
         return isinstance(link, ir.Windowed)

@@ -98,7 +98,7 @@ def _scaled_operands(value: Value) -> Sequence[Value]:
         return [factor for factor in value.inputs if not ops.is_literal(factor)]
     if value.op != "select_n":
         return ()
-    cases = [case for case in value.inputs[1:] if not ops.is_literal(case)]
+    cases = ops.variable_cases(value)
     if intent.jax_function(value) == "leaky_relu":
         return cases
     if len(cases) != 1:

@@ -209,7 +209,7 @@ def _unclipped(value: Value, end: float) -> Value:
 
 def _unmasked(select: Value) -> Value | None:
     """The one case that is no literal, unless the condition looks at it and so makes it safe."""
-    cases = [case for case in select.inputs[1:] if not ops.is_literal(case)]
+    cases = ops.variable_cases(select)
     if len(cases) != 1 or ops.original(cases[0]) in set(search.expression(select.inputs[0])):
         return None
     return cases[0]

@@ -38,13 +38,18 @@ def unused(dead_ends: Sequence[Value], program: Program) -> Iterator[Clip]:
 
 
 def _clip(end: Value, measured: Collection[Value]) -> Clip | None:
+    """The clip that ends in `end`, if there is one. The values in `measured` count as unused."""
     if end.op not in _LIMITING or not end.shape or end.phase is not Phase.PLAIN:
         return None
 
     def is_used(value: Value) -> bool:
         return value.is_live and value not in measured
 
-    steps = list(search.reach([end], lambda step: () if is_used(step) else _limited_operands(step)))
+    def earlier(step: Value) -> Sequence[Value]:
+        return () if is_used(step) else _limited_operands(step)
+
+    # The way back ends at the array that the step does use, of which there must be just one.
+    steps = list(search.reach([end], earlier))
     wholes = [step for step in steps if is_used(step) and step.shape == end.shape]
     if len(wholes) != 1:
         return None
@@ -53,6 +58,7 @@ def _clip(end: Value, measured: Collection[Value]) -> Clip | None:
 
 
 def _limited_operands(value: Value) -> Sequence[Value]:
+    """The operands of which `value` is a clipped, a chosen or a scaled version."""
     if value.op not in _LIMITING:
         return ()
     operands = value.inputs[1:] if value.op in ops.CHOICES else value.inputs
@@ -61,11 +67,15 @@ def _limited_operands(value: Value) -> Sequence[Value]:
 
 
 def _limits(step: Value, whole: Value) -> bool:
-    """Whether it clips, or scales by a factor that was clipped or chosen."""
+    """Whether `step` clips `whole`, or scales it as `g * minimum(1, limit / norm)` does."""
     if step.op in _LIMITS:
         return True
-    factors = [operand for operand in step.inputs if operand is not whole]
-    return any(part.op in _LIMITS for each in factors for part in search.upstream(each, _SCALINGS))
+    for factor in step.inputs:
+        if factor is whole:
+            continue
+        if any(part.op in _LIMITS for part in search.upstream(factor, _SCALINGS)):
+            return True
+    return False
 
 
 def _first_square(norm: Value) -> Value | None:
@@ -86,6 +96,7 @@ def _only_measured(square: Value, program: Program) -> set[Value]:
 
 
 def _replaces_entries(step: Value) -> bool:
+    """Whether `step` is like `where(isfinite(g), g, 0)`."""
     return step.op in ops.CHOICES and any(map(ops.is_literal, step.inputs[1:]))
 
 

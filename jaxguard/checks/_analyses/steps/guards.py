@@ -13,11 +13,12 @@ KEEPING_ZEROS = (
 
 
 def is_guards(value: Value) -> bool:
+    """Whether `value` is computed by a guard."""
     return value.is_under(GUARD_SCOPE)
 
 
 def tagged(program: Program, scope: str) -> list[Value]:
-    """The additions that a guard has put under this scope, to be found by."""
+    """The additions that a guard has put under this scope, so that the checker can find them."""
     return [value for value in program.labelled_sums if value.is_under(scope)]
 
 

@@ -1,4 +1,7 @@
-"""What stands between each value and the loss. One backward pass serves all parameters."""
+"""What stands between each value and the loss: a smooth path, a `stop_gradient` or a step.
+
+One search back from all the losses serves all parameters.
+"""
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,7 +16,7 @@ _STEP_FUNCTIONS = frozenset({"round", "floor", "ceil", "sign", "argmax", "argmin
 
 
 def has_derivative(value: Value) -> bool:
-    """Whether a gradient that reaches it goes on to its operands."""
+    """Whether a gradient that reaches `value` goes on to its operands."""
     is_cut = value.op in _STEP_FUNCTIONS or value.op == "stop_gradient"
     return ops.is_float(value.dtype) and not is_cut
 
@@ -45,7 +48,7 @@ class Influence:
         return value in self._behind_losses
 
     def is_frozen(self, value: Value) -> bool:
-        """Whether `stop_gradient` cuts it off, and no more likely an accident does."""
+        """Whether `stop_gradient` cuts `value` off, and no accident explains its zero gradient."""
         if any(map(_freezes, value.users)):
             return True
         is_lost_otherwise = self.is_smooth(value) or value in self._behind_steps
@@ -87,11 +90,13 @@ class Influence:
 
 
 def _freezes(value: Value) -> bool:
-    """A softmax also stops the gradient of its maximum, and `guard` that of what it inspects."""
+    """Whether `value` is a `stop_gradient` that the user wrote to freeze something."""
+    # `guard` also stops the gradient of what it inspects, and a softmax that of its maximum.
     if value.op != "stop_gradient" or value.is_under(GUARD_SCOPE):
         return False
     return not search.is_maximum(value)
 
 
 def _behind(ends: Iterable[Value]) -> dict[Value, Value]:
+    """Each value of which one of `ends` is a smooth function, with that end."""
     return _SmoothPaths().solve({end: end for end in ends})

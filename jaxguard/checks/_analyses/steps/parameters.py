@@ -29,20 +29,25 @@ def is_parameter(slot: Slot) -> bool:
 
 
 def _update_operands(value: Value) -> list[Value]:
+    """The operands through which an optimizer may have made `value` from a gradient."""
     if value.phase is not Phase.PLAIN or value.op == "carry":
         return []
     return [x for x in value.inputs if ops.is_float(x.dtype) and _may_be_a_gradient(x, value)]
 
 
 def _may_be_a_gradient(operand: Value, result: Value) -> bool:
-    """An optimizer keeps a gradient's size, where a model that acts on an environment does not."""
+    """Whether the shapes fit an optimizer, which keeps a gradient's size.
+
+    A model that acts on an environment leads from gradients to new state too, but changes sizes.
+    """
     if operand.shape == result.shape or result.op in _GATHERING:
         return True
-    if not operand.shape:
-        return ops.size(result.shape) == 1
     size, own = ops.size(result.shape), ops.size(operand.shape)
+    if not operand.shape:
+        return size == 1
     if own >= size:
         return own == size or result.op in _REARRANGING
-    # The members of a `vmap` share the `pmean` of their gradients.
-    sources = search.upstream(operand, ops.ENTRYWISE) if result.op in ops.ENTRYWISE else ()
-    return result.is_mapped and any(source.op in ops.SHARD_SUMS for source in sources)
+    # A smaller operand counts only where the members of a `vmap` share a `pmean` of gradients.
+    if result.op not in ops.ENTRYWISE or not result.is_mapped:
+        return False
+    return any(source.op in ops.SHARD_SUMS for source in search.upstream(operand, ops.ENTRYWISE))

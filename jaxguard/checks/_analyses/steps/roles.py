@@ -39,17 +39,22 @@ class Roles:
                 if path in by_path:
                     located[by_path[path]] = role == "state"
                 elif path not in arguments.names:  # An argument may have no leaves in this call.
-                    close = difflib.get_close_matches(path, by_path, n=1)
-                    hint = (
-                        f"did you mean {close[0]}?" if close else f"it has {list(arguments.names)}"
-                    )
+                    hint = _hint(path, by_path, arguments)
                     raise ValueError(f"{role}={path!r} is no traced argument of the call; {hint}")
         return located
 
 
+def _hint(misspelt: str, paths: Iterable[str], arguments: Leaves) -> str:
+    if close := difflib.get_close_matches(misspelt, paths, n=1):
+        return f"did you mean {close[0]}?"
+    return f"it has {list(arguments.names)}"
+
+
 def is_declared_state(declared: dict[Keys, bool], keys: Keys) -> bool | None:
     """What the innermost declaration around `keys` says, or `None` if there is none."""
-    for end in range(len(keys), 0, -1) if declared else ():
+    if not declared:
+        return None
+    for end in range(len(keys), 0, -1):
         if keys[:end] in declared:
             return declared[keys[:end]]
     return None

@@ -9,19 +9,17 @@ from collections.abc import Iterator
 from enum import StrEnum, auto
 from typing import NamedTuple
 
-from jaxguard._core import versions
 from jaxguard._ir.counters import literal
 from jaxguard._ir.nodes import Phase, Value
 from jaxguard.checks._analyses import ops, search
-from jaxguard.checks._analyses.source import intent
+from jaxguard.checks._analyses.steps import statistics, writes
 from jaxguard.checks._analyses.steps.training import Training, leaf_of
 from jaxguard.checks._program import Program
 
-WRITES = ops.SCATTERS | {"dynamic_update_slice"}
 _HANDING_ON = ops.COPIES | ops.CHOICES | ops.JOINS | ops.PICKS | ops.SHARD_SUMS
 _HANDING_ON |= {"min", "max", "clamp"}
-_LEAST_DECAY = 0.8
-_NORMALISING = ops.ENTRYWISE | ops.SHARD_SUMS | ops.PICKS | {"reduce_sum"}
+# How much of its old value a moment keeps. More is asked of an array that is not known as state.
+_LEAST_DECAY, _LEAST_DECAY_OF_STATE = 0.8, 0.5
 
 
 class LostResult(StrEnum):
@@ -46,6 +44,8 @@ class Dropped(NamedTuple):
 
 
 class Successors:
+    """Finds the leaves of the state that stay as they are, though a new version is computed."""
+
     def __init__(self, program: Program, training: Training) -> None:
         self._program = program
         self._training = training
@@ -63,7 +63,7 @@ class Successors:
                     break
 
     def _unchanged_leaves(self) -> Iterator[Value]:
-        """What may be state, and gets no new value. A closure's array can get none."""
+        """The arguments, carries and closed-over arrays that may be state, and get no new value."""
         program = self._program
         renewed = {slot.old for slot in program.state if slot.is_update}
         for leaf in program.graph.inputs:
@@ -98,13 +98,14 @@ class Successors:
         return {ops.original(slot.new) for slot in self._program.state}
 
     def _judge(self, leaf: Value, new: Value) -> LostResult | None:
-        if new.op in WRITES:
+        """What is lost with `new`, a version of `leaf` that is not kept, unless it is scratch."""
+        if new.op in ops.WRITES:
             return LostResult.WRITE if self._is_lost_write(leaf, new) else None
         if not ops.is_float(leaf.dtype):
             return LostResult.OPTIMIZER_STATE if self._is_lost_count(leaf, new) else None
         if not self._program.differentiates:
             return LostResult.OPTIMIZER_STATE if self._is_moment_of_given(leaf, new) else None
-        if _decays(leaf, new) and self._is_trained_statistic(new):
+        if _decays(leaf, new) and statistics.is_trained(new, self._training):
             return LostResult.STATISTICS
         # An inner step that is itself differentiated is a trial, as in meta-learning.
         if new.phase is not Phase.PLAIN:
@@ -114,16 +115,23 @@ class Successors:
         return self._judge_dead(leaf, new) if self.is_handed_back(leaf) else None
 
     def _judge_dead(self, leaf: Value, new: Value) -> LostResult | None:
-        terms = filter(None, map(leaf_of, search.upstream(new, ops.ENTRYWISE)))
-        followed = [term for term in terms if term is not leaf and term.shape == leaf.shape]
-        if _decays(leaf, new) and any(map(self._training.is_parameter, followed)):
+        if _decays(leaf, new) and self._follows_a_parameter(leaf, new):
             return LostResult.AVERAGE
         if not self._training.gradients(new):
             return None
         return LostResult.PARAMETERS if search.is_read(leaf) else LostResult.OPTIMIZER_STATE
 
+    def _follows_a_parameter(self, leaf: Value, new: Value) -> bool:
+        """Whether `new` is made from a parameter shaped like `leaf`, as a target network is."""
+        for term in map(leaf_of, search.upstream(new, ops.ENTRYWISE)):
+            if term is None or term is leaf:
+                continue
+            if term.shape == leaf.shape and self._training.is_parameter(term):
+                return True
+        return False
+
     def _is_moment(self, leaf: Value, new: Value) -> bool:
-        """Whether it averages gradients, or sums their squares, on their way to a parameter."""
+        """Whether `new` averages gradients, or sums their squares, on the way to a parameter."""
         is_state = self.is_handed_back(leaf)
         if not any(map(_has_square, new.inputs)) and not _has_memory(leaf, new, is_state):
             return False
@@ -135,47 +143,41 @@ class Successors:
         return self._moves_parameters(new)
 
     def _is_moment_of_given(self, leaf: Value, new: Value) -> bool:
-        """A step may only apply gradients. Then a moment is known by its parameter's path."""
+        """Whether `new` is a moment, in a step that only applies gradients which are passed in.
+
+        No backward pass shows what is a gradient there, so a moment is known by having the key and
+        the shape of the parameter that it moves.
+        """
         if not (self.is_handed_back(leaf) and _decays(leaf, new)):
             return False
         moved = self._training.moved_by(new)
         return any(are_namesakes(leaf, other, self._program) for other in moved)
 
     def _is_lost_write(self, leaf: Value, write: Value) -> bool:
-        # A copy with a fixed entry changed, or one inside the loss, is scratch.
-        if not self.is_handed_back(leaf) or ops.is_literal(written_values(write)):
+        if not self.is_handed_back(leaf):
             return False
-        if write.is_live:
-            # A cache is written where a cursor points. If that moves on, the entry was to stay.
-            parts = (part for index in _indices(write) for part in search.expression(index))
-            has_cursor = any(leaf_of(part) in self._training.updated for part in parts)
-            if write.is_forward or not has_cursor:
-                return False
-        return is_written_by_hand(write)
+        if ops.is_literal(writes.written_values(write)):  # `w.at[0].set(0)` is a scratch copy.
+            return False
+        # A write that the step reads is scratch too, unless it fills a cache outside the loss.
+        if write.is_live and (write.is_forward or not self._is_at_a_cursor(write)):
+            return False
+        return writes.is_written_by_hand(write)
+
+    def _is_at_a_cursor(self, write: Value) -> bool:
+        """Whether its index is state that the step moves on, so that the entry was to stay."""
+        for index in writes.indices(write):
+            if any(leaf_of(part) in self._training.updated for part in search.expression(index)):
+                return True
+        return False
 
     def _is_lost_count(self, count: Value, new: Value) -> bool:
-        """A schedule's count, which is all the state of plain gradient descent."""
+        """Whether `new` is a schedule's `count + 1`, which is all the state that plain SGD has."""
         if count.shape or new.is_live or not self.is_handed_back(count):
             return False
         return any(literal(term) == 1 for term in new.inputs) and self._moves_parameters(count)
 
     def _moves_parameters(self, value: Value) -> bool:
         return any(map(self._training.is_parameter, self._training.moved_by(value)))
-
-    def _is_trained_statistic(self, new: Value) -> bool:
-        """Whether it averages a mean over activations, with trained weights on both their sides.
-
-        One side is not enough: a frozen network may follow a trained one, or lead into one.
-        """
-        earlier = search.upstream(new, _NORMALISING)
-        mean = next((x for x in earlier if x.op == "reduce_sum" and x.is_live), None)
-        if mean is None or not mean.is_forward:
-            return False
-        before = _nearest_weights(search.upstream(mean, _NORMALISING))
-        after = _nearest_weights(search.reach([mean], _normalised_users))
-        if not any(map(self._training.is_trained, after)):
-            return False
-        return not before or any(map(self._training.is_trained, before))
 
 
 def are_namesakes(first: Value, second: Value, program: Program) -> bool:
@@ -187,24 +189,8 @@ def are_namesakes(first: Value, second: Value, program: Program) -> bool:
 
 
 def _is_fixed(array: Value) -> bool:
+    """Whether a constant or a broadcast holds the same numbers in every call."""
     return array.op == "constant" or array.inputs[0].op == "constant"
-
-
-def is_written_by_hand(write: Value) -> bool:
-    """JAX's own functions and derivatives leave dead writes behind, which nobody meant to keep."""
-    if write.is_backward:
-        return False
-    if versions.WRITING_FRAMES & intent.jax_functions(write):
-        return True
-    return not write.scope.library and intent.is_plain_indexing(write)
-
-
-def _indices(write: Value) -> list[Value]:
-    return list(write.inputs[2:] if write.op == "dynamic_update_slice" else write.inputs[1:2])
-
-
-def written_values(write: Value) -> Value:
-    return write.inputs[1 if write.op == "dynamic_update_slice" else 2]
 
 
 def _successors(old: Value) -> Iterator[Value]:
@@ -213,36 +199,45 @@ def _successors(old: Value) -> Iterator[Value]:
         for user in version.users:
             if user.is_backward or ops.size(user.shape) != ops.size(version.shape):
                 continue
-            if user.op == "add" or (user.inputs[0] is version and user.op in (*WRITES, "sub")):
+            # In `x - old` and `x.at[i].set(old)`, it is `x` that gets a new version.
+            is_first = user.inputs[0] is version
+            if user.op == "add" or (is_first and user.op in (*ops.WRITES, "sub")):
                 yield user
 
 
 def _scaled_users(value: Value) -> Iterator[Value]:
+    """The users that are `value` again: copied without a broadcast, decayed, or perhaps reset."""
     for user in value.users:
         is_copy = user.op in ops.COPIES and ops.size(user.shape) <= ops.size(value.shape)
-        is_scaled = user.op == "mul" and ops.is_scalar(ops.other_operand(user, value))
-        if is_copy or is_scaled or _before_reset(user) is value:
+        if is_copy or _scales(user, value) or _before_reset(user) is value:
             yield user
+
+
+def _scales(user: Value, value: Value) -> bool:
+    return user.op == "mul" and ops.is_scalar(ops.other_operand(user, value))
 
 
 def _before_reset(value: Value) -> Value:
     """The `x` of `where(flag, x, 0)`, or else `value` itself."""
     if value.op != "select_n":
         return value
-    cases = [case for case in value.inputs[1:] if not ops.is_literal(case)]
+    cases = ops.variable_cases(value)
     return cases[0] if len(cases) == 1 else value
 
 
 def _later_versions(value: Value) -> Iterator[Value]:
-    for user in value.users:
-        if user.op in _HANDING_ON or (user.op in WRITES and value in user.inputs):
-            yield user
-        elif user.op == "mul" and ops.is_scalar(ops.other_operand(user, value)):
-            yield user  # It is reset by a flag, or decays again.
-        elif user.op == "div" and user.inputs[0] is value and ops.is_scalar(user.inputs[1]):
-            yield user  # It is a mean over devices, or has its bias corrected.
-        elif user.op in ("add", "sub") and _continues(user, value):
-            yield user
+    return (user for user in value.users if _is_later_version(user, value))
+
+
+def _is_later_version(user: Value, value: Value) -> bool:
+    """Whether keeping `user` keeps the update that `value` holds."""
+    if user.op in _HANDING_ON or user.op in ops.WRITES:
+        return True
+    if user.op == "div":  # It is a mean over devices, or has its bias corrected.
+        return user.inputs[0] is value and ops.is_scalar(user.inputs[1])
+    if user.op in ("add", "sub"):
+        return _continues(user, value)
+    return _scales(user, value)  # It is reset by a flag, or decays again.
 
 
 def _continues(total: Value, value: Value) -> bool:
@@ -264,50 +259,32 @@ def _rate(old: Value, new: Value) -> Value | None:
     for term in map(ops.original, new.inputs):
         if term.op != "mul" or not any(map(ops.is_scalar, term.inputs)):
             continue
-        for factor in (ops.original(_before_reset(operand)) for operand in term.inputs):
-            if factor is old or (factor.op == "sub" and old in map(ops.original, factor.inputs)):
+        for operand in term.inputs:
+            factor = ops.original(_before_reset(operand))
+            is_gap = factor.op == "sub" and old in map(ops.original, factor.inputs)
+            if factor is old or is_gap:
                 return term
     return None
 
 
 def _has_memory(old: Value, new: Value, is_state: bool) -> bool:
-    """Whether much of `old` is kept. Noise or a second gradient is scaled and added too."""
+    """Whether `new` keeps as much of `old` as a moving average does.
+
+    `grads + 0.01 * noise` has the form of one too. Where the decay cannot be read, it takes the
+    step's handing `old` back, as `is_state` says, to tell the two apart.
+    """
     product = _rate(old, new)
     if product is None:
         return False
     if any(ops.original(factor).op == "sub" for factor in product.inputs if factor.shape):
-        return is_state
+        return is_state  # As in `old + rate * (x - old)`.
     decay = next(filter(None, map(literal, product.inputs)), None)
     if decay is None:
         return is_state
-    return (0.5 if is_state else _LEAST_DECAY) <= decay < 1
+    least = _LEAST_DECAY_OF_STATE if is_state else _LEAST_DECAY
+    return least <= decay < 1
 
 
 def _has_square(term: Value) -> bool:
     """Whether it is what Adagrad adds. Optax writes `real(conj(g) * g)` for that."""
     return any(ops.squared(part) for part in search.upstream(term, ops.COPIES | {"add", "real"}))
-
-
-def _normalised_users(value: Value) -> Iterator[Value]:
-    if value.op not in ops.MATMULS:
-        for user in value.users:
-            if (user.op in _NORMALISING or user.op in ops.MATMULS) and not user.is_backward:
-                yield user
-
-
-def _nearest_weights(values: Iterator[Value]) -> list[Value]:
-    """The arrays that the first matmul or product among `values` takes from outside."""
-    for value in values:
-        if value.op in ops.MATMULS or (value.op == "mul" and value.is_live):
-            weights = [_stored(operand) for operand in value.inputs]
-            if any(weights):
-                return list(filter(None, weights))
-    return []
-
-
-def _stored(operand: Value) -> Value | None:
-    origin = ops.original(operand)
-    if origin.op == "constant":
-        return origin if origin.shape else None
-    leaf = leaf_of(operand)
-    return leaf if leaf and leaf.shape and ops.is_float(leaf.dtype) else None

@@ -14,7 +14,7 @@ _KEEPING_VALUES = ops.COPIES | ops.PICKS
 
 
 class Training:
-    """Each question is answered by a search of its own, so ask only about a suspect."""
+    """What a step trains. Each question costs a search of its own, so ask only about a suspect."""
 
     def __init__(self, program: Program) -> None:
         self._program = program
@@ -85,8 +85,10 @@ def unreturned_parameters(program: Program) -> Iterator[Value]:
     if any(old.shape and search.is_read(old) for old in updated):
         return
     for total in program.graph.values("add", "sub"):
-        old, change = ops.original(total.inputs[0]), total.inputs[1]
-        if total.is_live or old.op != "input" or old in updated:
+        if total.is_live:
+            continue
+        old, change = ops.original(total.inputs[0]), total.inputs[1]  # As in `w - 0.1 * grad`.
+        if old.op != "input" or old in updated:
             continue
         # Autodiff leaves dead sums behind, and a look-ahead is used but not returned.
         if total.phase is not Phase.PLAIN or any(search.uses(total)):
@@ -96,8 +98,15 @@ def unreturned_parameters(program: Program) -> Iterator[Value]:
 
 
 def is_gradient(value: Value) -> bool:
-    """Whether a backward pass computed it. It also fills in zeros."""
+    """Whether a backward pass computed `value`. The zeros that it fills in do not count."""
     return value.is_backward and ops.original(value).op != "constant"
+
+
+def fits(gradient: Value, parameter: Value) -> bool:
+    """Whether the shapes allow `gradient` to be that of `parameter`."""
+    ours, theirs = gradient.shape, parameter.shape
+    # An argument of `pmap` has one more axis, and so have the gradients of single examples.
+    return bool(ours in (theirs, theirs[1:]) or ours[1:] == theirs)
 
 
 def leaf_of(value: Value) -> Value | None:
