@@ -62,6 +62,17 @@ def test_with_jit_disabled_python_may_branch_on_values():
     assert recorder.report().audit.values["h"].size == 2
 
 
+@pytest.mark.parametrize(
+    "other",
+    [{"a": X, "b": X}, {"a": None, "b": None}, {"a": [X, X], "b": None}, {"a": X, "c": None}],
+)
+def test_arguments_may_change_their_structure(other):
+    step = jax.jit(lambda tree: tree)
+    watched = jg.Recorder(values=True).watch(step)
+    for tree in ({"a": X, "b": None}, {"a": X, "b": None}, other):
+        assert jax.tree.structure(watched(tree)) == jax.tree.structure(tree)
+
+
 def test_an_argument_may_lie_in_the_hosts_memory():
     host = jax.device_put(X, jnp.ones(2).sharding.with_memory_kind("pinned_host"))
     step = jax.jit(lambda x: jax.device_put(x, jax.memory.Space.Device) * 2)
@@ -98,6 +109,18 @@ def test_a_constant_gradient_is_hidden_from_the_compilers_folding():
         body = Body.of(jax.make_jaxpr(step)(X))
     measured = jax.make_jaxpr(lambda x: harvest(body, [x])[2])(X)
     assert str(measured).count("optimization_barrier") == 1
+
+
+def test_a_transposed_gradient_is_read_as_it_is_stored():
+    def step(x):
+        return jg.observe(2 * x.transpose(1, 2, 0), "g", gradient=True)
+
+    x = np.ones((10, 20, 30), np.float32)
+    with markers.listening(Site, Measured):
+        body = Body.of(jax.make_jaxpr(step)(x))
+    measured = jax.make_jaxpr(lambda x: harvest(body, [x])[2])(x)
+    [call] = [eqn for eqn in measured.eqns if eqn.params.get("name") == "measure"]
+    assert call.invars[0].aval.shape == (1, *x.shape)
 
 
 def test_a_float64_gradient_below_float32s_range_is_not_zero():

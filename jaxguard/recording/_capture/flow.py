@@ -36,7 +36,7 @@ def input_fact(position: int) -> int:
 
 
 _AXIS_FACTS = int(Fact.LAYERS | Fact.STEPS)
-_KEEP_AXES = primitives.ELEMENTWISE | primitives.IDENTITIES | {markers.marker_p.name}
+KEEP_AXES = primitives.ELEMENTWISE | primitives.IDENTITIES | {markers.marker_p.name}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,7 +114,7 @@ class Flow:
             self.marked[id(eqn)] = self.marked.get(id(eqn), 0) | operands[0]
             if place.has_members:
                 self.in_members.add(id(eqn))
-        if eqn.primitive.name not in _KEEP_AXES:
+        if eqn.primitive.name not in KEEP_AXES:
             facts &= ~_AXIS_FACTS
         if place.has_members:
             facts |= Fact.MEMBERS.value

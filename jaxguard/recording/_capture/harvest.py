@@ -96,6 +96,7 @@ class _Harvester(Evaluator[Any]):
     def run(self, body: Body, inputs: Sequence[Any]) -> list[Any]:
         self._tensors: list[tuple[Column, Any]] = []
         self._tables: list[Table] = []
+        self._jaxpr = body.jaxpr
         results = super().run(body, inputs)
         tensors, tables = self._tensors, self._tables
         del self._tensors, self._tables  # Their tracers must not outlive this trace.
@@ -124,7 +125,9 @@ class _Harvester(Evaluator[Any]):
             if self.layout.is_by_step(probe):
                 self.by_step.append(([column], _whole_on_each_device(measure(x))[:, None]))
             elif axis is None:
-                self._tensors.append((column, x))
+                # A CPU reads a transposed tensor entry by entry. Turned back, it is read as stored.
+                order = None if _can_stack(x) else self.layout.stored_order(probe, self._jaxpr)
+                self._tensors.append((column, x if order is None else lax.transpose(x, order)))
             else:
                 parts = self._once(_whole_on_each_device(measure(jnp.moveaxis(x, axis, 0))))
                 rows = jnp.concatenate([merge(parts)[None], parts])

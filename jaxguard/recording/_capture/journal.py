@@ -12,10 +12,10 @@ import numpy as np
 from jaxguard._core.errors import GuardWarning, raise_findings
 from jaxguard._core.meta import TensorMeta
 from jaxguard.recording._capture.harvest import Legend
-from jaxguard.recording._capture.keeping import Explainer
 from jaxguard.recording._capture.measured_step import Measurements
 from jaxguard.recording._capture.observing import Site
 from jaxguard.recording._capture.placements import placement_of
+from jaxguard.recording._capture.replaying import Explainer
 from jaxguard.recording._capture.scalars import Scalars
 from jaxguard.recording._capture.updates import Sample
 from jaxguard.recording._report.run import Run

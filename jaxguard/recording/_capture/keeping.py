@@ -1,25 +1,34 @@
-"""Keeping a call's arguments until its statistics are in, to replay it if they are not finite."""
+"""Keeping the arguments of a function's last calls, within a number of bytes.
 
+Copying the whole state at each call would cost as much as a small step. So only some calls keep
+theirs, and that of a later one is computed again from there, with the batches between.
+"""
+
+import collections
 import contextvars
 import dataclasses
-from collections.abc import Collection, Sequence
-from pathlib import Path
-from typing import Any
+import functools
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxguard._core import markers
 from jaxguard._core.body import Body
-from jaxguard._core.rendering import listed
-from jaxguard._ir.control import walk
-from jaxguard.probes._nonfinite.finding import first_origin
-from jaxguard.recording._capture.columns import assign_columns
-from jaxguard.recording._capture.harvest import Legend
+from jaxguard._ir.control import control_of, walk
+from jaxguard._ir.evaluator import Evaluator
 from jaxguard.recording._capture.updates import FedBack
-from jaxguard.recording._store.records import Column, Explanation, Lineage, Role, Statistic
 
 DEFAULT_BYTES = 2**28
+_MOST_CALLS, _LONGEST_CHAIN = 32, 16
+# State that cannot be kept whole takes this part of the room, so that a few calls have theirs.
+_SHARE_OF_PARTIAL_STATE = 1 / 4
+
+Sizes: TypeAlias = dict[int, int]
+"""The bytes of some inputs, by position."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -29,18 +38,94 @@ class MarkedStep:
     body: Body
     paths: tuple[str, ...]
 
+    @functools.cached_property
+    def is_pure(self) -> bool:
+        """Whether it can run again unnoticed, as one that prints or writes to a `Ref` cannot."""
+        operations = (eqn for eqn, _ in walk(self.body.jaxpr) if control_of(eqn) is None)
+        return not any(eqn.effects for eqn in operations if eqn.primitive is not markers.marker_p)
 
-@dataclasses.dataclass
-class Kept:
-    """The inputs of one call. `None` stands for one that was lost.
+    @functools.cached_property
+    def compiled(self) -> Callable[[list[Any]], list[Any]]:
+        """From its inputs to its results. It donates nothing."""
+        body = self.body
+        return jax.jit(lambda inputs: Evaluator[Any]().run(body, inputs))
+
+
+class Inputs:
+    """What is kept of one call's inputs.
 
     Attributes:
-        stand_ins: The positions of those that did not fit, and were taken from its results.
+        places: For each input that is state, which result of the call before it was.
+        is_derived: Whether that state is left to be computed again.
+        is_whole: Whether none was left out for want of room.
+        bytes: The size of those that are held.
     """
 
-    step: MarkedStep
-    inputs: list[Any]
-    stand_ins: list[int]
+    def __init__(self, places: list[int | None], *, is_derived: bool) -> None:
+        self.places, self.is_derived = places, is_derived
+        self.is_whole = False
+        self.bytes = 0
+        self._held: dict[int, tuple[Any, int]] = {}
+        self._borrowed: dict[int, weakref.ref[jax.Array]] = {}
+
+    def hold(self, position: int, x: Any, size: int) -> None:
+        self._held[position] = x, size
+        self.bytes += size
+
+    def borrow(self, position: int, x: jax.Array) -> None:
+        """An array that its owner keeps, as a frozen model, takes no room here."""
+        self._borrowed[position] = weakref.ref(x)
+
+    def drop_state(self) -> int:
+        """Let go of the state, and return the bytes that it took."""
+        state = [position for position in self._held if self.places[position] is not None]
+        freed = sum(self._held.pop(position)[1] for position in state)
+        self.bytes -= freed
+        return freed
+
+    def filled(self, earlier_results: Sequence[Any]) -> list[Any]:
+        """Each input, or `None` if it is lost. Pass the results of the call before, if known."""
+        inputs = list(map(self._get, range(len(self.places))))
+        for position, place in enumerate(self.places):
+            if earlier_results and place is not None:
+                inputs[position] = earlier_results[place]
+        return inputs
+
+    def _get(self, position: int) -> Any:
+        x = self._held[position][0] if position in self._held else None
+        if position in self._borrowed:
+            x = self._borrowed[position]()
+        is_deleted = isinstance(x, jax.Array) and x.is_deleted()  # Another function took it.
+        return None if is_deleted else x
+
+
+@dataclasses.dataclass(eq=False)
+class KeptCall:
+    """One call. Its `step` is known once its statistics are in."""
+
+    marked: MarkedStep
+    inputs: Inputs
+    step: int = 0
+
+
+class Kept(NamedTuple):
+    """The last calls, oldest first, and by path the state as the latest one left it."""
+
+    calls: tuple[KeptCall, ...]
+    left: dict[str, Any]
+
+    def inputs_of(self, call: KeptCall) -> list[Any]:
+        """Each input of one of the calls, or `None` if it is lost."""
+        last = first = self.calls.index(call)
+        while first and self.calls[first].inputs.is_derived:
+            first -= 1
+        results: list[Any] = []
+        for earlier in self.calls[first:last]:
+            inputs = earlier.inputs.filled(results)
+            if any(x is None for x in inputs):
+                return call.inputs.filled(())
+            results = earlier.marked.compiled(inputs)
+        return call.inputs.filled(results)
 
 
 @jax.jit
@@ -49,128 +134,86 @@ def _copied(arrays: list[jax.Array]) -> list[jax.Array]:
 
 
 class Keeper:
-    """Keeps up to `most_bytes` of the inputs of one function's latest call."""
+    """Keeps up to `most_bytes` of the inputs of one function's last calls."""
 
     def __init__(self, most_bytes: int) -> None:
         self._most_bytes = most_bytes
         self._fed_back = FedBack()
+        self._calls: collections.deque[KeptCall] = collections.deque(maxlen=_MOST_CALLS)
+        self._chain = 0  # How many of the last calls lead from a whole state to the next call's.
 
-    def before(self, inputs: Sequence[Any], donated: Collection[int]) -> list[Any]:
-        """Those that fit. State comes last, because the call's results can stand in for it."""
-        sizes = [getattr(x, "nbytes", 0) for x in inputs]
-        is_state = [self._fed_back.place(x) is not None for x in inputs]
-        order = sorted(range(len(inputs)), key=lambda i: (is_state[i], sizes[i]))
-        kept: list[Any] = [None] * len(inputs)
-        room, to_copy = self._most_bytes, []
-        for position in order:
-            x = inputs[position]
-            if sizes[position] > room:
-                continue
-            room -= sizes[position]
-            # A loader may fill the same NumPy buffer with the next batch.
-            kept[position] = x.copy() if isinstance(x, np.ndarray) else x
-            if position in donated and isinstance(x, jax.Array):
-                to_copy.append(position)
-        if to_copy:
-            # In a context of its own, its compilation is not taken for the step's.
-            copies = contextvars.Context().run(_copied, [kept[i] for i in to_copy])
-            for position, copy in zip(to_copy, copies, strict=True):
-                kept[position] = copy
-        return kept
+    def before(self, arrays: Sequence[Any], donated: Collection[int]) -> Inputs:
+        """Take what fits of a call that is about to run."""
+        places = list(map(self._fed_back.place, arrays))
+        batch = {i: _size(arrays[i]) for i, place in enumerate(places) if place is None}
+        if self._can_extend_chain(sum(batch.values())):
+            chosen = batch
+        else:
+            self._chain = 0
+            state = {i: _size(arrays[i]) for i, place in enumerate(places) if place is not None}
+            chosen = self._fitting(batch, state)
+        self._make_room(sum(chosen.values()))
 
-    def after(
-        self, step: MarkedStep, inputs: Sequence[Any], kept: list[Any], results: Sequence[Any]
-    ) -> Kept:
-        stand_ins = []
-        for position, x in enumerate(inputs):
-            place = self._fed_back.place(x)
-            if kept[position] is None and place is not None and place < len(results):
-                kept[position] = results[place]
-                stand_ins.append(position)
+        inputs = Inputs(places, is_derived=self._chain > 0)
+        for position, x in _own_copies(arrays, chosen, donated).items():
+            inputs.hold(position, x, chosen[position])
+        if not inputs.is_derived:
+            for position, x in enumerate(arrays):
+                if position not in chosen and isinstance(x, jax.Array):
+                    inputs.borrow(position, x)
+        inputs.is_whole = inputs.is_derived or len(chosen) == len(arrays)
+        return inputs
+
+    def after(self, marked: MarkedStep, inputs: Inputs, results: Sequence[Any]) -> Kept:
+        self._calls.append(KeptCall(marked, inputs))
+        self._chain = self._chain + 1 if inputs.is_whole and marked.is_pure else 0
         self._fed_back = FedBack(results)
-        return Kept(step, kept, stand_ins)
+        left = {}
+        for path, place in zip(marked.paths, inputs.places, strict=True):
+            if place is not None and place < len(results):
+                left[path] = results[place]
+        return Kept(tuple(self._calls), left)
+
+    def _can_extend_chain(self, needed: int) -> bool:
+        if not 0 < self._chain < _LONGEST_CHAIN:
+            return False
+        held = sum(call.inputs.bytes for call in list(self._calls)[-self._chain :])
+        return held + needed <= self._most_bytes
+
+    def _fitting(self, batch: Sizes, state: Sizes) -> Sizes:
+        """What to keep. State comes last, because the results can stand in for it."""
+        if sum(batch.values()) + sum(state.values()) <= self._most_bytes:
+            return batch | state
+        chosen, room = {}, float(self._most_bytes)
+        for sizes, share in ((batch, 1), (state, _SHARE_OF_PARTIAL_STATE)):
+            room *= share
+            for position in sorted(sizes, key=sizes.__getitem__):
+                if sizes[position] <= room:
+                    chosen[position] = sizes[position]
+                    room -= sizes[position]
+        return chosen
+
+    def _make_room(self, needed: int) -> None:
+        """The calls before the chain give up their state first, and only then their batches."""
+        excess = needed + sum(call.inputs.bytes for call in self._calls) - self._most_bytes
+        for call in list(self._calls)[: len(self._calls) - self._chain]:
+            if excess <= 0:
+                return
+            excess -= call.inputs.drop_state()
+        while excess > 0:
+            excess -= self._calls.popleft().inputs.bytes
 
 
-class Explainer:
-    """Replays the first call of each kind that goes wrong. A replay is slow, so no later one."""
-
-    def __init__(self, most_bytes: int, folder: Path | None) -> None:
-        self.most_bytes, self._folder = most_bytes, folder
-        self._explained: set[tuple[str, str]] = set()
-
-    def explain(
-        self, track: str, first_step: int, table: Any, legend: Legend, kept: Kept
-    ) -> Explanation | None:
-        for turn in np.flatnonzero(table[..., Statistic.NONFINITE].any(axis=1)).tolist():
-            kind, spoiled = _fault(table[turn], legend)
-            if spoiled and (track, kind) not in self._explained:
-                self._explained.add((track, kind))
-                step = first_step + turn
-                try:
-                    return self._replayed(Explanation(step, track, ()), kept, spoiled)
-                except Exception as error:  # Whatever it is, training matters more.
-                    reason = str(error).partition("\n")[0]
-                    return Explanation(step, track, (f"that step could not be replayed: {reason}",))
-        return None
-
-    def _replayed(self, where: Explanation, kept: Kept, spoiled: set[Column]) -> Explanation:
-        body, paths = kept.step.body, kept.step.paths
-        if any(eqn.primitive.name == "io_callback" for eqn, _ in walk(body.jaxpr)):
-            raise ValueError("its io_callback would run again")
-        if lost := [path for path, x in zip(paths, kept.inputs, strict=True) if x is None]:
-            raise ValueError(f"{listed(lost)} did not fit in replay={self.most_bytes}")
-        assigned, _ = assign_columns(body.jaxpr)
-        probes = {id_: str(column) for id_, column in assigned.items() if column in spoiled}
-        inputs = [x if isinstance(x, jax.Array) else jnp.asarray(x) for x in kept.inputs]
-        origin = first_origin(body, paths, inputs, probes)
-        late = [paths[position] for position in kept.stand_ins]
-        if origin and origin.path in late:
-            raise ValueError(
-                f"it spoiled {origin.path}, which did not fit in replay={self.most_bytes}"
-            )
-        notes = [f"the replay took {listed(late)} as the step left them"] if late else []
-        notes += self._saved(where, kept)
-        if origin is None:
-            return Explanation(
-                where.step, where.track, ("it did not come back in a replay", *notes)
-            )
-        found = f"in a replay, {origin.message}", *origin.notes, *notes
-        return Explanation(
-            where.step, where.track, found, origin.operation, origin.source, origin.help
-        )
-
-    def _saved(self, where: Explanation, kept: Kept) -> list[str]:
-        """Write the call's own inputs to the folder, if there is one, and say so."""
-        if self._folder is None:
-            return []
-        arrays: dict[str, Any] = {}
-        for position, (path, x) in enumerate(zip(kept.step.paths, kept.inputs, strict=True)):
-            is_key = jax.dtypes.issubdtype(jax.typeof(x).dtype, jax.dtypes.prng_key)
-            if position not in kept.stand_ins:
-                arrays[path] = np.asarray(jax.random.key_data(x) if is_key else x)
-        file = self._folder / f"step{where.step}.{len(self._explained)}.npz"
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            with file.open("xb") as opened:
-                np.savez(opened, **arrays)
-        except OSError as error:
-            return [f"its arguments could not be written to {file}: {error.strerror}"]
-        return [f"its arguments are in {file}"]
+def _size(x: Any) -> int:
+    return getattr(x, "nbytes", 0)
 
 
-def _fault(rows: Any, legend: Legend) -> tuple[str, set[Column]]:
-    """What kind of fault one step has, and in which tensors. An infinite value may be a mask."""
-    values, gradients, scale = set(), set(), 1.0
-    derived = {id_ for id_, lineage in legend.lineages if lineage == Lineage.BACKWARD}
-    for column, row in zip(legend.columns, rows.tolist(), strict=True):
-        whole = column._replace(part=())
-        if column.role == Role.LOSS_SCALE:
-            scale = max(scale, row[Statistic.MAX])
-        elif column.role == Role.GRADIENT and row[Statistic.NONFINITE]:
-            gradients.add(whole)
-        elif column.role == Role.VALUE and row[Statistic.NAN] and column.id not in derived:
-            values.add(whole)
-    if values:
-        return "value", values
-    # A scaled gradient overflows now and then, which must not use up the replay of a real fault.
-    return "overflow" if scale > 1 else "gradient", gradients
+def _own_copies(arrays: Sequence[Any], chosen: Sizes, donated: Collection[int]) -> dict[int, Any]:
+    """The chosen arrays, safe from the step's donation and from a loader that reuses a buffer."""
+    own = {i: arrays[i].copy() if isinstance(arrays[i], np.ndarray) else arrays[i] for i in chosen}
+    to_copy = [i for i in sorted(chosen) if i in donated and isinstance(arrays[i], jax.Array)]
+    if to_copy:
+        # In a context of its own, its compilation is not taken for the step's.
+        copies = contextvars.Context().run(_copied, [arrays[i] for i in to_copy])
+        own.update(zip(to_copy, copies, strict=True))
+    return own

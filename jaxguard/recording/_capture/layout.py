@@ -3,12 +3,13 @@
 from collections.abc import Iterable
 from typing import Any
 
-from jax.extend.core import JaxprEqn
+import numpy as np
+from jax.extend.core import JaxprEqn, Var
 
 from jaxguard._core import markers
 from jaxguard._ir.control import Scan, control_of, inner_jaxprs, walk
 from jaxguard.recording._capture.columns import assign_columns, is_probe
-from jaxguard.recording._capture.flow import Fact, Flow, input_fact
+from jaxguard.recording._capture.flow import KEEP_AXES, Fact, Flow, input_fact
 from jaxguard.recording._capture.loops import training_loop
 from jaxguard.recording._capture.observing import Measured
 from jaxguard.recording._store.records import Column, Lineage, Role
@@ -45,6 +46,7 @@ class Layout:
         self._flow = Flow(jaxpr, facts, loop[-1] if loop else None)
         self.differentiated = [i for i, fact in enumerate(own) if self._flow.differentiated & fact]
         self._columns: dict[Any, list[Column]] = {}
+        self._orders: dict[Any, dict[Var, list[int]]] = {}
         self._with_members: set[Column] = set()
         probes = [eqn for eqn, _ in walk(jaxpr) if id(eqn) in self.assigned]
         for probe in probes:
@@ -76,6 +78,12 @@ class Layout:
             is_gradient = self.assigned[id(probe)].role == Role.GRADIENT
             is_split, most = is_gradient and bool(facts & Fact.LAYERS and shape), MOST_LAYERS
         return axis if is_split and 1 < shape[axis] <= most else None
+
+    def stored_order(self, probe: Any, jaxpr: Any) -> list[int] | None:
+        """If a marked tensor is a transposition, as a weight's gradient is, what undoes that."""
+        if jaxpr not in self._orders:
+            self._orders[jaxpr] = _stored_orders(jaxpr)
+        return self._orders[jaxpr].get(probe.outvars[0])
 
     def of(self, eqn: Any) -> list[Column]:
         """The columns that an equation gives to the jaxpr that it is in."""
@@ -140,6 +148,19 @@ class Layout:
         if not has_loss:  # The step may compute its loss apart from the gradient.
             lineages |= dict.fromkeys(may_be_the_loss, Lineage.FORWARD)
         return tuple(lineages.items())
+
+
+def _stored_orders(jaxpr: Any) -> dict[Var, list[int]]:
+    """The inverse of each transposition, by its result and by what is only a rescaling of that."""
+    orders = {}
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name == "transpose":
+            orders[eqn.outvars[0]] = np.argsort(eqn.params["permutation"]).tolist()
+        elif eqn.primitive.name in KEEP_AXES:
+            arrays = [x for x in eqn.invars if isinstance(x, Var) and getattr(x.aval, "shape", ())]
+            if len(arrays) == 1 and arrays[0] in orders:
+                orders[eqn.outvars[0]] = orders[arrays[0]]
+    return orders
 
 
 def _is_layer(probe: JaxprEqn) -> bool:

@@ -99,20 +99,38 @@ class MeasuredStep:
         self._paths: dict[int, str] = {}  # Of the arguments that are being traced, by `id`.
         self._of_guards: set[int] = set()
         self._jits: dict[_Skeleton, _Jit] = {}
+        self._leaf_types: set[type] = set()
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Measurements]:
         return self._run(self._convention.boxed(args, kwargs))
 
     def _run(self, inputs: Any) -> tuple[Any, Measurements]:
-        arrays, skeleton = _split(inputs, self._traces)
-        jitted, donated, meter = self._jits.get(skeleton) or self._add_jit(skeleton, arrays)
-        copies = self._keeper.before(arrays, donated) if self._keeper else []
+        arrays, (jitted, donated, meter) = self._as_always(inputs) or self._looked_up(inputs)
+        taken = self._keeper.before(arrays, donated) if self._keeper else None
         results, skeleton, rows = jitted(*arrays)
-        kept = (
-            self._keeper.after(skeleton.marked, arrays, copies, results) if self._keeper else None
-        )
+        kept = None
+        if self._keeper and taken:
+            kept = self._keeper.after(skeleton.marked, taken, results)
         sample = meter.after_call(arrays, results, skeleton.candidates)
         return skeleton.filled(results), Measurements(rows, skeleton.legend, kept, sample)
+
+    def _as_always(self, inputs: Any) -> tuple[list[Any], _Jit] | None:
+        """While all calls have been of one kind, checking that this one is too takes less time."""
+        if len(self._jits) != 1:
+            return None
+        [(skeleton, only)] = self._jits.items()
+        if skeleton.statics:
+            return None
+        try:
+            arrays = skeleton.structure.flatten_up_to(inputs)
+        except ValueError:
+            return None
+        return (arrays, only) if self._leaf_types.issuperset(map(type, arrays)) else None
+
+    def _looked_up(self, inputs: Any) -> tuple[list[Any], _Jit]:
+        arrays, skeleton = _split(inputs, self._traces)
+        self._leaf_types = set(map(type, arrays))
+        return arrays, self._jits.get(skeleton) or self._add_jit(skeleton, arrays)
 
     def cache_size(self) -> int:
         return sum(dispatch_cache_size(each.call) or 0 for each in self._jits.values())

@@ -20,7 +20,8 @@ from jaxguard._core.kinds import TensorConflictKind
 from jaxguard._core.meta import TensorMeta
 from jaxguard._core.versions import dispatch_cache_size, jit_name
 from jaxguard.recording._capture.journal import Callback, Journal
-from jaxguard.recording._capture.keeping import DEFAULT_BYTES, Explainer
+from jaxguard.recording._capture.keeping import DEFAULT_BYTES
+from jaxguard.recording._capture.replaying import Explainer
 from jaxguard.recording._capture.watching import Watcher, is_a_step
 from jaxguard.recording._report.conflicts import Conflict, varying_axes
 from jaxguard.recording._report.run_report import RunReport
@@ -48,9 +49,9 @@ class Recorder:
         overwrite: Whether `path` may replace a file.
         first_step: The number of the first call, for a run that resumes.
         callback: Gets the number and the scalars of each step, once the device has them.
-        replay: Whether to keep the latest call's arguments, and replay the first call that is not
+        replay: Whether to keep the last calls' arguments, and replay the first call that is not
             finite to name the operation. A number is the most bytes to keep, by default 256 MiB.
-        save_replays: A folder for the arguments of a replayed call. Without it, none go to disk.
+        save_replays: A folder for the arguments of a replayed window. Without it, none go to disk.
 
     >>> recorder = Recorder()
     >>> double = recorder.watch(jax.jit(lambda x: 2 * x))
