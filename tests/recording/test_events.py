@@ -64,6 +64,35 @@ def test_growth_is_one_divergence_that_names_what_grew_first(growth):
     assert step == pytest.approx(100, abs=8)
 
 
+def events_beside_a_loss(tensor, loss):
+    @jax.jit
+    def step(w, size, level):
+        return jax.value_and_grad(lambda w: level + 1e-9 * jg.observe(w * size, "h").sum())(w)[0]
+
+    recorder = jg.Recorder(values=True)
+    for size, level in np.array([tensor, loss], np.float32).T:
+        recorder.watch(step)(np.ones(2, np.float32), size, level)
+    return events(recorder.report())
+
+
+@pytest.mark.parametrize("start", [0, 100])
+@pytest.mark.parametrize(("low", "high", "diverges"), [(2, 40, True), (0.05, 6, False)])
+def test_slow_growth_is_a_divergence_unless_it_stays_small_or_the_loss_falls(
+    start, low, high, diverges
+):
+    tensor = np.concatenate([np.full(start, low), np.geomspace(low, high, 400 - start)])
+    tensor *= np.random.default_rng(0).lognormal(0, 0.05, 400)
+    expected = [("divergence", pytest.approx(start, abs=16), "h")] * diverges
+    assert events_beside_a_loss(tensor, np.full(400, 3)) == expected
+    assert events_beside_a_loss(tensor, np.linspace(5, 3, 400)) == []
+
+
+def test_growth_to_the_scale_of_large_targets_is_learning_and_far_more_is_not():
+    falling = np.geomspace(9000, 500, 50)
+    assert events_beside_a_loss(np.linspace(2, 160, 50), falling) == []
+    assert events_beside_a_loss(np.geomspace(62, 43_080, 50), falling)[0][0] == "divergence"
+
+
 def test_noise_of_many_kinds_is_quiet():
     rng, steps = np.random.default_rng(1), np.arange(3000)
     assert not events_of(
