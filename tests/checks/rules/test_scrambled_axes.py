@@ -347,3 +347,33 @@ def test_upsampling_meets_a_skip_of_two_joined_halves():
         return x + jnp.repeat(jnp.repeat(small, 2, 1), 2, 2)
 
     return unet, f32(3, 3, 3, 3), f32(1, 4, 4, 3), f32(1, 4, 4, 3)
+
+
+@pair(KIND)
+def test_samples_of_each_example_are_pooled_across_examples(bug):
+    def loss(w, x):
+        repeated = jnp.repeat(x, 5, 0)
+        scores = -((jnp.tanh(repeated @ w) - repeated) ** 2).sum(-1)
+        grouped = scores.reshape(5, 3).T if bug else scores.reshape(3, 5)  # here
+        return -jax.nn.logsumexp(grouped, 1).mean()
+
+    return jax.grad(loss), f32(8, 8), f32(3, 8)
+
+
+@pair(KIND)
+def test_crops_are_averaged_across_images(bug):
+    def predict(w, crops):
+        logits = jnp.tanh(crops.reshape(15, 8) @ w)
+        grouped = logits.reshape(5, 3, 4) if bug else logits.reshape(3, 5, 4).swapaxes(0, 1)  # here
+        return grouped.mean(0)
+
+    return predict, f32(8, 4), f32(3, 5, 8)
+
+
+@clean
+def test_minibatches_that_happen_to_have_the_sizes_of_the_rollout():
+    def normalised(advantages):
+        minibatches = advantages.reshape(-1).reshape(4, 16)
+        return minibatches - minibatches.mean(1, keepdims=True)
+
+    return normalised, f32(16, 4)

@@ -232,3 +232,15 @@ def test_a_population_that_is_scored_with_one_fixed_network(bug):
         return jnp.tanh(x @ (fixed if bug else member)["w"]).sum()
 
     return jax.vmap(fitness, (0, None)), {"w": f32(6, 5, 3)}, f32(4, 5)
+
+
+@pair(KIND, role="weights", path="batch[0]['priority']")
+def test_weighted_errors_that_are_dropped(bug):
+    def loss(w, batch):
+        values = (batch["seen"] @ w)[jnp.arange(6), batch["action"]]
+        errors = optax.huber_loss(values, batch["gain"])
+        weighted = errors * batch["priority"]
+        return (errors if bug else weighted).mean()  # here
+
+    batch = {"seen": f32(6, 8), "action": i32(6), "gain": f32(6), "priority": f32(6)}
+    return training(loss, SGD, f32(8, 3), batch)

@@ -225,3 +225,20 @@ def test_a_router_that_normalises_its_best_logit_alone(bug):
         return jnp.mean((gate * experts[chosen[:, 0]] * x) ** 2)
 
     return jax.grad(loss, (0, 1)), f32(5, 3), f32(3, 5), f32(4, 5)
+
+
+@pair(KIND, help="normalise along axis 2")
+def test_an_expectation_over_a_support(bug):
+    def act(w, states):
+        probabilities = softmax((states @ w).reshape(-1, 4, 51), 1 if bug else 2)  # here
+        return (probabilities * jnp.linspace(-10, 10, 51)).sum(-1).argmax(-1)
+
+    return act, f32(8, 204), f32(3, 8)
+
+
+@clean
+def test_heads_that_are_averaged_with_listed_weights():
+    def predict(w, x):
+        return softmax((x @ w).reshape(-1, 4, 3), 1) @ jnp.array([0.5, 0.3, 0.2])
+
+    return predict, f32(8, 12), f32(5, 8)

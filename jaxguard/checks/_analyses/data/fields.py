@@ -67,9 +67,10 @@ class _Field:
         """The operation that lacks this array, or `None` if it may rightly be unused."""
         # Dead code that reads the array is the best evidence of what it is for.
         dead_code = dict.fromkeys(search.reach([self.leaf], lambda value: value.users))
+        if unweighted := _plain_mean(dead_code):
+            return unweighted
         if any(value.op == "reduce_sum" and ops.size(value.shape) == 1 for value in dead_code):
-            # It belongs to a metric that nobody needs, unless a plain mean has replaced that.
-            return _plain_mean(dead_code)
+            return None  # It belongs to a metric that nobody needs.
         if dropped := next(filter(_is_dropped_mask, reversed(dead_code)), None):
             return dropped
 

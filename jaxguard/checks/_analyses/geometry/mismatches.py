@@ -40,7 +40,7 @@ class OrderMismatch(NamedTuple):
     Attributes:
         wrong: The order that is to blame.
         at: The operation at which that shows.
-        expected: The order that it meets there, or `None` if a layer sums over it.
+        expected: The order that it meets there, or `None` if a layer or a reduction sums over it.
         is_sure: False if the sizes are equal, and only the arguments' own layouts disagree.
     """
 
@@ -61,6 +61,9 @@ class Mismatches:
                 yield mismatch
         for use in self._orders.uses:
             if self._takes_rows_for_features(use):
+                yield OrderMismatch(use.order, use.at, None)
+        for use in self._orders.pooled:
+            if self._pools_the_wrong_rows(use):
                 yield OrderMismatch(use.order, use.at, None)
 
     def _mismatch(self, at: Value, first: Side, second: Side) -> OrderMismatch | None:
@@ -162,6 +165,30 @@ class Mismatches:
             return _has_rows_between_features(made_by) or _tears(made_by)
         # Sums over rows in any order are fine, as when tokens are sent to experts.
         return _tears(made_by) and any(map(_is_features, made_by.factors))
+
+    def _pools_the_wrong_rows(self, use: SummedAxis) -> bool:
+        """Whether `(examples, samples)` are merged, split the other way round, and pooled.
+
+        So they are in `model(repeat(x, samples, 0)).reshape(samples, examples).mean(0)`.
+        """
+        split = use.order.made_by
+        if split is None or not self._holds_rows(split) or any(map(_is_features, split.factors)):
+            return False
+        # Examples lead. A later axis is one of an image, whose windows may have any size.
+        if not split.value.shape[:2] == split.sizes == sizes_of(split.factors)[::-1]:
+            return False
+        if any(factor.origin is Origin.JOINED for factor in split.factors):
+            return False  # Two batches that were concatenated are one longer batch.
+        # Minibatches are cut in any order, and a loop or a `vmap` then pools each by itself.
+        if use.at.scope.loops != split.value.scope.loops:
+            return False
+        if use.at.is_mapped != split.value.is_mapped:
+            return False
+        if has_copies(split.factors):
+            return True
+        # Rows that were merged only to be cut again may be dealt out to groups on purpose.
+        merges = [earlier.value for earlier in split.earlier]
+        return bool(merges) and ops.original(split.value) not in map(ops.original, merges)
 
     def _are_heads_for_rows(self, ours: Order, theirs: Order) -> bool:
         """Whether heads meet tokens, since a reshape merged the tokens into the features instead.

@@ -48,6 +48,7 @@ Layout: TypeAlias = tuple[Order, ...]
 _ORIGINS = {"input": Origin.DATA, "iota": Origin.TABLE, "constant": Origin.TABLE}
 _SAME_AXES = primitives.ELEMENTWISE | {"stop_gradient"}
 _UNFOLLOWED = frozenset({Kind.CONTROL, Kind.EFFECT, Kind.FOREIGN, Kind.REFERENCE, Kind.UNKNOWN})
+_POOLINGS = frozenset({"reduce_sum", "reduce_max", "reduce_min", "argmax", "argmin"})
 _WIRES = frozenset({"scan_in", "scan_out", "shard", "unshard"})
 
 
@@ -67,7 +68,7 @@ class Meeting(NamedTuple):
 
 
 class SummedAxis(NamedTuple):
-    """A regrouped axis that a matmul or a convolution sums over, perhaps `with_weights`."""
+    """A regrouped axis that `at` sums over or reduces otherwise, perhaps `with_weights`."""
 
     at: Value
     order: Order
@@ -78,12 +79,14 @@ class Orders:
     """The layouts of a graph's values, given those of its inputs that are `trained`.
 
     Attributes:
+        pooled: The pieced-together axes that a reduction takes apart from their sibling axes.
         layers: For each matmul or convolution that is a layer, the operand that is its weights.
     """
 
     def __init__(self, graph: Graph, trained: Collection[Value]) -> None:
         self.meetings: list[Meeting] = []
         self.uses: list[SummedAxis] = []
+        self.pooled: list[SummedAxis] = []
         self.layers: dict[Value, Value] = {}
         self._trained = trained
         self._layouts: dict[Value, Layout] = {}
@@ -229,6 +232,8 @@ class Orders:
         links = value.links()
         if value.op in ops.MATMULS:
             self._contract(value, links)
+        elif value.op in _POOLINGS:
+            self._pool(value)
         # Each axis of the result keeps the axes in `sides`, which meet, or else is `made` anew.
         sides: dict[Hashable, list[Side]] = collections.defaultdict(list)
         made: dict[Hashable, Order] = {}
@@ -344,6 +349,14 @@ class Orders:
             if isinstance(link, Indexed):
                 varied = [each for each in sides[link.target] if dimensions(each.order.factors)]
                 sides[link.target] = varied
+
+    def _pool(self, value: Value) -> None:
+        """Record it if a reduction takes some axes of a regrouping, and leaves others."""
+        layout, reduced = self[value.inputs[0]], value.params["axes"]
+        left = [order.made_by for axis, order in enumerate(layout) if axis not in reduced]
+        for order in (layout[axis] for axis in reduced):
+            if order.is_pieced_together and order.made_by in left:
+                self.pooled.append(SummedAxis(value, order, with_weights=False))
 
     def _contract(self, value: Value, links: list[Link]) -> None:
         """Record what a matmul or a convolution sums over, and whether it is a layer."""

@@ -3,7 +3,7 @@
 A reshape never moves entries, so one that stands in for a transpose gives the right shape and the
 wrong rows. So do heads or windows that are merged without the transpose back, arrays that are
 flattened in different orders, and a `tile` where a `repeat` belongs. The rule follows the factors
-of each merged axis to where they meet a residual, a label or a layer.
+of each merged axis to where they meet a residual, a label or a layer, or are pooled.
 
 Left alone: heads, patches, windows and pixel shuffles that are undone in order, minibatches that
 are cut alike from every array, all pairs made by `repeat` and `tile`, and any order of axes that
@@ -165,7 +165,9 @@ def _finding(mismatch: OrderMismatch, cause: Regrouping, program: Program) -> Su
     else:
         message = f"this lists rows as {_spelt(wrong.factors, program)}"
         message += ", and they meet rows in another order"
-    if expected is None:
+    if expected is None and at.op not in ops.MATMULS:
+        notes.append(f"at {where}, a mixture of them is pooled")
+    elif expected is None:
         notes.append(f"at {where}, a layer takes a mixture of them for its features")
     else:
         notes.append(f"at {where} they meet {_spelt(expected.factors, program)}")

@@ -158,7 +158,7 @@ def _is_fault(softmax: Softmax, reading: Reading, program: Program) -> bool:
 def _weighs_wrongly(softmax: Softmax, reading: Reading, logits: _Logits, program: Program) -> bool:
     if reading.at in program.orders.layers:  # The softmax is a layer's input, and weighs nothing.
         return False
-    if _is_self_attention(logits, reading, program):
+    if _is_self_attention(logits, reading, program) or _is_expectation(logits, reading):
         return True
     if not all(_is_data(each, program) for each in logits.own):
         return False
@@ -202,6 +202,16 @@ def _is_self_attention(logits: _Logits, reading: Reading, program: Program) -> b
         return False
     values = program.orders[reading.other] if reading.other else ()
     return any(each.is_features for order in values for each in dimensions(order.factors))
+
+
+def _is_expectation(logits: _Logits, reading: Reading) -> bool:
+    """Whether it weighs evenly spaced values along a layer's last axis, as C51 does its support."""
+    if reading.other is None or reading.along_own or reading.axes != {len(logits.layout) - 1}:
+        return False
+    if not all(each.is_features for each in logits.read) or not losses.is_fixed(reading.other):
+        return False
+    # Heads may be averaged with fixed weights too, but those are listed or equal.
+    return any(part.op == "iota" for part in search.expression(reading.other))
 
 
 def _is_data(dimension: Dimension, program: Program) -> bool:
