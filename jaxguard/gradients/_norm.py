@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 
 from jaxguard.gradients._devices import (
+    LONGEST_ROW,
     Axes,
     after,
     by_platform,
@@ -132,6 +133,11 @@ def _plain_squares(x: jax.Array) -> list[jax.Array]:
 def accelerator_squares(leaves: Sequence[jax.Array], shard_axes: Sequence[Axes]) -> Squares:
     """In two stages. XLA fuses the first, along rows, with whatever gives the leaf."""
     scales = _hidden_scales(real_dtype(leaves))
+    if any(device_count(x) > 1 for x in leaves):
+        # Rows of several leaves are not joined, since that would tie their shardings together.
+        totals = [_sharded_sums(x, scales) for x in leaves]
+        totals = [lax.psum(each, axes) for each, axes in zip(totals, shard_axes, strict=True)]
+        return Squares(*jnp.stack(totals, axis=1))
     rows = [_squared_rows(x, scales) for x in leaves]
     rows = [lax.psum(pair, axes) for pair, axes in zip(rows, shard_axes, strict=True)]
     return Squares(*(reduced_together(each, jnp.sum) for each in zip(*rows, strict=True)))
@@ -200,13 +206,19 @@ def _squared(x: jax.Array, scales: list[jax.Array]) -> list[jax.Array]:
 @jax.jit(inline=True)  # Traced once for each shape.
 def _squared_rows(x: jax.Array, scales: list[jax.Array]) -> list[jax.Array]:
     # A kernel with one reduction, even of pairs, can write the leaf in place. With two it cannot.
-    if device_count(x) == 1:
-        return _pair_sums(_squared(x, scales), row_axes(x))
+    return _pair_sums(_squared(x, scales), row_axes(x))
+
+
+@jax.jit(inline=True)  # Traced once for each shape.
+def _sharded_sums(x: jax.Array, scales: list[jax.Array]) -> jax.Array:
+    """Both sums as one vector, since XLA would gather a leaf to reduce pairs across its shards."""
     squares = _squared(x, scales)
-    if x.ndim and known_size(x):  # XLA would gather a leaf to reduce pairs across its shards.
+    if known_size(x) > LONGEST_ROW:  # A short leaf is read twice, which saves it a kernel.
         squares = _pair_sums(list(map(in_shard_rows, squares)), (x.ndim,))
-    # Rows of several leaves are not joined, since that would tie their shardings together.
-    return [each.sum() for each in squares]
+    magnified, shrunk = (each[None] for each in squares)
+    # Unlike a stack, a select is fused into the sum.
+    is_first = np.array([True, False]).reshape(2, *[1] * x.ndim)
+    return jnp.where(is_first, magnified, shrunk).sum(tuple(range(1, x.ndim + 1)))
 
 
 def _pair_sums(pair: list[jax.Array], axes: tuple[int, ...]) -> list[jax.Array]:

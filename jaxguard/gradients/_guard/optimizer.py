@@ -363,8 +363,8 @@ def _any_in_pairs(flags: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def any_within_shards(flags: jax.Array) -> jax.Array:
-    """`flags`, reduced as far as that needs no collective."""
-    return in_shard_rows(flags).any(-1) if flags.ndim and known_size(flags) else flags
+    """`flags`, reduced as far as that needs no collective. A few are not worth a kernel."""
+    return in_shard_rows(flags).any(-1) if known_size(flags) > LONGEST_ROW else flags
 
 
 def precise_value(parameter: jax.Array, master: jax.Array) -> jax.Array:
