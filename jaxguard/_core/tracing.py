@@ -40,9 +40,10 @@ class Leaves:
 
     @classmethod
     def of(cls, named: Iterable[tuple[str, Any]], static: Mapping[int, Any] | None = None) -> Self:
-        trees = dict(named)
-        flat, structure = jax.tree.flatten_with_path(list(trees.values()))
-        return cls(list(trees), structure, [keys for keys, _ in flat], static or {})
+        # Names may repeat: `filter_jit` of a method has its function and its `self`.
+        pairs = list(named)
+        flat, structure = jax.tree.flatten_with_path([tree for _, tree in pairs])
+        return cls([name for name, _ in pairs], structure, [keys for keys, _ in flat], static or {})
 
     @functools.cached_property
     def traced(self) -> list[int]:

@@ -339,6 +339,20 @@ def test_filter_jit_builds_no_pytree_from_placeholders(tmp_path):
     assert [finding.kind for finding in interception.report().findings] == ["outer_broadcast"]
 
 
+def test_filter_jit_of_a_method_is_checked(tmp_path):
+    with (interception := Interception(tmp_path)).active():
+
+        class Model(eqx.Module):
+            prediction: jax.Array
+
+            @eqx.filter_jit
+            def loss(self, y):
+                return broadcasts(self.prediction, y)
+
+        Model(MISMATCHED[0]).loss(X)
+    assert [finding.kind for finding in interception.report().findings] == ["outer_broadcast"]
+
+
 def test_a_fault_of_the_checker_is_a_note(monkeypatch):
     monkeypatch.setattr(_calls.JittedCall, "program", lambda _: 1 / 0)
     fn = jg.jit(lambda x: x + 1)
