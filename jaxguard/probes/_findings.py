@@ -31,7 +31,7 @@ class Measured(Finding):
     operation: str | None = None
 
 
-class Outcome(StrEnum):
+class ExperimentOutcome(StrEnum):
     PASSED = auto()
     FOUND = auto()
     NOT_APPLICABLE = auto()
@@ -44,22 +44,22 @@ class Experiment:
     """How one experiment ended. `detail` says what it tried, or why it did not run."""
 
     kind: ProbeKind
-    outcome: Outcome
+    outcome: ExperimentOutcome
     detail: str
 
     @property
     def ran(self) -> bool:
-        return self.outcome in (Outcome.PASSED, Outcome.FOUND)
+        return self.outcome in (ExperimentOutcome.PASSED, ExperimentOutcome.FOUND)
 
     def __str__(self) -> str:
         return f"{self.kind}: {_WORDS[self.outcome]} ({self.detail})"
 
 
 _WORDS = {
-    Outcome.PASSED: "ran and passed",
-    Outcome.FOUND: "ran and found a fault",
-    Outcome.NOT_APPLICABLE: "did not apply",
-    Outcome.FAILED: "could not run",
+    ExperimentOutcome.PASSED: "ran and passed",
+    ExperimentOutcome.FOUND: "ran and found a fault",
+    ExperimentOutcome.NOT_APPLICABLE: "did not apply",
+    ExperimentOutcome.FAILED: "could not run",
 }
 
 

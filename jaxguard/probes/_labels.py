@@ -20,11 +20,15 @@ _AGREEMENT = 0.98
 
 
 class Copy(NamedTuple):
-    """An input that holds the labels' tokens, `shift` places later along `axis`."""
+    """An input that holds the labels' tokens, `shift` places later along `axis`.
+
+    With `is_decoded`, it has the numbers of the classes where the labels have one-hot rows.
+    """
 
     place: int
     axis: int = 0
     shift: int = 0
+    is_decoded: bool = False
 
     def entry_of(self, entry: tuple[int, ...]) -> tuple[int, ...]:
         """Where it has the token of this entry of the labels."""
@@ -38,13 +42,17 @@ class Task:
     Attributes:
         labels: The place of the input that the labels are cut from.
         read: The input that the model reads. It may be the same one.
-        predicts_ahead: Whether a position's label is a later token than its own.
+        lead: How many places after a position's own token its label stands.
     """
 
     score: Score
     labels: int
     read: Copy
-    predicts_ahead: bool
+    lead: int
+
+    @property
+    def predicts_ahead(self) -> bool:
+        return self.lead > 0
 
 
 def tasks(subject: Subject, scores: list[Score]) -> Iterator[Task]:
@@ -61,24 +69,33 @@ def tasks(subject: Subject, scores: list[Score]) -> Iterator[Task]:
         if _reconstructs(subject, route):
             continue
         lead = copy.shift + _offset(score.labels) - _model_offset(subject, score, route)
-        yield Task(score, subject.places[origin], copy, predicts_ahead=lead > 0)
+        yield Task(score, subject.places[origin], copy, lead)
 
 
 def _copy_of_labels(subject: Subject, origin: Value, before: set[Value]) -> Copy | None:
     """Inputs and labels that arrive apart are matched by their values."""
     labels, found = np.asarray(subject.inputs[subject.places[origin]]), list[Copy]()
     for value, place in subject.places.items():
-        is_alike = ops.is_float(value.dtype) == ops.is_float(origin.dtype)
-        if value is origin or value not in before or not is_alike or not ops.is_number(value.dtype):
+        if value is origin or value not in before or not ops.is_number(value.dtype):
             continue
-        if len(value.shape) == labels.ndim:
+        is_alike = ops.is_float(value.dtype) == ops.is_float(origin.dtype)
+        may_be_classes = ops.is_integer(value.dtype) and len(value.shape) == labels.ndim - 1
+        if is_alike and len(value.shape) == labels.ndim:
             found += _matches(labels, np.asarray(subject.inputs[place]), place)
+        elif may_be_classes and _is_hot(labels):
+            copies = _matches(labels.argmax(-1), np.asarray(subject.inputs[place]), place)
+            found += [copy._replace(is_decoded=True) for copy in copies]
     # A decoder's input goes before the source that it copies from, which it may read.
-    if shifted := [copy for copy in found if copy.shift]:
+    if shifted := [copy for copy in found if copy.shift > 0]:
         return min(shifted, key=lambda copy: copy.shift)
-    if found:
-        return found[0]
-    return Copy(subject.places[origin]) if origin in before else None
+    if origin in before:
+        found.append(Copy(subject.places[origin]))
+    return max(found, key=lambda copy: copy.shift, default=None)
+
+
+def _is_hot(labels: NDArray[Any]) -> bool:
+    """Whether each row along the last axis stands for one class, smoothed or not."""
+    return len(np.unique(labels)) == 2 and bool(((labels == labels.max()).sum(-1) <= 1).all())
 
 
 def _matches(labels: NDArray[Any], tokens: NDArray[Any], place: int) -> Iterator[Copy]:
@@ -86,12 +103,10 @@ def _matches(labels: NDArray[Any], tokens: NDArray[Any], place: int) -> Iterator
     for axis in range(labels.ndim):
         if np.any(np.delete(labels.shape, axis) != np.delete(tokens.shape, axis)):
             continue
-        for shift in range(_MOST_SHIFT + 1):
-            length = min(labels.shape[axis], tokens.shape[axis] - shift)
-            counts = is_telling.take(range(length), axis)
-            same = labels.take(range(length), axis) == tokens.take(
-                range(shift, shift + length), axis
-            )
+        for shift in (*range(_MOST_SHIFT + 1), -1):  # The last is a shift the wrong way.
+            both = np.arange(max(-shift, 0), min(labels.shape[axis], tokens.shape[axis] - shift))
+            counts = is_telling.take(both, axis)
+            same = labels.take(both, axis) == tokens.take(both + shift, axis)
             if counts.sum() >= max(4, is_telling.sum() / 3) and same[counts].mean() >= _AGREEMENT:
                 if shift == 0 or axis or labels.ndim == 1 or not _repeats_rows(labels):
                     yield Copy(place, axis, shift)
@@ -161,13 +176,17 @@ def _model_offset(subject: Subject, score: Score, route: set[Value]) -> int:
     """How far into its input the token stands that the first scored position is given."""
     layers = [x for x in route if x.op in ops.MATMULS and ops.is_float(x.dtype)]
     deep, offsets = descendants(layers), dict[Value, int]()
+    whole = {value.shape for value in route if value.op == "input"}
     for value in sorted(route - deep, key=lambda value: value.order):
         parents = [x for x in value.inputs if x in offsets]
         if value.op == "concatenate" and parents:
             parents = [max(parents, key=lambda parent: ops.size(parent.shape))]
         is_mask = value.op in ops.COMPARISONS and not losses.is_one_hot(value)
         if value.op == "input" or (parents and not is_mask):
-            offsets[value] = max((offsets[x] + _step(value, x) for x in parents), default=0)
+            reached = [offsets[x] + _step(value, x) for x in parents]
+            # A position that is summed with its neighbours is still where it was.
+            is_in_place = 0 in reached and value.op in ops.SUMS and value.shape in whole
+            offsets[value] = 0 if is_in_place else max(reached, default=0)
     first = max((offsets[x] for layer in layers for x in layer.inputs if x in offsets), default=0)
 
     # Predictions may be cut after the last layer too.

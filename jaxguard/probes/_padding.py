@@ -154,11 +154,12 @@ def _alignments(
     for axes in range(1, min(content.ndim, _MOST_AXES) + 1) if mask.ndim else ():
         *leading, length = content.shape[:axes]
         rows = math.prod(leading)
-        # A loss's mask is often one shorter than the tokens, whose first is no label.
+        # A mask is often one shorter than the tokens: the first is no label, the last no input.
         if mask.shape[-1] in (length, length - 1) and mask.size == rows * mask.shape[-1] > 0:
             flat = mask.reshape(rows, -1)
-            flat = np.pad(flat, [(0, 0), (length - flat.shape[1], 0)], "edge")
-            yield content.reshape(rows, length, -1), flat, axes
+            missing = length - flat.shape[1]
+            for ends in dict.fromkeys([(missing, 0), (0, missing)]):
+                yield content.reshape(rows, length, -1), np.pad(flat, [(0, 0), ends], "edge"), axes
 
 
 def _filled(content: NDArray[Any], mask: _Mask, is_tokens: bool) -> Iterator[NDArray[Any]]:

@@ -18,7 +18,7 @@ from jaxguard.checks._program import Program
 from jaxguard.checks._registry import RuleKind
 from jaxguard.checks._silencing import raise_invalid_setting
 from jaxguard.probes._experiments import EXPERIMENTS
-from jaxguard.probes._findings import Experiment, NotApplicableError, Outcome, ProbeReport
+from jaxguard.probes._findings import Experiment, ExperimentOutcome, NotApplicableError, ProbeReport
 from jaxguard.probes._subject import Subject
 
 Progress: TypeAlias = Callable[[str], None]
@@ -75,7 +75,7 @@ def _run(subject: Subject, settings: CheckSettings, shows_progress: bool) -> Pro
     experiments = []
     for number, (kind, run) in enumerate(EXPERIMENTS.items(), 1):
         if kind in settings.ignored:
-            experiments.append(Experiment(kind, Outcome.NOT_APPLICABLE, "it is ignored"))
+            experiments.append(Experiment(kind, ExperimentOutcome.NOT_APPLICABLE, "it is ignored"))
             continue
         if shows_progress:
             print(f"jaxguard: probe {number}/{len(EXPERIMENTS)}, {kind}", file=sys.stderr)
@@ -90,13 +90,17 @@ def _run(subject: Subject, settings: CheckSettings, shows_progress: bool) -> Pro
             ):
                 detail, found = run(subject)
         except NotApplicableError as reason:
-            experiments.append(Experiment(kind, Outcome.NOT_APPLICABLE, str(reason)))
+            experiments.append(Experiment(kind, ExperimentOutcome.NOT_APPLICABLE, str(reason)))
         except Exception as error:  # One that cannot follow the step must not stop the others.
             cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-            experiments.append(Experiment(kind, Outcome.FAILED, cause))
+            experiments.append(Experiment(kind, ExperimentOutcome.FAILED, cause))
             findings.append(_unfinished(kind, cause, subject))
         else:
-            experiments.append(Experiment(kind, Outcome.FOUND if found else Outcome.PASSED, detail))
+            experiments.append(
+                Experiment(
+                    kind, ExperimentOutcome.FOUND if found else ExperimentOutcome.PASSED, detail
+                )
+            )
             findings += found
     return ProbeReport(settings.unsilenced(findings).findings, experiments)
 

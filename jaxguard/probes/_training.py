@@ -32,7 +32,7 @@ _CONTROL_RATES = (1e-3, 3e-2)
 _DRAWS = primitives.of_kind(primitives.Kind.RANDOM)
 
 
-class Training:
+class Overfitting:
     """The step, fed its own results.
 
     Attributes:

@@ -87,6 +87,39 @@ class TestLabelLeak:
         args = PARAMS, self.INPUTS, self.INPUTS.copy(), np.tri(T, dtype=bool), self.ALL
         assert "shift" in found("label_leak", "take_along_axis", masked_loss, *args).help
 
+    def test_labels_that_are_shifted_the_wrong_way(self):
+        args = PARAMS, self.LABELS, self.INPUTS, np.tri(T, dtype=bool), self.ALL
+        assert "other way" in found("label_leak", "take_along_axis", masked_loss, *args).help
+
+    def test_a_model_that_runs_backwards_predicts_earlier_tokens(self):
+        args = PARAMS, self.LABELS, self.INPUTS, np.tri(T, dtype=bool).T, self.ALL
+        assert quiet("label_leak", masked_loss, *args) == "passed"
+
+    def test_labels_that_arrive_as_one_hot_rows(self):
+        def loss(params, inputs, labels, allowed):
+            logits = attend(params, params["embed"][inputs], allowed) @ params["head"]
+            return optax.softmax_cross_entropy(logits, labels).mean()
+
+        args = loss, PARAMS, self.INPUTS, np.eye(V, dtype="float32")[self.LABELS]
+        found("label_leak", "where(allowed", *args, np.tri(T, k=1, dtype=bool))
+        assert quiet("label_leak", *args, np.tri(T, dtype=bool)) == "passed"
+
+    def test_bits_that_are_given_as_floats(self):
+        def loss(w, bits):
+            return optax.sigmoid_binary_cross_entropy(bits @ w, bits).mean()
+
+        bits, w = (X > 0).astype("float32"), PARAMS["mix"]
+        found("label_leak", "sigmoid_binary", loss, np.triu(w), bits)
+        assert quiet("label_leak", loss, w, bits) == "passed"
+
+    def test_a_forecast_from_a_window_that_is_centred(self):
+        def loss(w, x, y):
+            padded = jnp.pad(x, [(0, 0), (1, 1), (0, 0)])
+            window = padded[:, :-2] + padded[:, 1:-1] + padded[:, 2:]
+            return jnp.mean((window @ w - y) ** 2)
+
+        found("label_leak", "window =", loss, PARAMS["mix"], SEQUENCES[:, :-1], SEQUENCES[:, 1:])
+
     def test_a_prefix_that_is_not_scored_may_read_its_labels(self):
         allowed = np.tri(T, dtype=bool) | (np.arange(T) < 3)
         args = PARAMS, self.INPUTS, self.LABELS, allowed, self.ALL * (np.arange(T) >= 2)
@@ -115,6 +148,13 @@ class TestPaddingLeak:
     def test_a_mask_that_comes_from_the_tokens_is_held(self):
         gradient = jax.grad(lambda p, x: self.classify(p, x, False))
         assert quiet("padding_leak", gradient, PARAMS, PADDED) == "passed"
+
+    def test_padding_on_the_left_whose_mask_comes_from_the_inputs(self):
+        def loss(params, tokens):
+            inputs, labels = tokens[:, :-1], tokens[:, 1:]
+            return masked_loss(params, inputs, labels, np.tri(T - 1, dtype=bool), inputs != 0)
+
+        found("padding_leak", "scores =", loss, PARAMS, PADDED[:, ::-1])
 
     def test_a_black_and_white_image_is_no_mask_of_itself(self):
         def loss(w, boards):
@@ -195,6 +235,11 @@ class TestWrongGradient:
         finding = found("wrong_gradient", "2 * x**2", step, X)
         assert finding.size == pytest.approx(1 / 3, 1e-3)
 
+    def test_a_rule_that_forgets_its_cotangent(self):
+        sine = with_rule(lambda x: jnp.sin(x), lambda x, _: jnp.cos(x))
+        (finding,), _ = only("wrong_gradient", jax.grad(lambda x: sine(x).mean()), X)
+        assert finding.size > 1
+
     @pytest.mark.parametrize(
         ("fn", "backward"),
         [
@@ -239,6 +284,16 @@ class TestPrecisionLoss:
     def test_plain_rounding_passes(self):
         assert quiet("precision_loss", self.scaled(1), PARAMS["mix"]) == "passed"
 
+    def test_an_update_that_is_rounded_away(self):
+        large = (1 + abs(PARAMS["mix"])).astype(jnp.bfloat16)
+        args = training(optax.chain(optax.scale_by_sign(), optax.scale(-1e-4)), w=large)
+        assert found("precision_loss", "w + updates", *args).size == 1
+
+    def test_a_small_rate_moves_small_weights(self):
+        small = (PARAMS["mix"] / 1000).astype(jnp.bfloat16)
+        args = training(optax.chain(optax.scale_by_sign(), optax.scale(-1e-4)), w=small)
+        assert quiet("precision_loss", *args) == "passed"
+
     def test_a_compensated_sum_keeps_its_rounding_error_on_purpose(self):
         def add(total, term):
             new = total + term
@@ -264,6 +319,29 @@ class TestNotLearning:
     def test_a_wrong_sign(self):
         finding = found("not_learning", "w + updates", *training(optax.scale(0.01)))
         assert "uphill" in finding.notes[0]
+
+    def test_a_gradient_that_is_cut_off_though_decay_lowers_the_loss(self):
+        def loss(w):
+            rounded = jnp.round(8 * w) / 8
+            return squared_error(rounded)
+
+        found("not_learning", "rounded =", *training(optax.adamw(0.1, weight_decay=0.5), loss))
+
+    def test_a_loss_that_reads_the_outer_parameters(self):
+        def step(w):
+            return w - 0.1 * jax.grad(lambda _: squared_error(w))(w)
+
+        assert "outer variable" in found("not_learning", "x @ w", step, PARAMS["mix"]).help
+
+    def test_an_optimizer_that_freezes_everything(self):
+        found("not_learning", "w + updates", *training(optax.set_to_zero()))
+
+    def test_a_teacher_may_move_while_the_gradients_are_returned(self):
+        def step(w, teacher):
+            gradient = jax.grad(squared_error)(w, X, X @ teacher)
+            return gradient, teacher + 0.01 * (w - teacher)
+
+        assert quiet("not_learning", step, PARAMS["mix"], PARAMS["mix"].T) == "not_applicable"
 
     def test_a_count_that_does_not_advance(self):
         def step(state):

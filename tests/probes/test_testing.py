@@ -165,6 +165,24 @@ def test_a_wrong_derivative_rule_and_the_switch_for_gradients():
     fails_at("call", assert_matches, fn, lambda w, x: np.tanh(x @ w).sum(-1), W, X)
 
 
+def test_a_wrong_scale_is_blamed_though_the_reference_scales_earlier():
+    def fn(w, x):
+        scores = x @ w
+        scores = scores / 4  # scale
+        return jnp.tanh(scores)
+
+    error = fails_at("scale", assert_matches, fn, lambda w, x: jnp.tanh(x / 2 @ w), W, X)
+    assert "0.5 times the reference's" in str(error)
+
+
+def test_a_bias_of_zeros_that_a_port_leaves_out():
+    def fn(b, x):  # whole
+        return jnp.tanh(x)
+
+    error = fails_at("whole", assert_matches, fn, lambda b, x: jnp.tanh(x + b), 0 * W[0], X)
+    assert "no result of the function is computed from that argument" in str(error)
+
+
 def test_a_reference_in_numpy():
     def reference(w, x):
         hidden = np.maximum(x @ w, 0)

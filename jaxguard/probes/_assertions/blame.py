@@ -10,10 +10,11 @@ from jaxguard._core.findings import Source
 from jaxguard._core.rendering import listed
 from jaxguard._core.versions import traced_function
 from jaxguard._ir.control import CUSTOM_RULES
+from jaxguard._ir.counters import literal
 from jaxguard._ir.nodes import Scope, Value
 from jaxguard.checks._analyses import ops, search
 from jaxguard.probes._assertions import contents
-from jaxguard.probes._assertions.calls import Call, exceeds, on_host, typical_size
+from jaxguard.probes._assertions.calls import TracedCall, exceeds, on_host, typical_size
 from jaxguard.probes._assertions.contents import Bag, Recording, Reference, TooLargeError
 from jaxguard.probes._assertions.departure import Walk
 from jaxguard.probes._assertions.untraced import Untraced
@@ -32,16 +33,16 @@ class Blame(NamedTuple):
 _ROUNDING = Blame(notes=("it is rounding: computed in float32, the two agree",))
 
 
-def for_values(ours: Call, theirs: Call | Untraced, place: int) -> Blame:
+def for_values(ours: TracedCall, theirs: TracedCall | Untraced, place: int) -> Blame:
     return _guarded(ours, theirs, place, is_derivative=False)
 
 
-def for_gradients(ours: Call, theirs: Call, place: int) -> Blame:
+def for_gradients(ours: TracedCall, theirs: TracedCall, place: int) -> Blame:
     blamed = _guarded(ours, theirs, place, is_derivative=True)
     return blamed._replace(notes=("the values match", *blamed.notes))
 
 
-def for_slopes(ours: Call) -> Blame:
+def for_slopes(ours: TracedCall) -> Blame:
     """With no derivative to compare, the suspects are where the function sets its own."""
     stops = [value.source for value in _stops(ours)]
     rules = [scope.source for scope in ours.graph.scopes if _is_the_users_rule(scope)]
@@ -57,7 +58,9 @@ def _is_the_users_rule(scope: Scope) -> bool:
     return not is_jax_file(traced_function(scope.control.bodies[0].jaxpr).rpartition(" at ")[2])
 
 
-def _guarded(ours: Call, theirs: Call | Untraced, place: int, *, is_derivative: bool) -> Blame:
+def _guarded(
+    ours: TracedCall, theirs: TracedCall | Untraced, place: int, *, is_derivative: bool
+) -> Blame:
     try:
         return _blame(ours, theirs, place, is_derivative)
     except TooLargeError:
@@ -67,7 +70,9 @@ def _guarded(ours: Call, theirs: Call | Untraced, place: int, *, is_derivative: 
         return Blame(notes=(f"the search for the line failed: {error!r:.200}",))
 
 
-def _blame(ours: Call, theirs: Call | Untraced, place: int, is_derivative: bool) -> Blame:
+def _blame(
+    ours: TracedCall, theirs: TracedCall | Untraced, place: int, is_derivative: bool
+) -> Blame:
     own = Recording.of(ours)
     if isinstance(theirs, Untraced):
         if _agree(own.results[place], theirs.results()[place]):
@@ -79,7 +84,10 @@ def _blame(ours: Call, theirs: Call | Untraced, place: int, is_derivative: bool)
     if is_derivative and (stop := _stop_of_its_own(own, other)):
         note = "this line stops a gradient that the reference lets through"
         return Blame(stop.source, stop.op, (note,))
-    blamed = _departure(own, other.everything(), place)
+    if is_derivative and literal(ours.graph.outputs[place]) == 0:
+        blamed = Blame(notes=("no result of the function is computed from that argument",))
+    else:
+        blamed = _departure(own, other.everything(), place)
 
     # The same search the other way round shows what the line should be, or a step that is missing.
     if is_derivative and (stop := _stop_of_its_own(other, own)):
@@ -122,7 +130,7 @@ def _departure(own: Recording, known: Sequence[Any], place: int) -> Blame:
     return Blame(value.source, value.op, tuple(notes))
 
 
-def _stops(call: Call) -> list[Value]:
+def _stops(call: TracedCall) -> list[Value]:
     """Where the function stops the gradient of an argument. A softmax does so to no effect."""
     floats = {value for value in call.graph.inputs if ops.is_float(value.dtype)}
     stops = [value for value in call.graph.values("stop_gradient") if ops.is_float(value.dtype)]

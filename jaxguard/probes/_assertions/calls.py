@@ -54,7 +54,7 @@ def widened_run() -> Lockstep:
 
 
 @dataclasses.dataclass
-class Call:
+class TracedCall:
     """A jaxpr and its inputs."""
 
     body: Body

@@ -17,13 +17,14 @@ import numpy as np
 from jaxguard._ir.control import Scan, ShardMap
 from jaxguard._ir.nodes import Scope, Value
 from jaxguard.checks._analyses import ops
-from jaxguard.probes._assertions.calls import Call, widened_run
+from jaxguard.probes._assertions.calls import TracedCall, widened_run
 from jaxguard.probes._tapping import has_equation
 
 MOST_ENTRIES = 2**26
 _MASKED = 1e4
 _MOST_TURNS_APART = 64
 _MOST_AXES = 6
+_LEAST_TO_SCALE = 4  # Any one number is a multiple of any other.
 # How unlikely it must be that an array's numbers are among another's by chance.
 _CHANCE = 1e-7
 
@@ -40,12 +41,12 @@ def stacking(value: Value) -> list[Scope]:
 class Recording(NamedTuple):
     """Each float and mask that a call computes, and its results, in float32 where it has less."""
 
-    call: Call
+    call: TracedCall
     arrays: dict[Value, Any]
     results: list[Any]
 
     @classmethod
-    def of(cls, call: Call) -> "Recording":
+    def of(cls, call: TracedCall) -> "Recording":
         computed = (value for each in call.graph.operations for value in each.results)
         values = [x for x in computed if x.is_live and has_equation(x) and _is_compared(x)]
         if sum(ops.size(value.shape) * ops.repeats(value) for value in values) > MOST_ENTRIES:
@@ -151,6 +152,19 @@ class Reference:
         covering = np.flatnonzero((self._ends[:, 0] <= low) & (self._ends[:, 1] >= high))
         others = (self._numeric[place] for place in covering)
         return any(self._is_in(bag, other) for other in others)
+
+    def factor(self, bag: Bag) -> float | None:
+        """The number by which one of the reference's arrays must be multiplied to give this one."""
+        if bag.is_mask or bag.distinct.size < _LEAST_TO_SCALE:
+            return None
+        for other in self._numeric:
+            if other.numbers.size != bag.numbers.size:
+                continue
+            ratio = bag.typical / other.typical
+            for factor in (ratio, -ratio):
+                if self._has_the_numbers_of(bag, Bag(other.numbers * factor)):
+                    return factor
+        return None
 
     def _is_in(self, bag: Bag, other: Bag) -> bool:
         if self._has_the_numbers_of(bag, other):

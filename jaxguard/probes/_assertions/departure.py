@@ -23,7 +23,7 @@ _MOVES = primitives.of_kind(Kind.LAYOUT, Kind.IDENTITY, Kind.INDEXING, Kind.SOUR
 _MOVES = _MOVES - {"scatter-add"} | {"select_n", "all_gather", "all_gather_invariant", "ppermute"}
 
 
-class Step(NamedTuple):
+class ValueInTurn(NamedTuple):
     """A value in one turn of each scan around it."""
 
     value: Value
@@ -33,7 +33,7 @@ class Step(NamedTuple):
 class Departure(NamedTuple):
     """Where it begins, and `how`: words that follow the operation's name."""
 
-    step: Step
+    step: ValueInTurn
     how: str
 
 
@@ -42,14 +42,18 @@ class Walk:
 
     def __init__(self, graph: Graph, arrays: dict[Value, Any], reference: Reference) -> None:
         self._graph, self._arrays, self._reference = graph, arrays, reference
-        self._agreeing: dict[Step, bool] = {}
+        self._agreeing: dict[ValueInTurn, bool] = {}
 
     def departure(self, result: Value) -> Departure | None:
-        step = Step(result)
+        step = ValueInTurn(result)
         how = "gives numbers that the reference has nowhere, from operands that it has"
-        is_wrong = not self._agrees(step)
+        is_wrong, trail = not self._agrees(step), list[ValueInTurn]()
         while is_wrong and (wrong := [x for x in self._operands(step) if not self._agrees(x)]):
+            trail.append(step)
             step = max(wrong, key=lambda operand: self._depths[operand.value])
+        is_in_order = is_wrong and not any(map(self._is_misplaced, self._sources(step)))
+        if is_in_order and (scaled := self._misscaled([step, *reversed(trail)])):
+            return scaled
         if not is_wrong and (partial := self._uncombined(step)):
             return Departure(partial, "differs by device, and only their sum or mean is right")
 
@@ -64,11 +68,26 @@ class Walk:
             step = source
         return Departure(step, how) if step.value in self._arrays else None
 
-    def rearrangements(self, step: Step) -> Iterator[Value]:
+    def _misscaled(self, trail: list[ValueInTurn]) -> Departure | None:
+        """Where a wrong factor is settled. A program may scale earlier or later than another."""
+        found = None
+        for step in trail:
+            if step.value not in self._arrays:
+                continue
+            factor = self._reference.factor(Bag(self._array(step)))
+            if factor is None:
+                break
+            if found is None or step.value.op in ("mul", "div", "neg"):
+                found = Departure(step, f"gives {factor:.4g} times the reference's numbers")
+        return found
+
+    def rearrangements(self, step: ValueInTurn) -> Iterator[Value]:
         """The last operations that moved the entries of its operands, where that may be wrong."""
         for source in self._sources(step):
             is_moved = source.value.op in _MOVES and source.value in self._arrays
-            if is_moved and not self._reference.equals(Bag(self._array(source))):
+            # A reshape's result has a shape of its own, in which its order cannot be compared.
+            is_unknown = source.value.op == "reshape"
+            if is_moved and (is_unknown or not self._reference.equals(Bag(self._array(source)))):
                 yield source.value
 
     @functools.cached_property
@@ -82,7 +101,7 @@ class Walk:
             depths.update(dict.fromkeys(operation.results, depth))
         return depths
 
-    def _operands(self, step: Step) -> list[Step]:
+    def _operands(self, step: ValueInTurn) -> list[ValueInTurn]:
         value, turns = step
         if value.op == "carry":
             return [self._carried(step)]
@@ -97,7 +116,7 @@ class Walk:
             return [next((x for x in steps if not self._agrees(x)), steps[0])] if steps else []
         return [_within(operand, turns) for operand in value.inputs]
 
-    def _carried(self, step: Step) -> Step:
+    def _carried(self, step: ValueInTurn) -> ValueInTurn:
         (initial, following), loop = step.value.inputs, step.value.scope.control
         if isinstance(loop, Scan):
             *outer, turn = step.turns
@@ -106,7 +125,7 @@ class Walk:
                 return _within(following, (*outer, earlier))
         return _within(initial, step.turns)
 
-    def _sources(self, step: Step) -> Iterator[Step]:
+    def _sources(self, step: ValueInTurn) -> Iterator[ValueInTurn]:
         """Its operands, with what control flow hands on in place of the wires."""
         pending = self._operands(step)
         for operand in pending:
@@ -115,25 +134,25 @@ class Walk:
             else:
                 yield operand
 
-    def _array(self, step: Step) -> Any:
+    def _array(self, step: ValueInTurn) -> Any:
         """With an axis for the devices of each shard_map."""
         turns = iter(step.turns)
         scopes = stacking(step.value)
         index = [next(turns) if isinstance(x.control, Scan) else slice(None) for x in scopes]
         return self._arrays[step.value][(*index, ...)]
 
-    def _agrees(self, step: Step) -> bool:
+    def _agrees(self, step: ValueInTurn) -> bool:
         if step not in self._agreeing:
             self._agreeing[step] = self._is_known(step) or self._only_moves_what_agrees(step)
         return self._agreeing[step]
 
-    def _is_known(self, step: Step) -> bool:
+    def _is_known(self, step: ValueInTurn) -> bool:
         if step.value not in self._arrays or step.value.dtype == bool:
             return False
         array = self._array(step)
         return self._reference.has(Bag(array)) or self._is_a_share(step)
 
-    def _is_a_share(self, step: Step) -> bool:
+    def _is_a_share(self, step: ValueInTurn) -> bool:
         """Whether the devices hold different parts of a sum or a mean that the reference has."""
         if not any(isinstance(scope.control, ShardMap) for scope in stacking(step.value)):
             return False
@@ -145,7 +164,7 @@ class Walk:
         distinct = np.unique(parts.reshape(len(parts), -1), axis=0)
         return any(self._reference.has(Bag(x)) for x in (distinct.sum(0), distinct.mean(0)))
 
-    def _only_moves_what_agrees(self, step: Step) -> bool:
+    def _only_moves_what_agrees(self, step: ValueInTurn) -> bool:
         value = step.value
         is_float = value.dtype is not None and ops.is_float(value.dtype)
         if value.op == "carry" and not is_float:
@@ -155,7 +174,7 @@ class Walk:
             return False
         return all(map(self._agrees, self._operands(step)))
 
-    def _uncombined(self, result: Step) -> Step | None:
+    def _uncombined(self, result: ValueInTurn) -> ValueInTurn | None:
         """What leaves a shard_map as a result, if it was never summed over the devices."""
         steps = list(self._sources(result)) if isinstance(result.value, Wire) else [result]
         for step in steps:
@@ -165,7 +184,7 @@ class Walk:
                 steps += self._sources(step) if isinstance(operands[0].value, Wire) else operands
         return None
 
-    def _is_misplaced(self, step: Step) -> bool:
+    def _is_misplaced(self, step: ValueInTurn) -> bool:
         if step.value not in self._arrays:
             return False
         whole = self._arrays[step.value]
@@ -182,7 +201,7 @@ def _spreads_a_mask(value: Value) -> bool:
     return bool(value.dtype == bool) and value.op in ("broadcast_in_dim", "reshape")
 
 
-def _within(value: Value, turns: tuple[int, ...]) -> Step:
+def _within(value: Value, turns: tuple[int, ...]) -> ValueInTurn:
     """`value` in these turns, less those of the scans that it lies outside."""
     count = sum(isinstance(scope.control, Scan) for scope in stacking(value))
-    return Step(value, turns[:count])
+    return ValueInTurn(value, turns[:count])

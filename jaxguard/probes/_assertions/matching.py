@@ -17,8 +17,8 @@ from jaxguard._core.tracing import trace
 from jaxguard.checks._analyses import ops
 from jaxguard.probes._assertions import blame
 from jaxguard.probes._assertions.calls import (
-    Call,
     GuardAssertionError,
+    TracedCall,
     entry,
     exceeds,
     on_host,
@@ -60,7 +60,11 @@ class Tolerance:
         return max(_FLOAT32_RTOL, 2 * self.epsilon)
 
     def differences(
-        self, paths: Sequence[str], call: Call, expected: Sequence[Any], reference: Call | None
+        self,
+        paths: Sequence[str],
+        call: TracedCall,
+        expected: Sequence[Any],
+        reference: TracedCall | None,
     ) -> list[Difference]:
         actual = call.results()
         found = self._beyond(paths, actual, expected, [0.0] * len(paths))
@@ -84,7 +88,7 @@ class Tolerance:
                 found.append(_difference(place, path, ours, theirs, wrong))
         return found
 
-    def _noise(self, call: Call) -> list[float]:
+    def _noise(self, call: TracedCall) -> list[float]:
         """How far each result moves when the inputs' last bits do.
 
         A result that is zero in theory, as the gradient of a key's bias is, is nothing but that.
@@ -130,7 +134,7 @@ def _common_factor(ours: Any, theirs: Any) -> float | None:
     return factor if residue < 1e-3 * np.abs(ours - theirs).max() else None
 
 
-def _epsilon(call: Call) -> float:
+def _epsilon(call: TracedCall) -> float:
     """That of the narrowest float in which anything is computed."""
     values = (x for each in call.graph.operations for x in each.results)
     dtypes = {value.dtype for value in values if value.is_live and value.dtype is not None}
@@ -153,15 +157,15 @@ class Comparison:
             raise TypeError(f"the reference must be a function, not a {type(reference).__name__}")
         self._source = function_source(fn) or caller_source()
         self._traced = trace(fn, args, kwargs, static_argnums)
-        self._ours = Call(self._traced.body, real_inputs(self._traced))
-        self._theirs: Call | Untraced
+        self._ours = TracedCall(self._traced.body, real_inputs(self._traced))
+        self._theirs: TracedCall | Untraced
         try:
             traced = trace(reference, args, kwargs, static_argnums)
         except _NOT_TRACEABLE:
             self._theirs = Untraced(reference, args, kwargs, self._traced)
             self._their_paths, self._their_leaves = self._theirs.result_paths, self._traced.declared
         else:
-            self._theirs = Call(traced.body, real_inputs(traced))
+            self._theirs = TracedCall(traced.body, real_inputs(traced))
             self._their_paths, self._their_leaves = traced.result_paths, traced.declared
 
     def check(self, rtol: float | None, atol: float | None, *, gradients: bool) -> None:
@@ -169,7 +173,7 @@ class Comparison:
         ours, theirs, paths = self._ours, self._theirs, self._traced.result_paths
         expected = theirs.results()
         self._check_shapes(expected)
-        reference = theirs if isinstance(theirs, Call) else None
+        reference = theirs if isinstance(theirs, TracedCall) else None
         tolerance = Tolerance(rtol, atol, max(_epsilon(ours), _epsilon(reference or ours)))
         if found := tolerance.differences(paths, ours, expected, reference):
             raise self._failure(found, paths, blame.for_values(ours, theirs, found[0].place))
@@ -268,12 +272,14 @@ def _is_inexact(dtype: Any) -> bool:
     return dtype is not None and jax.dtypes.issubdtype(dtype, jnp.inexact)
 
 
-def _of_some(call: Call, places: Sequence[int], inputs: Sequence[Any], some: Sequence[Any]) -> Any:
+def _of_some(
+    call: TracedCall, places: Sequence[int], inputs: Sequence[Any], some: Sequence[Any]
+) -> Any:
     chosen = dict(zip(places, some, strict=True))
     return call.apply(*(chosen.get(place, x) for place, x in enumerate(inputs)))
 
 
-def _gradients(call: Call, places: Sequence[int], weights: Mapping[int, Any]) -> Call:
+def _gradients(call: TracedCall, places: Sequence[int], weights: Mapping[int, Any]) -> TracedCall:
     """The gradients of a random sum of all results, in which no wrong entry cancels another."""
 
     def gradients(*inputs: Any) -> Any:
@@ -284,10 +290,10 @@ def _gradients(call: Call, places: Sequence[int], weights: Mapping[int, Any]) ->
 
         return jax.grad(total)([inputs[place] for place in places])
 
-    return Call.of(gradients, call.inputs)
+    return TracedCall.of(gradients, call.inputs)
 
 
-def _tangents(call: Call, places: Sequence[int], outputs: Sequence[int]) -> Call:
+def _tangents(call: TracedCall, places: Sequence[int], outputs: Sequence[int]) -> TracedCall:
     """The derivatives of the results along one random direction."""
     random = np.random.default_rng(0)
     direction = [like(call.inputs[i], random.standard_normal(call.inputs[i].shape)) for i in places]
@@ -297,4 +303,4 @@ def _tangents(call: Call, places: Sequence[int], outputs: Sequence[int]) -> Call
         _, moved = jax.jvp(of_some, ([inputs[place] for place in places],), (direction,))
         return [moved[place] for place in outputs]
 
-    return Call.of(tangents, call.inputs)
+    return TracedCall.of(tangents, call.inputs)

@@ -30,7 +30,7 @@ _GAIN = 4  # A maximum over the batch moves only when the changed example comes 
 
 
 @dataclasses.dataclass(frozen=True)
-class _Batch:
+class _BatchedInput:
     """An input whose `axis` becomes the same axis of `prediction`."""
 
     place: int
@@ -92,7 +92,7 @@ def _is_derived(value: Value, others: list[Value]) -> bool:
     return any(other in tail and other is not value and other.shape for other in others)
 
 
-def _batches(subject: Subject, prediction: Value) -> Iterator[_Batch]:
+def _batches(subject: Subject, prediction: Value) -> Iterator[_BatchedInput]:
     before = ancestors([prediction])
     for value, i in subject.places.items():
         is_number = ops.is_number(value.dtype)
@@ -105,10 +105,10 @@ def _batches(subject: Subject, prediction: Value) -> Iterator[_Batch]:
         route = follow(value, axis, before)
         layers = [x for x in route.axes if x.op in ops.MATMULS or x in subject.lookups]
         if value.shape[axis] > 1 and layers and axis in route.axes.get(prediction, ()):
-            yield _Batch(i, axis, prediction, route)
+            yield _BatchedInput(i, axis, prediction, route)
 
 
-def _is_in_training_mode(subject: Subject, batch: _Batch) -> bool:
+def _is_in_training_mode(subject: Subject, batch: _BatchedInput) -> bool:
     route = batch.route
     drawn = descendants(subject.graph.values("random_bits"))
     if route.statistics and any(x.op in ops.MATMULS and x in drawn for x in route.axes):
@@ -120,7 +120,7 @@ def _is_in_training_mode(subject: Subject, batch: _Batch) -> bool:
     return bool(route.statistics) and any(_has_no_prediction(x, batch) for x in stored)
 
 
-def _has_no_prediction(result: Value, batch: _Batch) -> bool:
+def _has_no_prediction(result: Value, batch: _BatchedInput) -> bool:
     """A mean of the predictions for each class is a metric, and no layer's statistic."""
     return batch.prediction not in ancestors([result])
 
@@ -130,7 +130,7 @@ def _pooled(route: Route) -> set[Value]:
     return set(reach(route.statistics, lambda x: [y for y in x.users if y not in route.axes]))
 
 
-def _mixes_on_purpose(subject: Subject, batch: _Batch) -> bool:
+def _mixes_on_purpose(subject: Subject, batch: _BatchedInput) -> bool:
     route, value = batch.route, subject.graph.inputs[batch.place]
     if route.neighbourhoods:
         return True
@@ -158,7 +158,7 @@ def _is_pairwise(product: Value, route: Route) -> bool:
     return is_square and is_of_data and bool(route.statistics)
 
 
-def _swaps_batch_and_time(value: Value, batch: _Batch) -> bool:
+def _swaps_batch_and_time(value: Value, batch: _BatchedInput) -> bool:
     """Whether a layer runs along the examples, and the positions are pooled only afterwards."""
     if len(batch.prediction.shape) < 2:
         return False
@@ -168,12 +168,12 @@ def _swaps_batch_and_time(value: Value, batch: _Batch) -> bool:
     return is_pooled and all(crossing.order > first for crossing in positions.crossings)
 
 
-def _examples(subject: Subject, batch: _Batch) -> list[int]:
+def _examples(subject: Subject, batch: _BatchedInput) -> list[int]:
     count = subject.inputs[batch.place].shape[batch.axis]
     return sorted(set(np.linspace(0, count - 1, subject.runs(3, 16)).astype(int).tolist()))
 
 
-def _with_other_example(given: Inputs, batch: _Batch, example: int) -> Inputs:
+def _with_other_example(given: Inputs, batch: _BatchedInput, example: int) -> Inputs:
     where = _row(given[batch.place].shape[: batch.axis + 1], batch.axis, example)
     return replaced(given, {batch.place: changed(given[batch.place], where, _GAIN)})
 
@@ -193,7 +193,9 @@ def _movements(before: NDArray[Any], after: NDArray[Any], axis: int) -> NDArray[
     return np.asarray(np.linalg.norm(after - before, axis=1) / (usual or 1))
 
 
-def _finding(subject: Subject, batch: _Batch, example: int, moved: int, size: float) -> Measured:
+def _finding(
+    subject: Subject, batch: _BatchedInput, example: int, moved: int, size: float
+) -> Measured:
     given, prediction = subject.awake, batch.prediction
     runs = (_with_other_example(given, batch, each) for each in (example, moved))
     where = _row(prediction.shape, batch.axis, moved)

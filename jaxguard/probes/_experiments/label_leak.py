@@ -34,7 +34,7 @@ _ROUNDING = 2e-5  # Above what a causal convolution through an FFT leaves.
 Entry = tuple[int, ...]
 
 
-class _Outcome(NamedTuple):
+class _TokenEffect(NamedTuple):
     """What changing one token did. The arrays are shaped as the scores."""
 
     entry: Entry
@@ -69,10 +69,18 @@ def run(subject: Subject) -> tuple[str, list[Measured]]:
 
 
 def _has_tokens(subject: Subject, task: Task) -> bool:
-    return not ops.is_float(subject.inputs[task.labels].dtype)
+    """Whether the labels are classes. Floats with two values are bits, or one-hot rows."""
+    labels = subject.inputs[task.labels]
+    return not ops.is_float(labels.dtype) or len(np.unique(labels)) == 2
 
 
-def _outcomes(subject: Subject, task: Task, loss: Value) -> Iterator[_Outcome]:
+def _labels(subject: Subject, task: Task) -> NDArray[Any]:
+    """The labels, in the form in which the model reads them."""
+    labels = np.asarray(subject.inputs[task.labels])
+    return labels.argmax(-1) if task.read.is_decoded else labels
+
+
+def _outcomes(subject: Subject, task: Task, loss: Value) -> Iterator[_TokenEffect]:
     given, places = subject.awake, (task.labels, task.read.place)
     start = jnp.zeros(2), given, {i: given[i] for i in places}
     forward = pruned(functools.partial(_compare, subject, task.score, loss), *start)
@@ -81,14 +89,14 @@ def _outcomes(subject: Subject, task: Task, loss: Value) -> Iterator[_Outcome]:
         inputs = _with_other_token(given, task, entry)
         slopes, maps = jax.device_get(compiled(start[0], given, {i: inputs[i] for i in places}))
         is_scored, leaks = np.nan_to_num(slopes) != 0
-        yield _Outcome(entry, bool(is_scored), bool(leaks), *maps)
+        yield _TokenEffect(entry, bool(is_scored), bool(leaks), *maps)
         if leaks and task.predicts_ahead:
             return
 
 
 def _entries(subject: Subject, task: Task) -> list[Entry]:
     """Entries of the labels' input to try. Those that come first lie at different positions."""
-    labels = np.asarray(subject.inputs[task.labels])
+    labels = _labels(subject, task)
     tokens = np.asarray(subject.inputs[task.read.place])
     is_telling = telling(labels)
     entries = np.argwhere(is_telling if is_telling.any() else np.ones_like(is_telling))
@@ -98,7 +106,8 @@ def _entries(subject: Subject, task: Task) -> list[Entry]:
     for row in np.random.default_rng(0).permutation(entries)[: 50 * most]:
         entry = tuple(map(int, row))
         index = task.read.entry_of(entry)
-        if np.less(index, tokens.shape).all() and tokens[index] == labels[entry]:
+        is_read = min(index) >= 0 and np.less(index, tokens.shape).all()
+        if is_read and tokens[index] == labels[entry]:
             # Any axis may be time, so an entry that is new along any of them goes first.
             chosen.append((min(seen[i] for seen, i in zip(visits, entry, strict=True)), entry))
             for seen, i in zip(visits, entry, strict=True):
@@ -107,12 +116,17 @@ def _entries(subject: Subject, task: Task) -> list[Entry]:
 
 
 def _with_other_token(given: Inputs, task: Task, entry: Entry) -> Inputs:
-    where = np.zeros(given[task.labels].shape, bool)
+    labels = np.array(given[task.labels])
+    classes = labels.argmax(-1) if task.read.is_decoded else labels
+    where = np.zeros(classes.shape, bool)
     where[entry] = True
-    contents = {task.labels: changed(given[task.labels], where)}
+    token = changed(classes, where)[entry]
+    is_hot = task.read.is_decoded
+    labels[entry] = np.roll(labels[entry], int(token - classes[entry])) if is_hot else token
+    contents = {task.labels: labels}
     if task.read.place != task.labels:
         contents[task.read.place] = np.array(given[task.read.place])
-        contents[task.read.place][task.read.entry_of(entry)] = contents[task.labels][entry]
+        contents[task.read.place][task.read.entry_of(entry)] = token
     return replaced(given, contents)
 
 
@@ -166,7 +180,7 @@ def _hold(subject: Subject, score: Score, lockstep: Lockstep) -> None:
     lockstep.edit_operands(score.value, with_old_labels)
 
 
-def _judge(subject: Subject, task: Task, outcomes: list[_Outcome]) -> list[Measured]:
+def _judge(subject: Subject, task: Task, outcomes: list[_TokenEffect]) -> list[Measured]:
     """An autoencoder reads its labels too. It reads later tokens, and scores all of them."""
     leak = next(outcome for outcome in outcomes if outcome.leaks)
     if task.predicts_ahead:
@@ -176,6 +190,9 @@ def _judge(subject: Subject, task: Task, outcomes: list[_Outcome]) -> list[Measu
     elif _is_causal(outcomes):
         blamed, cause = task.score.value, "the model is causal, and its labels are its own inputs"
         remedy = "shift the labels by one, or the inputs"
+    elif task.lead == -1 and _is_causal(outcomes, delay=1):  # A longer delay tests a memory.
+        blamed, cause = task.score.value, "the model is causal, and its labels are earlier inputs"
+        remedy = "shift the other way: a position's label is the token after it"
     elif _scores_a_few(subject, task, outcomes):
         blamed, cause = task.score.value, "only some tokens are scored, and the model sees them all"
         remedy = "give the model the tokens with the scored ones masked"
@@ -197,24 +214,24 @@ def _judge(subject: Subject, task: Task, outcomes: list[_Outcome]) -> list[Measu
     return [finding]
 
 
-def _is_causal(outcomes: list[_Outcome]) -> bool:
-    """Whether a token moves later predictions, and never earlier ones."""
+def _is_causal(outcomes: list[_TokenEffect], delay: int = 0) -> bool:
+    """Whether a token moves later predictions, and at most `delay` before its label's."""
     moves_later = False
     for outcome in outcomes:
         own, moved = np.flatnonzero(outcome.relabelled), np.flatnonzero(outcome.movement)
         if own.size and moved.size:
-            if moved.min() < own.min():
+            if np.count_nonzero(moved < own.min()) > delay:
                 return False
-            moves_later = moves_later or bool(moved.max() > own.max())
+            moves_later = moves_later or moved.max() > own.max()
     return moves_later
 
 
-def _scores_a_few(subject: Subject, task: Task, outcomes: list[_Outcome]) -> bool:
+def _scores_a_few(subject: Subject, task: Task, outcomes: list[_TokenEffect]) -> bool:
     """Whether it is a masked model that was never given its masked tokens."""
     scored = [outcome for outcome in outcomes if outcome.is_scored]
     if len(scored) < 3 or not all(outcome.leaks for outcome in scored):
         return False
-    labels = np.asarray(subject.inputs[task.labels])
+    labels = _labels(subject, task)
     tokens = np.asarray(subject.inputs[task.read.place])
     # Padding is not scored either, but it is one token.
     unscored = [labels[outcome.entry] for outcome in outcomes if not outcome.is_scored]
@@ -223,7 +240,7 @@ def _scores_a_few(subject: Subject, task: Task, outcomes: list[_Outcome]) -> boo
     return len(unscored) > len(scored) and len(set(unscored)) > 2
 
 
-def _crossing(subject: Subject, task: Task, leak: _Outcome) -> Value | None:
+def _crossing(subject: Subject, task: Task, leak: _TokenEffect) -> Value | None:
     given, read = subject.awake, task.read.place
     others = np.ones(given[read].shape, bool)
     others[task.read.entry_of(leak.entry)] = False
@@ -247,7 +264,7 @@ def _still_causal(subject: Subject, task: Task, trial: Trial) -> set[Value]:
     if not routes:
         return set()
     # Time is the axis that the model works along.
-    route = max(routes, key=lambda each: len(each.crossings & subject.activations))
+    route = max(routes, key=lambda x: (len(x.crossings & subject.activations), len(x.crossings)))
     floats = [x for x in route.axes if has_equation(x) and ops.is_float(x.dtype)]
     timed = [x for x in floats if len(route.axes[x]) == 1 and min(route.axes[x]) >= 0]
     timed.sort(key=lambda value: value.order)

@@ -10,22 +10,27 @@ import jax
 import numpy as np
 
 from jaxguard._core.kinds import ProbeKind
+from jaxguard._ir.counters import literal
 from jaxguard._ir.graph import reach
 from jaxguard._ir.nodes import Phase, Value
 from jaxguard.checks._analyses import ops, search
 from jaxguard.checks._analyses.source.places import place
+from jaxguard.checks._analyses.steps.lineage import Slot
 from jaxguard.probes._findings import Measured, NotApplicableError, percent
 from jaxguard.probes._subject import Subject, ancestors, descendants
-from jaxguard.probes._training import Training
+from jaxguard.probes._training import Overfitting
 
 _ROUNDING = 2e-6  # Of a loss in float32, as a fraction.
 _CLEAR_RISE = _CLEAR_FALL = 0.01
 _CLEAR_SLOPE = 0.2
 _SWITCHED_OFF = 1e-4
+_CUTS = frozenset({"stop_gradient", "round", "floor", "ceil", "sign", "argmax", "argmin"})
 
 
 def run(subject: Subject) -> tuple[str, list[Measured]]:
-    training = Training(subject)
+    if starved := _updated_without_a_gradient(subject):
+        return f"the updates of {len(starved)} parameters traced back", [_starved(subject, starved)]
+    training = Overfitting(subject)
     start = training.losses[0]
     if not np.isfinite(start).all():
         raise NotApplicableError("the loss is not finite at the start; see jg.find_nonfinite")
@@ -46,7 +51,47 @@ def run(subject: Subject) -> tuple[str, list[Measured]]:
     return f"{training.steps} steps", [finding]
 
 
-def _stuck(training: Training, moved: float, control: str) -> Measured:
+def _updated_without_a_gradient(subject: Subject) -> list[Slot]:
+    """The parameters of a step that takes a gradient, and then updates them with something else.
+
+    Running it would not tell, since weight decay alone may lower a loss.
+    """
+    arrays = [result for result in subject.graph.outputs if result.shape]
+    if subject.trained or not subject.after_backward.isdisjoint(arrays):
+        return []
+    # A norm's running averages forget, and are updated from the forward pass by right.
+    slots = [slot for slot in subject.program.state if slot.is_update and slot.is_lasting]
+    slots = [slot for slot in slots if search.is_read(slot.old)]
+    steering = ancestors(slot.new for slot in slots)
+    if any(value.is_forward or value.is_backward for value in steering):
+        return []
+    # JAX fills in zeros for a gradient that nothing reaches.
+    zeros = {value.shape for value in steering if literal(value) == 0}
+    is_zero = all(slot.old.shape in zeros for slot in slots)
+    return slots if subject.program.differentiates and (is_zero or subject.objectives) else []
+
+
+def _starved(subject: Subject, slots: list[Slot]) -> Measured:
+    read = descendants(slot.old for slot in slots)
+    forward = sorted((x for x in read if x.is_forward), key=lambda value: value.order)
+    scored = ancestors(x for x in forward if not x.shape)
+    cuts = [x for x in forward if x.op in _CUTS and x in scored]
+    cuts = [x for x in cuts if not search.is_maximum(x.inputs[0])]  # That is a softmax's.
+    if subject.objectives:
+        blamed, cause = _application(slots[0]), "the gradient is computed, and then dropped"
+        remedy = "check the optimizer's arguments, and which parameters it freezes"
+    elif cuts:
+        blamed, cause = cuts[0], f"this `{cuts[0].op}` passes no gradient on"
+        remedy = "take it out of the loss, or give it a straight-through gradient"
+    else:
+        blamed, cause = forward[0] if forward else None, "the gradient is all zeros"
+        remedy = "let the loss read the parameters that it is given, and not an outer variable"
+    path = subject.path(subject.places[slots[0].old])
+    message = f"no gradient reaches the update of {path}, or of any other parameter"
+    return _finding(message, 0.0, blamed, path=path, notes=(cause,), help=remedy)
+
+
+def _stuck(training: Overfitting, moved: float, control: str) -> Measured:
     subject, start = training.subject, training.losses[0][-1]
     notes = [
         f"the parameters moved by {percent(moved)}" if moved else "no parameter changed",
@@ -67,7 +112,7 @@ def _stuck(training: Training, moved: float, control: str) -> Measured:
     )
 
 
-def _may_rightly_stay(training: Training) -> str | None:
+def _may_rightly_stay(training: Overfitting) -> str | None:
     subject = training.subject
     scopes = (scope for loss in subject.objectives for scope in loss.scope.chain)
     if any(scope.condition is not None for scope in scopes):
@@ -80,7 +125,7 @@ def _may_rightly_stay(training: Training) -> str | None:
     return None
 
 
-def _may_hold_it_back(training: Training, setting: Value) -> bool:
+def _may_hold_it_back(training: Overfitting, setting: Value) -> bool:
     """Whether a number is the caller's to change, as a step's number or a rate that warms up."""
     slot = next((slot for slot in training.slots.values() if slot.old is setting), None)
     if not ops.is_float(setting.dtype):
@@ -93,7 +138,7 @@ def _may_hold_it_back(training: Training, setting: Value) -> bool:
     return is_a_rate and abs(number) < _SWITCHED_OFF
 
 
-def _idle_count(training: Training) -> tuple[int, Value] | None:
+def _idle_count(training: Overfitting) -> tuple[int, Value] | None:
     """A count that the update reads and the step hands back as it was, and its first use."""
     steering = ancestors(training.updated)
     for (i, _), slot in training.slots.items():
@@ -104,7 +149,7 @@ def _idle_count(training: Training) -> tuple[int, Value] | None:
     return None
 
 
-def _rising(training: Training, control: str) -> Measured:
+def _rising(training: Overfitting, control: str) -> Measured:
     slopes = training.first_slopes()
     climbs, descends = max(slopes) > _CLEAR_SLOPE, min(slopes) < -_CLEAR_SLOPE
     if climbs and descends:
@@ -127,7 +172,7 @@ def _rising(training: Training, control: str) -> Measured:
     )
 
 
-def _may_rightly_rise(training: Training) -> str | None:
+def _may_rightly_rise(training: Overfitting) -> str | None:
     subject = training.subject
     if len(subject.objectives) > 1:
         return "it has several losses, which may work against each other"
@@ -152,7 +197,7 @@ def _may_rightly_rise(training: Training) -> str | None:
     return None
 
 
-def _is_an_attack(training: Training, steps: set[Value]) -> bool:
+def _is_an_attack(training: Overfitting, steps: set[Value]) -> bool:
     slots = [slot for (i, _), slot in training.slots.items() if i in training.trained]
     if len(slots) > 1:
         return False
@@ -170,14 +215,18 @@ def _is_layer(value: Value) -> bool:
     return value.op in ops.MATMULS and not ops.is_row_product(value)
 
 
-def _update(training: Training) -> Value | None:
+def _update(training: Overfitting) -> Value | None:
     """The operation that applies the update, or else the last one whose update is dropped."""
     for (i, _), slot in training.slots.items():
         if i in training.trained and slot.new is not slot.old:
-            sums = slot.lineage.additions() if slot.lineage else ()
-            return next((total for total, _ in sums), slot.new)
+            return _application(slot)
     dropped = [value for value in training.subject.after_backward if not value.is_live]
     return max(dropped, key=lambda value: value.order, default=None)
+
+
+def _application(slot: Slot) -> Value:
+    sums = slot.lineage.additions() if slot.lineage else ()
+    return next((total for total, _ in sums), slot.new)
 
 
 def _finding(message: str, size: float, blamed: Value | None, **fields: Any) -> Measured:

@@ -18,6 +18,7 @@ from jaxguard._ir.graph import reach
 from jaxguard._ir.nodes import Value, Wire
 from jaxguard.checks._analyses import ops
 from jaxguard.checks._analyses.source.places import place
+from jaxguard.probes._experiments.lost_updates import rounded_away
 from jaxguard.probes._findings import Measured, NotApplicableError, percent
 from jaxguard.probes._lockstep import Lockstep, Runs
 from jaxguard.probes._subject import Inputs, Subject, ancestors, descendants
@@ -54,9 +55,13 @@ def run(subject: Subject) -> tuple[str, list[Measured]]:
     errors = _compare(subject, checked)
     suspects = [value for value in errors if _is_suspect(subject, value, errors[value])]
     detail = f"{len(errors)} values compared with float32"
-    if not suspects:
-        return detail, []
+    # All that follows a fault is off because of it, so one finding is all that can be trusted.
+    finding = _first_jump(subject, suspects, narrow) if suspects else None
+    finding = finding or rounded_away(subject)
+    return detail, [finding] if finding else []
 
+
+def _first_jump(subject: Subject, suspects: list[Value], narrow: list[Value]) -> Measured | None:
     errors = _compare(subject, ancestors(suspects))
     has_8_bits = any(jax.dtypes.itemsize_bits(value.dtype) == 8 for value in narrow)
     gross = _GROSS_IN_8_BITS if has_8_bits else _GROSS
@@ -65,9 +70,8 @@ def run(subject: Subject) -> tuple[str, list[Measured]]:
         origin = _origin(trail, errors)
         peak = max(errors[value].size for value in trail)
         if origin and peak >= gross and _is_harm(subject, origin, suspect, errors):
-            # All that follows is off because of it, so one finding is all that can be trusted.
-            return detail, [_finding(subject, origin, suspect, errors)]
-    return detail, []
+            return _finding(subject, origin, suspect, errors)
+    return None
 
 
 def _checkpoints(subject: Subject) -> list[Value]:

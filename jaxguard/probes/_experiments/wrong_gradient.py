@@ -149,7 +149,7 @@ class _Tester:
         if self.calls[call.rule, shapes] > _CALLS_TESTED:
             return
         try:
-            tests = _Comparison(call).tests()
+            tests = _RuleAgainstAutodiff(call).tests()
         except Exception as error:  # A rule may refuse arguments that the step never perturbs.
             self.failure = error
             return
@@ -158,7 +158,7 @@ class _Tester:
             self.tested.add(call.rule)
 
 
-class _Comparison:
+class _RuleAgainstAutodiff:
     """A call as two functions of its float arguments: with the rule, and without."""
 
     def __init__(self, call: CustomCall) -> None:
@@ -198,7 +198,11 @@ class _Comparison:
             return []
         # A rule may ignore a result that is only for show, such as a statistic.
         _, is_read = dce_jaxpr(rule.jaxpr, [True] * len(arrays))
-        cotangents = [y * read for y, read in zip(cotangents, is_read[len(given) :], strict=True)]
+        is_read = is_read[len(given) :]
+        # One that reads none has forgotten the chain rule. A loss's cotangent may really be 1.
+        is_deaf = not any(is_read) and all(y.size > 1 for y in cotangents)
+        if not is_deaf:
+            cotangents = [y * read for y, read in zip(cotangents, is_read, strict=True)]
 
         by_rule = _pulled(custom, arrays, cotangents)
         reversed_ = _pulled(custom, arrays, [-1024 * y for y in cotangents])
@@ -215,7 +219,8 @@ class _Comparison:
                 may_pass_on=len(given) == 1 or bool(own & _KINKS),
                 has_limit=bool((in_rule - own) & _LIMITS),
             )
-            gradients = _Gradients(by_rule[i], reversed_[i] / -1024, truths[i])
+            rescaled = by_rule[i] if is_deaf else reversed_[i] / -1024
+            gradients = _RivalGradients(by_rule[i], rescaled, truths[i])
             found.append((test, _measure(plain, arrays, i, given[i], cotangents, gradients)))
         return found
 
@@ -227,7 +232,7 @@ class _Comparison:
         return leaf_path(name, tuple(rest))
 
 
-class _Gradients(NamedTuple):
+class _RivalGradients(NamedTuple):
     """Those of one argument. Autodiff gives none backwards through a `while`."""
 
     rule: Any
@@ -241,7 +246,7 @@ def _measure(
     i: int,
     given: Any,
     cotangents: Arrays,
-    gradients: _Gradients,
+    gradients: _RivalGradients,
 ) -> _Sums:
     rule, rescaled, true = gradients
     reference = jnp.zeros_like(rule) if true is None else true

@@ -55,7 +55,7 @@ _BACKWARD_REMEDY = (
 
 
 @dataclasses.dataclass(frozen=True)
-class Range:
+class FiniteRange:
     """An array's type, the range of its finite entries, and how many are not finite."""
 
     type: str
@@ -85,7 +85,7 @@ class NonfiniteOrigin(Finding):
     phase: str
     turns: tuple[int, ...]
     device: tuple[tuple[str, int], ...]
-    inputs: tuple[Range, ...]
+    inputs: tuple[FiniteRange, ...]
     results: tuple[str, ...]
 
 
@@ -140,7 +140,7 @@ def first_origin(
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),
     ):
-        return _Search(body, inputs, targets).origin(paths)
+        return _OriginSearch(body, inputs, targets).origin(paths)
 
 
 class _Made(NamedTuple):
@@ -162,7 +162,7 @@ class _Made(NamedTuple):
         return f"{parts} of {self.size} entries"
 
 
-class _Search:
+class _OriginSearch:
     """Two compiled programs: one stamps the call, and one measures the operation that it finds."""
 
     def __init__(
@@ -293,7 +293,7 @@ def _finding(
     phase: str = "forward",
     turns: tuple[int, ...] = (),
     device: tuple[tuple[str, int], ...] = (),
-    inputs: tuple[Range, ...] = (),
+    inputs: tuple[FiniteRange, ...] = (),
 ) -> NonfiniteOrigin:
     notes = [f"in loop turn {', then '.join(map(str, turns))}"] if turns else []
     if device:
@@ -316,10 +316,10 @@ def _finding(
     )
 
 
-def _range(aval: Any, held: Contents | None) -> Range:
+def _range(aval: Any, held: Contents | None) -> FiniteRange:
     aval = versions.held_aval(aval)
     name = str(TensorMeta(aval.dtype, aval.shape))
     if held is None:
-        return Range(name, None, None, 0)
+        return FiniteRange(name, None, None, 0)
     low, high = (float(held.low), float(held.high)) if held.low <= held.high else (None, None)
-    return Range(name, low, high, int(held.nans + held.infinities))
+    return FiniteRange(name, low, high, int(held.nans + held.infinities))
