@@ -15,7 +15,7 @@ from flax.training.train_state import TrainState
 
 import jaxguard as jg
 from jaxguard.cli._interception import Interception
-from jaxguard.cli._loops import runs
+from jaxguard.cli._loops import readings, runs
 
 RNG = np.random.default_rng(0)
 XS = RNG.normal(size=(96, 3)).astype("f")
@@ -665,14 +665,14 @@ def test_nothing_is_kept_alive_and_memory_does_not_grow(tmp_path):
 def test_later_calls_do_not_wait_for_the_device(tmp_path, monkeypatch):
     """A key that is not there yet is copied, and read when it is."""
     array, unready = type(FULL), set()
-    is_ready, fill = array.is_ready, runs.Series.__module__ + ".Reading.fill"
+    is_ready = array.is_ready
     with (interception := Interception(tmp_path)).active():
         step, params = jit(sgd), init()
         for x in epoch()[:4]:
             params = step(params, x, KEYS[0])
         with monkeypatch.context() as patch:
             patch.setattr(array, "is_ready", lambda _: False)
-            patch.setattr(fill, lambda *_: unready.add("read"))
+            patch.setattr(readings.LeafReading, "fill", lambda *_: unready.add("read"))
             for _ in range(20):
                 params = step(params, FULL + 1, KEYS[0])
     assert not unready and array.is_ready is is_ready

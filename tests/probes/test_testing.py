@@ -159,7 +159,9 @@ def test_a_wrong_derivative_rule_and_the_switch_for_gradients():
     def reference(w, x):
         return jnp.tanh(x @ w).sum(-1)
 
-    error = fails_at("rule", assert_matches, fn, reference, W, X)
+    # JAX 0.10 keeps no frame of a backward rule, so the call is all that can be named.
+    line = "call" if jax.__version_info__ < (0, 11) else "rule"
+    error = fails_at(line, assert_matches, fn, reference, W, X)
     assert error.message.startswith("the gradient of w[") and error.path == "w"
     assert_matches(fn, reference, W, X, gradients=False)
     fails_at("call", assert_matches, fn, lambda w, x: np.tanh(x @ w).sum(-1), W, X)

@@ -222,7 +222,7 @@ def _is_causal(outcomes: list[_TokenEffect], delay: int = 0) -> bool:
         if own.size and moved.size:
             if np.count_nonzero(moved < own.min()) > delay:
                 return False
-            moves_later = moves_later or moved.max() > own.max()
+            moves_later = moves_later or bool(moved.max() > own.max())
     return moves_later
 
 

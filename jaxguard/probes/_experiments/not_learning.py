@@ -77,6 +77,7 @@ def _starved(subject: Subject, slots: list[Slot]) -> Measured:
     scored = ancestors(x for x in forward if not x.shape)
     cuts = [x for x in forward if x.op in _CUTS and x in scored]
     cuts = [x for x in cuts if not search.is_maximum(x.inputs[0])]  # That is a softmax's.
+    blamed: Value | None
     if subject.objectives:
         blamed, cause = _application(slots[0]), "the gradient is computed, and then dropped"
         remedy = "check the optimizer's arguments, and which parameters it freezes"

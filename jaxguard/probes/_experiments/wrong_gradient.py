@@ -6,6 +6,7 @@ difference must side with autodiff before the rule is called wrong.
 """
 
 import collections
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -30,6 +31,7 @@ from jaxguard._ir.graph import Graph
 from jaxguard._ir.obstacles import without_dead_code
 from jaxguard.checks._analyses import ops, search
 from jaxguard.checks._analyses.source.places import place
+from jaxguard.checks._checking import observing
 from jaxguard.probes._changes import SEED
 from jaxguard.probes._custom_rules import CustomCall, catching, may_have_custom_rules
 from jaxguard.probes._findings import Measured, NotApplicableError, percent
@@ -91,8 +93,10 @@ def run(subject: Subject) -> tuple[str, list[Measured]]:
     if not may_have_custom_rules(subject.graph):
         raise NotApplicableError(_NO_RULE)
     tester = _Tester()
-    # The new key makes jits trace their bodies again.
-    with markers.listening(_Test, key=object()), catching(tester):
+    # The new key makes jits trace their bodies again. They are parts of the step, so none is
+    # checked by itself.
+    unchecked = observing(contextlib.nullcontext())
+    with markers.listening(_Test, key=object()), catching(tester), unchecked:
         traced = subject.trace_again()
     if tester.failure and not tester.tested:
         raise tester.failure
