@@ -148,6 +148,25 @@ def test_operators(name):
     assert difference.mean() < (0.2 if "TABLE" in expected else 0.01)
 
 
+MOVES = {
+    "flattened": lambda x: x.reshape(2, 1, 1, -1)[..., :4],
+    "transposed": lambda x: x.swapaxes(1, 2),
+    "padded": lambda x: jnp.pad(x, [(0, 0), (1, 0), (0, 1), (0, 0)]),
+    "joined": lambda x: jnp.concatenate([x[:, 3:], x[:, :3]], 1),
+    "pooled": lambda x: pool(x, -np.inf, lax.max),
+}
+
+
+@pytest.mark.parametrize("name", MOVES)
+def test_an_unrounded_average_can_be_moved_on_its_way_to_a_product(name):
+    def fn(codes):  # qwix does not round between `avg_pool` and the next layer.
+        average = pool(dequantize(codes), 0.0, lax.add) / 4
+        return quantize(conv(MOVES[name](average), WEIGHTS))
+
+    _, difference = assert_within_a_step(fn, CODES[0])
+    assert difference.mean() < 0.01
+
+
 def test_what_takes_several_operators():
     def fn(a, b):
         return jnp.stack(

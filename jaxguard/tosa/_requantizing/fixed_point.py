@@ -74,6 +74,12 @@ class Fixed(NamedTuple):
         code = self.code_for(0.0)
         return int(code) if code is not None and -128 <= code <= 127 else None
 
+    @property
+    def is_exact_multiple(self) -> bool:
+        """Whether the values are exactly the codes times one positive scale."""
+        has_one_scale = np.size(self.scale) == 1 and bool(self.scale > 0)
+        return has_one_scale and not np.any(self.offset) and not np.any(self.error)
+
     def code_for(self, value: Any) -> Any:
         """The codes that stand for these values, or `None` if one lies between two."""
         exact = (value - self.offset) / self.scale
@@ -180,6 +186,8 @@ def on_one_grid(parts: Sequence[Any]) -> tuple[list[Any], Fixed]:
         raise NoIntegerFormError("no integer stands for an infinity or a NaN")
     if variables and _share_8_bits(variables, constants):
         grid = variables[0]._replace(least=-128.0, most=127.0)
+    elif exact_grid := _exact_grid(variables, constants):
+        grid = exact_grid
     else:
         largest = max((float(np.abs(each).max()) for each in constants), default=0.0)
         unit = max([largest / FULL_RANGE, *(x.unit_for() for x in variables)]) or 1.0
@@ -196,6 +204,28 @@ def on_one_grid(parts: Sequence[Any]) -> tuple[list[Any], Fixed]:
             exact = (np.asarray(part, np.float64) - grid.offset) / grid.scale
             codes.append(np.asarray(np.round(exact), grid.codes.dtype))
     return codes, grid
+
+
+def _exact_grid(variables: Sequence[Fixed], constants: Sequence[Any]) -> Fixed | None:
+    """The `int32` grid on which all the parts already lie exactly, if there is one.
+
+    An average of `int8` values has few bits. If it keeps them through a reshape or a concatenation,
+    a product can still take it apart into 8-bit digits.
+    """
+    if not variables or not all(x.is_exact_multiple for x in variables):
+        return None
+    first = variables[0]
+    if any(x.codes.dtype != np.int32 or x.scale != first.scale for x in variables):
+        return None
+    codes = [first.code_for(np.asarray(each, np.float64)) for each in constants]
+    if any(each is None for each in codes):
+        return None
+    ends = [*codes, *(x.least for x in variables), *(x.most for x in variables)]
+    least = min(float(np.min(end)) for end in ends)
+    most = max(float(np.max(end)) for end in ends)
+    if max(-least, most) > FULL_RANGE:
+        return None
+    return first._replace(least=least, most=most)
 
 
 def _share_8_bits(variables: Sequence[Fixed], constants: Sequence[Any]) -> bool:
