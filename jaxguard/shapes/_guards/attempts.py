@@ -1,4 +1,4 @@
-"""One trace at given sizes, and what it would take for a failed one to go on."""
+"""One trace of the user's function, with symbolic sizes or with numbers."""
 
 import contextlib
 import dataclasses
@@ -41,7 +41,7 @@ class SymbolicCall:
     slices_numpy: bool = False
 
     def running(self) -> contextlib.AbstractContextManager[int]:
-        """What it takes for the function to run on symbolic sizes."""
+        """The context in which to trace it. That gives the number of NumPy arrays it swapped."""
         return sliceable_arrays([self.fn, self.args, self.kwargs] if self.slices_numpy else [])
 
     def trace(self, sizes: Mapping[str, Size]) -> Trace:
@@ -77,7 +77,11 @@ class Attempt:
 
 
 def attempt(call: SymbolicCall, assumed: Assumptions, checks: Mapping[Site, bool]) -> Attempt:
-    """Trace it. `assumed` must be new, or JAX's caches would answer for the code."""
+    """Trace with symbolic sizes that meet `assumed`.
+
+    `assumed` must not have been traced with before. JAX would reuse what it has cached for those
+    sizes, and the comparisons in that code would not be seen.
+    """
     questions, sizes = Questions(assumed, checks), assumed.sizes
     try:
         with questions.overhearing(), call.running():

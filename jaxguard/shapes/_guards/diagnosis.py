@@ -1,6 +1,7 @@
 """What may mend a trace that failed, the likeliest first."""
 
 import contextlib
+import enum
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeAlias
@@ -31,21 +32,29 @@ _TELLING_SIZES = (
 _Pair: TypeAlias = tuple[Polynomial, Polynomial]
 
 
+class _Outcome(enum.IntEnum):
+    """How a trace fares on one side of an inequality, the best first."""
+
+    PASSES = enum.auto()
+    FAILS_ELSEWHERE = enum.auto()
+    FAILS_HERE = enum.auto()
+
+
 def needs(
     call: SymbolicCall, failed: Attempt, error: Exception, source: Source | None
 ) -> Iterator[Need]:
+    """The needs that may mend `error`. Some cost a trace to find, so they come one at a time."""
     questions = failed.questions
     if is_inconclusive(error) and questions.undecided:
         yield from _sides(call, questions.undecided, questions.assumed, error, source)
         return
     if may_divide_by_zero(error):
-        yield from (
-            Need(q.equality.negated(), is_required=True) for q in questions.open("divisor")[:1]
-        )
+        if divisors := questions.open("divisor"):
+            yield Need(divisors[0].equality.negated(), is_required=True)
         return
     if demand := questions.failed_check():
         yield demand
-    if questions.granted:  # The error may only be that the arrays do not know of those yet.
+    if questions.granted:  # The arrays' sizes predate the grants, which may be the whole error.
         return
     if refuses_an_index(error) or needs_a_number(error):
         # A layer that computes with a size's value holds weights that fix it.
@@ -96,7 +105,7 @@ def _as_sizes(pairs: Iterable[_Pair], values: Mapping[str, int], failed: Attempt
 
 
 def _shown_mismatches(failed: Attempt, error: Exception) -> Iterator[Need]:
-    """`stack` and `scan` compare their shapes unheard, in sets."""
+    """Sizes that differ in the message. `stack` and `scan` compare in sets, which asks nothing."""
     for pair in differing_sizes(str(error), failed.assumed.admitted):
         left, right = map(failed.assumed.in_user_names, pair)
         if left.names or right.names:
@@ -104,12 +113,13 @@ def _shown_mismatches(failed: Attempt, error: Exception) -> Iterator[Need]:
 
 
 def _matching(left: Polynomial, right: Polynomial) -> Need:
+    """The need that two sizes are equal. A size of 1 may escape it, by broadcasting."""
     ones = [Condition.of(side, "==", 1) for side in (left, right)]
     return Need(Condition(left, "==", right), is_required=True, escapes=ones)
 
 
 def _causes(error: BaseException) -> Iterator[BaseException]:
-    """All that was being handled when it was raised."""
+    """The chain of exceptions that were being handled when `error` was raised."""
     seen = {error}
     while (cause := error.__context__ or error.__cause__) and cause not in seen:
         seen.add(error := cause)
@@ -117,7 +127,11 @@ def _causes(error: BaseException) -> Iterator[BaseException]:
 
 
 def _round_sizes(failed: Attempt, error: Exception) -> Iterator[Need]:
-    """A convolution's padding must be a number, and that of its derivative is a remainder."""
+    """Ask for a multiple of the stride, where the message shows a size that is like a remainder.
+
+    A convolution's padding must be a number. That of a strided convolution's derivative is a
+    remainder, which is one number only on such multiples.
+    """
     shapes = shown_shapes(str(error), failed.assumed.admitted)
     for size in filter(None, itertools.chain(*shapes)):
         size = failed.assumed.in_user_names(size)
@@ -152,13 +166,14 @@ def _sides(
     error: Exception,
     source: Source | None,
 ) -> Iterator[Need]:
-    """Both answers to an inequality. JAX does not say which of them fails, if any."""
+    """Both answers to an undecided inequality, the likelier first. JAX does not say which fails."""
     asked, site = undecided
     large = dict.fromkeys(assumed.names, _LARGE)
 
     def need(side: Condition, *, is_required: bool = False) -> Need:
         check = (site, side == asked) if site else None
-        return Need(side, is_required, is_branch=not (site or is_required), check=check)
+        is_branch = not site and not is_required
+        return Need(side, is_required, is_branch=is_branch, check=check)
 
     # Checks are written `if not a >= b: raise` or `if a < b: raise`.
     likely = asked if "=" in asked.relation else asked.negated()
@@ -168,19 +183,24 @@ def _sides(
     if asked.right.is_number and not likely.holds(large):
         likely = likely.negated()
 
-    def trouble(side: Condition) -> int:
+    def outcome(side: Condition) -> _Outcome:
+        """Trace with numbers that meet this side."""
         sizes = witness(assumed.names, [*assumed.conditions, side], seed=1)
         refusal = call.refusal(sizes) if sizes else error
-        return 0 if refusal is None else 1 + _is_raised_at(call, refusal, source)
+        if refusal is None:
+            return _Outcome.PASSES
+        if _is_raised_at(call, refusal, source):
+            return _Outcome.FAILS_HERE
+        return _Outcome.FAILS_ELSEWHERE
 
     other = likely.negated()
-    others_trouble = trouble(other)
-    if others_trouble == 2:  # It fails at this very line, so this is a check and not a branch.
+    if_other = outcome(other)
+    if if_other is _Outcome.FAILS_HERE:  # So this line is a check and not a branch.
         yield from (need(likely, is_required=True), need(other))
         return
-    own_trouble = trouble(likely)
-    if own_trouble > others_trouble:
-        yield from (need(other, is_required=own_trouble == 2), need(likely))
+    if_likely = outcome(likely)
+    if if_likely > if_other:
+        yield from (need(other, is_required=if_likely is _Outcome.FAILS_HERE), need(likely))
     else:
         yield from (need(likely), need(other))
 

@@ -38,6 +38,7 @@ def user_line(frames: Iterator[tuple[FrameType, int]]) -> Source | None:
 
 
 def is_size_aware(frame: FrameType) -> bool:
+    """Whether the frame's code is written for symbolic sizes, so that its comparisons are safe."""
     # By module, since the methods that `dataclass` writes have no file.
     return _is_size_aware_module(frame.f_globals.get("__name__", ""), frame.f_code.co_filename)
 
@@ -63,6 +64,7 @@ def has_raised(code: CodeType, place: int) -> bool:
 
 
 def numbers_in_sets(frame: FrameType) -> list[int]:
+    """The numbers in the function's set literals, as in `n in {1, 3}`."""
     sets = (constant for constant in frame.f_code.co_consts if isinstance(constant, frozenset))
     return sorted(item for items in sets for item in items if type(item) is int)
 

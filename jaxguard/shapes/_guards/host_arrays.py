@@ -60,7 +60,7 @@ def _has_symbols(value: Any) -> bool:
 
 @contextlib.contextmanager
 def sliceable_arrays(roots: Sequence[Any]) -> Iterator[int]:
-    """Swap each NumPy array that can be reached from `roots` meanwhile. It gives their number."""
+    """Swap each NumPy array reachable from `roots` for a sliceable view, and give their number."""
     with contextlib.ExitStack() as undo:
         swap = _Swap(undo)
         for root in roots:
@@ -117,6 +117,7 @@ def _slots(holder: Any) -> Iterator[tuple[Any, Callable[[], Any], Callable[[Any]
                 yield read(), read, functools.partial(object.__setattr__, owner, name)
 
     def fixed(*parts: Any) -> Iterator[Any]:
+        # These are searched, but cannot themselves be replaced.
         for part in parts:
             yield part, lambda: None, lambda _: None
 

@@ -16,7 +16,14 @@ from jaxguard.shapes._sizes.witnesses import witness
 
 @dataclasses.dataclass(frozen=True)
 class Found:
-    """A condition, the line that needs it, and that need. It `is_exact` unless it asks for more."""
+    """A condition that the search assumed.
+
+    Attributes:
+        condition: In the user's names.
+        source: The line that needs it.
+        need: What that line asked for.
+        is_exact: False if the condition is stricter than the need.
+    """
 
     condition: Condition
     source: Source | None
@@ -43,13 +50,11 @@ def listed_guards(
 
 def _merged(name: str, found: Sequence[Found]) -> Sequence[Found]:
     """The levels of a U-Net need `h % 8 <= 3`, `h % 4 <= 1` and `h % 2 == 0`: one guard says so."""
-    own = [
-        each for each in found if each.condition.names == (name,) and is_periodic(each.condition)
-    ]
-    # Limits keep their own lines, unless they leave one value. So do the paths of a branch.
-    parts = [each for each in own if each.need.check or not each.need.is_branch]
+    parts = [each for each in found if _can_merge(name, each)]
     values = Admitted(name, tuple(part.condition for part in parts)).values()
-    if values is None or len(values) > 1:
+    may_leave_several_values = values is None or len(values) > 1
+    if may_leave_several_values:
+        # Then limits such as `h >= 8` keep their own lines, and so do plain remainders.
         parts = [part for part in parts if part.condition.left.lone_factor != name]
         if all(is_remainder(part.condition) for part in parts):
             return found
@@ -68,17 +73,26 @@ def _merged(name: str, found: Sequence[Found]) -> Sequence[Found]:
     return [*found[:place], *whole, *(each for each in found[place:] if each not in parts)]
 
 
+def _can_merge(name: str, found: Found) -> bool:
+    """Whether it is about `name` alone. The path of a branch keeps its own line."""
+    if found.condition.names != (name,) or not is_periodic(found.condition):
+        return False
+    return bool(found.need.check) or not found.need.is_branch
+
+
 def _without_implied(
     names: Sequence[str], declared: Sequence[Condition], found: Sequence[Found]
 ) -> list[Found]:
-    """A branch stays even so, since it is why the later guards may ask too much."""
+    """The conditions that do not follow from the others."""
     kept = list(found)
     for each in found:
-        others = [other for other in kept if other is not each]
-        is_related = any(set(o.condition.names) & set(each.condition.names) for o in others)
-        if each.need.is_branch or not is_related:
+        if each.need.is_branch:  # It stays, since it is why the later guards may ask too much.
             continue
-        if Assumptions(names, [*declared, *(o.condition for o in others)]).proves(each.condition):
+        others = [other for other in kept if other is not each]
+        conditions = [other.condition for other in others]
+        if all(set(condition.names).isdisjoint(each.condition.names) for condition in conditions):
+            continue
+        if Assumptions(names, [*declared, *conditions]).proves(each.condition):
             kept = others
     return kept
 
@@ -94,14 +108,22 @@ def _breaking_sizes(
         escapes.insert(0, need.condition)
     if need.is_required and not escapes:
         return
-    if witness(names, [*broken, *after], 2):  # Otherwise later guards imply it.
+    if witness(names, [*broken, *after], lowest=2):  # Otherwise later guards imply it.
         broken += after
+
     # A known check fails for one kind of reason, so that one sample tells as much as several.
-    seeds, most_escapes = ((1,), 1) if need.check or need.is_required else ((None, 1), len(escapes))
-    samples = [] if need.is_required else [witness(names, broken, 2, seed) for seed in seeds]
-    escaping = filter(None, (witness(names, [*broken, escape], 2) for escape in escapes))
-    samples += itertools.islice(escaping, most_escapes)
-    yield from {tuple(sizes.values()): sizes for sizes in samples if sizes}.values()
+    seeds: tuple[int | None, ...]
+    if need.is_required:
+        seeds, most_escapes = (), 1
+    elif need.check:
+        seeds, most_escapes = (1,), 1
+    else:
+        seeds, most_escapes = (None, 1), len(escapes)
+    samples = [witness(names, broken, lowest=2, seed=seed) for seed in seeds]
+    escaping = (witness(names, [*broken, escape], lowest=2) for escape in escapes)
+    samples += itertools.islice(filter(None, escaping), most_escapes)
+    distinct = {tuple(sizes.values()): sizes for sizes in samples if sizes}
+    yield from distinct.values()
 
 
 def _is_refused(call: SymbolicCall, sizes: dict[str, int], found: Found) -> bool:

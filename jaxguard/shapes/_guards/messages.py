@@ -28,12 +28,16 @@ def differing_sizes(
         ending = headline.rpartition(": ")[2].rstrip(".")
         shapes = [[size] for sizes in shown_shapes(f"({ending})", symbols) for size in sizes]
     for first, second in itertools.pairwise(shapes):
-        pairs = zip(first, second, strict=True) if len(first) == len(second) else ()
-        yield from ((left, right) for left, right in pairs if left and right and left != right)
+        if len(first) != len(second):
+            continue
+        for left, right in zip(first, second, strict=True):
+            if left and right and left != right:
+                yield left, right
 
 
 def _lists(message: str) -> Iterator[list[str]]:
     """The items of each pair of brackets, apart from those of a call such as `max(a, b)`."""
+    # For each open bracket: whether a function's name precedes it, and where its items start.
     opened: list[tuple[bool, list[int]]] = []
     for mark in _PUNCTUATION.finditer(message[:_LONGEST_MESSAGE]):
         if mark[0].endswith(("(", "[")):

@@ -1,4 +1,9 @@
-"""The comparisons that a trace asked about and JAX could not prove."""
+"""The comparisons of sizes that a trace made and that JAX could not prove.
+
+JAX answers `False` to an equality that it cannot prove, which is called a denial here, and raises
+on such an inequality. `Questions` is called at both, through `overhearing_sizes`. It gives the
+answer where the assumptions prove one. Otherwise it records the comparison and who made it.
+"""
 
 import collections
 import contextlib
@@ -45,9 +50,9 @@ class Question:
     Attributes:
         equality: What was asked.
         source: The user's line that was running.
-        asker: After a `branch` outside JAX, the trace holds only where the equality is false. So it
-            does for a `divisor` and zero. A `set` or a cache outside JAX met both sizes, which may
-            or may not matter.
+        asker: `jax` for JAX's own code. `branch` for other code, whose trace then holds only where
+            the equality is false. `divisor` for a division, which needs its divisor not to be zero.
+            `set` where a set or a cache outside JAX met both sizes, which may or may not matter.
         site: Where a branch asked.
     """
 
@@ -92,7 +97,7 @@ class Undecided(NamedTuple):
 
 
 class _Denial(NamedTuple):
-    """Two sizes in the symbols, and the innermost frames that asked."""
+    """An equality that got `False`: its sides in the symbols, and the frames that asked."""
 
     left: Polynomial
     right: Polynomial
@@ -101,7 +106,7 @@ class _Denial(NamedTuple):
 
 
 class Questions:
-    """Collects them from the trace that runs within `overhearing`.
+    """Collects the unproved comparisons of the trace that runs within `overhearing`.
 
     A U-Net fails one check for each level and axis, and a trace for each would be slow. So the
     `checks` that have failed before get the answer that they want, and the trace goes on.
@@ -123,13 +128,13 @@ class Questions:
         self._read: dict[int, tuple[Size, Polynomial]] = {}
         self._hashed: collections.deque[Size] = collections.deque(maxlen=_REMEMBERED_SIZES)
         self._last_hashed: Polynomial | None = None
-        self._is_thinking = False
+        self._is_paused = False
 
     def overhearing(self) -> contextlib.AbstractContextManager[None]:
         return overhearing_sizes(self)
 
     def open(self, *askers: Asker) -> list[Question]:
-        """Those of these askers that some assumed sizes would answer with yes, the latest first.
+        """The equalities from these askers that some admitted sizes still meet, the latest first.
 
         Of JAX's own, only those are kept that ask whether a size is zero.
         """
@@ -145,7 +150,7 @@ class Questions:
         return list(map(self._traced_with.in_user_names, heard))
 
     def latest(self, message: str) -> list[Condition]:
-        """The last few open ones that an error's message could be about.
+        """The last few denied equalities whose names all occur in an error's message.
 
         JAX also asks of nearly every size whether it is 1 or 0, and its caches compare sizes that
         have nothing to do with each other.
@@ -171,6 +176,7 @@ class Questions:
         return None
 
     def on_unproved(self, size: Size, other: Any, caller: FrameType) -> bool:
+        """The answer to `size == other`, which JAX could not prove."""
         if not self._are_sizes(size, other):
             return False
         left, right = self._polynomial(size), self._polynomial(other)
@@ -192,12 +198,13 @@ class Questions:
     def on_undecided(
         self, size: Size, relation: str, other: Size, caller: FrameType
     ) -> bool | None:
+        """The answer to an inequality that JAX could not decide, or `None` to let it raise."""
         if not self._are_sizes(size, other):
             return None
         asked = Condition(self._polynomial(size), relation, self._polynomial(other))
         asked = asked.map(self._traced_with.in_user_names)
         sides = {True: asked, False: asked.negated()}
-        with self._thinking():
+        with self._paused():
             for answer, side in sides.items():
                 if self.assumed.proves(side):
                     return answer
@@ -225,29 +232,29 @@ class Questions:
         self._last_hashed = hashed
 
     def on_divisor(self, size: Size, caller: FrameType) -> None:
-        """Symbolic sizes divide by what may be zero, and numbers do not."""
+        """A division by a symbolic size passes even if that may be zero, where numbers raise."""
         if self._is_ours(size):
             self._note(self._polynomial(size), ZERO, caller, "divisor")
 
     def _are_equal(self, left: Polynomial, right: Polynomial) -> bool:
-        """JAX compares two sizes as they are written. This also knows what values they take."""
+        """Whether they agree at all admitted sizes. JAX only compares how they are written."""
         if (left, right) not in self._equal:
-            with self._thinking():
+            with self._paused():
                 self._equal[left, right] = self.assumed.proves(self._equality(left, right))
         return self._equal[left, right]
 
     def _may_be_equal(self, left: Polynomial, right: Polynomial) -> bool:
-        with self._thinking():
+        with self._paused():
             return not self.assumed.proves(self._equality(left, right).negated())
 
     def _differ_anyway(self, pairs: Sequence[tuple[Any, Any]]) -> bool:
         """Whether two shapes differ in their rank, or in an axis at any size."""
-        for pair in pairs:
-            if any(entry is None for entry in pair):
-                return not all(entry is None for entry in pair)
-            if all(map(self._is_size, pair)) and not self._may_be_equal(
-                *map(self._polynomial, pair)
-            ):
+        for left, right in pairs:
+            if left is None or right is None:  # One shape has ended.
+                return (left is None) != (right is None)
+            if not self._is_size(left) or not self._is_size(right):
+                continue
+            if not self._may_be_equal(self._polynomial(left), self._polynomial(right)):
                 return True
         return False
 
@@ -255,6 +262,7 @@ class Questions:
         return (d for d in reversed(self._denials) if self._may_be_equal(d.left, d.right))
 
     def _grant_equality(self, denial: _Denial) -> bool:
+        """Assume the equality, if it is asked by a check that an earlier trace failed."""
         # The same comparison often asks first whether a size is 1, which no one demands.
         if denial.right == _ONE:
             return False
@@ -269,7 +277,7 @@ class Questions:
     def _grant(self, need: Need, caller: FrameType) -> bool:
         if len(self.granted) == _MOST_GRANTS:
             return False
-        with self._thinking():
+        with self._paused():
             found = remedy(need.condition, self.assumed)
             if found is None:
                 return False
@@ -281,6 +289,7 @@ class Questions:
     def _demand(self, denial: _Denial, depth: int, *, is_required: bool) -> Need:
         """What the check needs that is `depth` frames out from the comparison."""
         check, sides = denial.frames[depth - 1], {denial.left, denial.right}
+        # The check would also have passed if it had found one side equal to something else.
         escapes = dict.fromkeys(
             self._equality(other.left, other.right)
             for other in self._denials
@@ -293,13 +302,13 @@ class Questions:
         return Condition(left, "==", right).map(self._traced_with.in_user_names)
 
     @contextlib.contextmanager
-    def _thinking(self) -> Iterator[None]:
-        """Our own algebra compares sizes too, which are no questions of the trace's."""
-        was_thinking, self._is_thinking = self._is_thinking, True
+    def _paused(self) -> Iterator[None]:
+        """Record nothing meanwhile: proving a condition compares symbolic sizes too."""
+        was_paused, self._is_paused = self._is_paused, True
         try:
             yield
         finally:
-            self._is_thinking = was_thinking
+            self._is_paused = was_paused
 
     def _are_sizes(self, size: Size, other: Any) -> bool:
         return self._is_ours(size) and self._is_size(other)
@@ -308,7 +317,7 @@ class Questions:
         return isinstance(value, int | np.integer) or self._is_ours(value)
 
     def _is_ours(self, size: Any) -> bool:
-        return not self._is_thinking and getattr(size, "scope", None) is self._scope
+        return not self._is_paused and getattr(size, "scope", None) is self._scope
 
     def _polynomial(self, size: Size) -> Polynomial:
         if isinstance(size, int | np.integer):

@@ -20,24 +20,24 @@ _PRIMES = (37, 41, 43, 47, 53, 59, 61, 67)
 
 @dataclasses.dataclass(frozen=True)
 class Remedy:
-    """Conditions that give a need. Unless it `is_exact`, some sizes meet the need without them."""
+    """Conditions that prove a need. Unless it `is_exact`, some sizes meet the need without them."""
 
     conditions: Sequence[Condition]
     is_exact: bool = True
 
 
 def remedy(need: Condition, assumed: Assumptions) -> Remedy | None:
-    """Equivalent conditions if there are any, or else stronger ones."""
+    """Plain conditions that are equivalent to the need if there are any, or else stronger ones."""
     if parts := _nonzero_factors(need, assumed):
         return Remedy([plain for part in parts for plain in plainest(part, assumed)])
     need = _cancelled(need, assumed).tidied()
     if is_periodic(need):
         found = _periodic_remedy(need, assumed)
-        return found if _gives(found.conditions, need, assumed) else None
+        return found if _suffice(found.conditions, need, assumed) else None
     stronger = None
     for candidate in dict.fromkeys(map(tuple, _candidates(need, assumed))):
         conditions = [condition for condition in candidate if not assumed.proves(condition)]
-        if not _gives(conditions, need, assumed):
+        if not _suffice(conditions, need, assumed):
             continue
         if all(_follows(condition, need, assumed) for condition in conditions):
             return Remedy(conditions)
@@ -48,7 +48,10 @@ def remedy(need: Condition, assumed: Assumptions) -> Remedy | None:
 def remedy_by_axis(
     old: Sequence[Polynomial], new: Sequence[Polynomial], assumed: Assumptions
 ) -> Remedy | None:
-    """For a reshape into patches or windows: that each side of the image is cut without a rest."""
+    """For a reshape into patches or windows: that each side of the image divides evenly.
+
+    This gives `h % 16 == 0` and `w % 16 == 0`, where the need is one equality of two products.
+    """
     need = Condition.of(math.prod(old), "==", math.prod(new))
     if len(need.names) < 2 or any(len(size.names) > 1 for size in (*old, *new)):
         return None
@@ -70,7 +73,7 @@ def remedy_by_axis(
     wholes = [Condition(before, "==", after) for before, after in sides]
     parts = [_periodic_remedy(whole, assumed) for whole in wholes if not assumed.proves(whole)]
     conditions = [condition for part in parts for condition in part.conditions]
-    if not _gives(conditions, need, assumed):
+    if not _suffice(conditions, need, assumed):
         return None
     # An empty array reshapes into any other empty one.
     is_filled = all(assumed.proves(Condition.of(size, ">=", 1)) for size in old)
@@ -91,21 +94,23 @@ def plainest(condition: Condition, assumed: Assumptions) -> list[Condition]:
 
 
 def _periodic_remedy(need: Condition, assumed: Assumptions) -> Remedy:
-    """A few small sizes get past a check by chance, where a `max` leaves an array empty.
+    """The plainest conditions for a need on one name, less the small sizes that pass by chance.
 
-    A transposed convolution makes one row of none. So a U-Net that needs `h % 8 == 0` also traces
-    at 4, which is not worth a guard that no one can read.
+    Those are the sizes at which a `max` leaves an array empty. A transposed convolution makes one
+    row of none, so a U-Net that needs `h % 8 == 0` also traces at 4. That is not worth a guard that
+    no one can read.
     """
     exact = plainest(need, assumed)
     functions = {factor.function for factor in _functions(exact)}
-    if is_periodic(need) and need.relation == "==" and functions & {"max", "min"} == {"max"}:
+    is_clipped_below = "max" in functions and "min" not in functions
+    if is_clipped_below and need.relation == "==" and is_periodic(need):
         eventual = Admitted(need.names[0]).eventual_forms(need)
-        if eventual and _gives(eventual, need, assumed):
+        if eventual and _suffice(eventual, need, assumed):
             return Remedy(eventual, is_exact=False)
     return Remedy(exact)
 
 
-def _gives(conditions: Sequence[Condition], need: Condition, assumed: Assumptions) -> bool:
+def _suffice(conditions: Sequence[Condition], need: Condition, assumed: Assumptions) -> bool:
     """Whether they prove the need, and leave some sizes."""
     try:
         stricter = assumed.given(*conditions)
@@ -113,8 +118,10 @@ def _gives(conditions: Sequence[Condition], need: Condition, assumed: Assumption
             return False
     except (Contradiction, ZeroDivisionError):
         return False
-    is_settled = all(map(is_periodic, stricter.remaining))  # Or it would have been contradictory.
-    return is_settled or witness(assumed.names, stricter.conditions) is not None
+    # Periodic conditions are decided exactly: if they left no size, `given` would have raised.
+    if all(map(is_periodic, stricter.remaining)):
+        return True
+    return witness(assumed.names, stricter.conditions) is not None
 
 
 def _follows(condition: Condition, need: Condition, assumed: Assumptions) -> bool:
@@ -128,13 +135,17 @@ def _follows(condition: Condition, need: Condition, assumed: Assumptions) -> boo
 def _nonzero_factors(need: Condition, assumed: Assumptions) -> list[Condition]:
     """Where the need is that a product is not zero, the same for each of its factors."""
     tidy = need.tidied()
-    if len(tidy.left.terms) != 1 or len(tidy.left.terms[0][0]) < 2:
+    if len(tidy.left.terms) != 1:
         return []
-    factors = [Polynomial.of(factor) for factor in dict.fromkeys(tidy.left.terms[0][0])]
-    is_positive = (tidy.relation, tidy.right) == (">=", Polynomial.of(1)) and all(
-        assumed.proves(Condition(factor, ">=", ZERO)) for factor in factors
-    )
-    if not is_positive and (tidy.relation, tidy.right) != ("!=", ZERO):
+    [(product, _)] = tidy.left.terms
+    if len(product) < 2:
+        return []
+    factors = [Polynomial.of(factor) for factor in dict.fromkeys(product)]
+    if (tidy.relation, tidy.right) == (">=", Polynomial.of(1)):
+        # That says the same as "not zero" only if no factor can be negative.
+        if not all(assumed.proves(Condition(factor, ">=", ZERO)) for factor in factors):
+            return []
+    elif (tidy.relation, tidy.right) != ("!=", ZERO):
         return []
     parts = (Condition(factor, "!=", ZERO) for factor in factors)
     return [part for part in parts if not assumed.proves(part)]
@@ -180,7 +191,7 @@ def _is_about(factor: Applied, need: Condition) -> bool:
 
 
 def _fitted(need: Condition, name: str) -> Iterator[list[Condition]]:
-    """The patterns in the sizes of `name` that meet the need, while the others stand still."""
+    """Conditions on `name` alone, fitted to the sizes that meet the need with other names fixed."""
 
     def meeting(shift: int) -> list[int]:
         others = {other: _PRIMES[(i + shift) % len(_PRIMES)] for i, other in enumerate(need.names)}
@@ -201,12 +212,13 @@ def _fitted(need: Condition, name: str) -> Iterator[list[Condition]]:
 
 
 def _equality(name: str, size: Polynomial, names: Sequence[str]) -> Condition:
+    """`name == size`, with two names in the order of the arguments."""
     is_earlier_name = size.lone_factor in names[: names.index(name)]
     return Condition.of(size, "==", name) if is_earlier_name else Condition.of(name, "==", size)
 
 
 def _divisible(division: Applied) -> Condition:
-    """That it leaves no remainder, without the factors that both its sides share."""
+    """The condition that `division` leaves no remainder, with shared factors cancelled."""
     whole, divisor = (-x if x.terms[0][1] < 0 else x for x in (division.left, division.right))
     shared = [total([((name,), 1)]) for name in divisor.names]
     for factor in (*shared, Polynomial.of(math.gcd(whole.content, divisor.content))):

@@ -1,7 +1,15 @@
 """Finding the guards: trace, assume what the failure needs, and trace again.
 
+One round goes through these modules:
+
+1. `attempts` traces with symbolic sizes, while `questions` records the comparisons of sizes that
+   JAX could not prove.
+2. If the trace fails, `diagnosis` gives the `Need`s that may get it past that line.
+3. `remedies` turns a need into plain conditions. They are assumed, and the next round starts.
+
 A symbolic trace is no proof by itself, since JAX denies any equality that it cannot show. Each such
-answer that the user's code acted on becomes a guard too, and concrete traces audit the rest.
+answer that the user's code acted on becomes a guard too, and concrete traces audit the rest. At the
+end `listing` merges the conditions, and drops those that follow from others.
 """
 
 import contextlib
@@ -94,12 +102,13 @@ class GuardSearch:
             self._add(*granted)
         if tried.error:
             passed = self._mend(tried, tried.error)
-        elif tried.trace and self._check_reshapes(tried.trace, tried.assumed):
-            # Only a trace to which nothing was granted shows that the conditions suffice.
-            is_proof = len(self._found) == start
-            passed = (self._prefer_round_sizes(tried) or tried) if is_proof else self._search()
-        else:
+        elif not tried.trace or not self._check_reshapes(tried.trace, tried.assumed):
             passed = None
+        elif len(self._found) > start:
+            # Only a trace that needed no further condition shows that those found suffice.
+            passed = self._search()
+        else:
+            passed = self._prefer_round_sizes(tried) or tried
         if passed is None:
             del self._found[start:]
         return passed
@@ -127,25 +136,28 @@ class GuardSearch:
         return None
 
     def _attempt(self) -> Attempt:
-        checks = dict(found.need.check for found in self._found if found.need.check)
-        tried = attempt(
-            self._call, self._assumptions(), checks if len(self._found) < _MOST_GUARDS else {}
-        )
-        if tried.error and may_come_from_numpy(tried.error) and not self._call.slices_numpy:
-            self._call = dataclasses.replace(self._call, slices_numpy=True)
-            with self._call.running() as arrays:
-                if not arrays:
-                    return tried
-            return self._attempt()
-        return tried
+        """Trace under what is assumed. If NumPy refuses a size, try again with sliceable arrays."""
+        known_checks = {}
+        if len(self._found) < _MOST_GUARDS:
+            known_checks = dict(found.need.check for found in self._found if found.need.check)
+        tried = attempt(self._call, self._assumptions(), known_checks)
+        if self._call.slices_numpy or not tried.error or not may_come_from_numpy(tried.error):
+            return tried
+        self._call = dataclasses.replace(self._call, slices_numpy=True)
+        with self._call.running() as swapped_arrays:
+            if not swapped_arrays:
+                return tried
+        return self._attempt()
 
     def _mend(self, failed: Attempt, error: Exception) -> Attempt | None:
+        """Search on from each remedy for the error in turn, until one leads to a whole trace."""
         start, source = len(self._found), self._call.blame(error)
         for need, found in self._remedies(failed, error, source):
             self._add(need, found, source)
             if passed := self._search():
                 return passed
             del self._found[start:]
+        # The trace's sizes were made before its grants. One that starts from them may get further.
         if failed.questions.granted and start < _MOST_GUARDS:
             return self._search()
         self._give_up(error, source)
@@ -159,11 +171,9 @@ class GuardSearch:
         assumed, seen = failed.questions.assumed, set()
         for need in needs(self._call, failed, error, source):
             condition = need.condition
-            if condition.relation != "==":
-                # A loop such as `while n > 1` would ask for ever larger sizes.
-                earlier = {f.need.condition for f in self._found if f.source == source}
-                if sum(other.relation != "==" for other in earlier) >= _MOST_LIMITS_A_LINE:
-                    raise self._failure(error, source)
+            # A loop such as `while n > 1` would ask for ever larger sizes.
+            if condition.relation != "==" and self._limits_at(source) >= _MOST_LIMITS_A_LINE:
+                raise self._failure(error, source)
             if condition.tidied() in seen or assumed.proves(condition.negated()):
                 continue
             seen.add(condition.tidied())
@@ -171,6 +181,11 @@ class GuardSearch:
                 continue
             if found := remedy(condition, assumed):
                 yield need, found
+
+    def _limits_at(self, source: Source | None) -> int:
+        """How many inequalities that line has needed so far."""
+        needed = {found.need.condition for found in self._found if found.source == source}
+        return sum(condition.relation != "==" for condition in needed)
 
     def _check_reshapes(self, traced: Trace, traced_with: Assumptions) -> bool:
         """Add what the reshapes need. The result is whether they can all have it."""
@@ -181,9 +196,8 @@ class GuardSearch:
                 continue
             found = remedy_by_axis(old, new, assumed) or remedy(condition, assumed)
             if found is None or len(self._found) >= _MOST_GUARDS:
-                message = "cannot reshape an array of shape ({}) into ({})".format(
-                    *(", ".join(map(str, shape)) for shape in (old, new))
-                )
+                before, after = ", ".join(map(str, old)), ", ".join(map(str, new))
+                message = f"cannot reshape an array of shape ({before}) into ({after})"
                 self._give_up(TypeError(message), source)
                 return False
             self._add(Need(condition, is_required=True), found, source)
@@ -193,11 +207,13 @@ class GuardSearch:
         self._found += (Found(c, source, need, found.is_exact) for c in found.conditions)
 
     def _give_up(self, error: Exception, source: Source | None) -> None:
+        """Note a dead end. If the whole search ends, the user is shown the first one."""
         self._dead_ends.append(self._failure(error, source))
         if needs_a_number(error) or len(self._dead_ends) >= _MOST_DEAD_ENDS:
             raise self._dead_ends[0]
 
     def _rule_out(self, question: Question, *, is_required: bool) -> None:
+        """Add the guard that the question's two sizes differ, as the trace took them to."""
         assumed, unequal = self._assumptions(), question.equality.negated()
         if assumed.proves(unequal) or unequal.tidied() in self._conditions:
             return
@@ -211,22 +227,32 @@ class GuardSearch:
     def _audit_edges(self, passed: Attempt) -> None:
         """Trace at the smallest admitted sizes, and at those that leave an array empty."""
         asked = passed.questions.open("jax", "set")
-        empties = [q.equality for q in asked if q.asker == "jax" and not is_remainder(q.equality)]
-        sound: list[dict[str, int]] = []
-        for edge in ([], *([equality] for equality in dict.fromkeys(empties))):
-            while not any(all(condition.holds(sizes) for condition in edge) for sizes in sound):
+        empty_sizes = dict.fromkeys(
+            question.equality
+            for question in asked
+            if question.asker == "jax" and not is_remainder(question.equality)
+        )
+        edges = [[], *([equality] for equality in empty_sizes)]
+        agreeing: list[dict[str, int]] = []
+        for edge in edges:
+            # Go on until sizes at this edge agree with the symbolic trace, or none are admitted.
+            while not any(_meets_all(sizes, edge) for sizes in agreeing):
                 sizes = witness(self._names, [*self._conditions, *edge])
                 if sizes is None:
                     break
                 if error := disagreement(self._call, passed, sizes):
                     self._exclude(passed, sizes, error, asked)
                 else:
-                    sound.append(sizes)
+                    agreeing.append(sizes)
 
     def _exclude(
         self, passed: Attempt, sizes: dict[str, int], error: Exception, asked: Sequence[Question]
     ) -> None:
-        """Rule out what is special about sizes that do not behave as the symbols did."""
+        """Add a guard against `sizes`, at which a trace does not agree with the symbolic one.
+
+        The suspects are the equalities that the failing line asked about and that hold there, JAX's
+        own first, and then the sizes of 1.
+        """
         source = self._call.blame(error)
         at_line = [q for q in asked if q.source == source and q.equality.holds(sizes)]
         at_line.sort(key=lambda question: question.asker != "jax")
@@ -238,7 +264,7 @@ class GuardSearch:
         self._rule_out(suspect, is_required=False)
 
     def _troubling_ones(self, passed: Attempt, sizes: dict[str, int]) -> Iterator[Condition]:
-        """The sizes of 1 that are to blame, if larger ones all do as the symbols did."""
+        """Each `name == 1` that alone makes a trace disagree, if one at larger sizes agrees."""
         larger = witness(self._names, self._conditions, lowest=2)
         if larger is None or disagreement(self._call, passed, larger):
             return
@@ -263,6 +289,10 @@ class GuardSearch:
         failure = ShapeGuardError(finding)
         failure.__cause__ = error
         return failure
+
+
+def _meets_all(sizes: dict[str, int], conditions: Sequence[Condition]) -> bool:
+    return all(condition.holds(sizes) for condition in conditions)
 
 
 def _advice(error: Exception) -> str | None:

@@ -24,15 +24,15 @@ from jaxguard.shapes._session import current_session
 Tree = TypeVar("Tree")
 
 
-class _Said(NamedTuple):
-    """What `bounded` said of an array while no session listened. It goes when the array does."""
+class _Declaration(NamedTuple):
+    """The axes that `bounded` declared outside any check. It is dropped with its array."""
 
     array: weakref.ref[Any]
     axes: frozenset[int]
     source: Source | None
 
 
-_said_by_id: dict[int, _Said] = {}
+_declared_by_id: dict[int, _Declaration] = {}
 
 
 def bounded(x: Tree, length: Any, axis: int = 0, *, zero_padded: bool = False) -> Tree:
@@ -125,16 +125,18 @@ def _mark(leaf: Any, tag: markers.Tag) -> Any:
 def _remember(leaf: Any, index: int, *, is_padded: bool) -> None:
     if isinstance(leaf, jax.Array | np.ndarray):
         key, known = id(leaf), _padded_axes(leaf)
-        array = weakref.ref(leaf, lambda _: _said_by_id.pop(key, None))
+        array = weakref.ref(leaf, lambda _: _declared_by_id.pop(key, None))
         axes = known | {index} if is_padded else known - {index}
-        _said_by_id[key] = _Said(array, axes, caller_source())
+        _declared_by_id[key] = _Declaration(array, axes, caller_source())
 
 
 def _padded_axes(leaf: Any) -> frozenset[int]:
-    said = _said_by_id.get(id(leaf))
-    # A tracer ends with its trace. An array may serve as padded here and as whole there.
-    if said and (isinstance(leaf, jax.core.Tracer) or said.source == caller_source()):
-        return said.axes
+    declared = _declared_by_id.get(id(leaf))
+    if declared is None:
+        return frozenset()
+    # A tracer ends with its trace. An array may serve as padded on one line and whole on another.
+    if isinstance(leaf, jax.core.Tracer) or declared.source == caller_source():
+        return declared.axes
     return frozenset()
 
 
@@ -156,7 +158,7 @@ def _check_length_type(length: Any) -> None:
 
 
 def _check_length_shape(length: Any, path: str, shape: tuple[Size, ...], index: int) -> None:
-    """Swapped arguments, or lengths for each example with `axis` left at the examples' own."""
+    """Refuse swapped arguments, and a length for each example where `axis` is the batch's."""
     sizes = [size for size in getattr(length, "shape", ()) if size != 1]
     if len(sizes) > len(shape):
         raise ValueError(

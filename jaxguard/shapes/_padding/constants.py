@@ -15,6 +15,7 @@ from jaxguard._ir.nodes import Operation, Value
 from jaxguard.shapes._padding.facts import PaddingFact, plain_axes
 
 _EPSILON = 1e-3
+_LARGEST_SAFEGUARD = {"max": 1, "add": _EPSILON}
 _KEEP = frozenset({"convert_element_type", "broadcast_in_dim", "reshape", "squeeze"})
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "add": operator.add,
@@ -33,7 +34,9 @@ class Reciprocal:
 
 
 def is_known(constant: Any) -> bool:
-    return constant is not None and not (isinstance(constant, Reciprocal) and constant.size is None)
+    if isinstance(constant, Reciprocal):
+        return constant.size is not None
+    return constant is not None
 
 
 def is_reciprocal(operation: Operation) -> bool:
@@ -43,7 +46,9 @@ def is_reciprocal(operation: Operation) -> bool:
 def number(value: Any) -> int | float | None:
     """A NaN counts as unknown: it is not equal to itself, so no loop would reach a fixed point."""
     value = float(value)
-    return None if math.isnan(value) else int(value) if value.is_integer() else value
+    if math.isnan(value):
+        return None
+    return int(value) if value.is_integer() else value
 
 
 def constant_fact(value: Value) -> PaddingFact:
@@ -54,7 +59,7 @@ def constant_fact(value: Value) -> PaddingFact:
 
 
 def constant_after(operation: Operation, constants: Sequence[Any]) -> Any:
-    """What all entries of the result hold, if that is known, from the same of the operands."""
+    """The constant in all entries of the result, from those of the operands. `None` is unknown."""
     name = operation.name
     if name == "dim_as_value":
         return operation.params["dim"]
@@ -62,29 +67,38 @@ def constant_after(operation: Operation, constants: Sequence[Any]) -> Any:
         return constants[0]
     if any(isinstance(constant, Reciprocal) for constant in constants):
         return None
-    if name == "div" or is_reciprocal(operation):
-        is_float = jnp.issubdtype(operation.results[0].dtype, jnp.floating)
-        return _quotient(*[1, *constants][-2:]) if is_float else None
+    if name == "div":
+        return _quotient(constants[0], constants[1], operation.results[0].dtype)
+    if is_reciprocal(operation):
+        return _quotient(1, constants[0], operation.results[0].dtype)
     if name == "reduce_sum":
         count = math.prod(operation.inputs[0].shape[axis] for axis in operation.params["axes"])
         name, constants = "mul", [*constants, count]
     if name not in _ARITHMETIC or any(constant is None for constant in constants):
         return None
-    if not any(map(export.is_symbolic_dim, constants)):
-        return number(_ARITHMETIC[name](*map(float, constants)))
-    # `n + 1e-6` and `maximum(n, 1)` only keep a division safe.
-    kept = [x for x in constants if not _is_safeguard(name, x)]
+    if any(map(export.is_symbolic_dim, constants)):
+        return _symbolic_result(name, constants)
+    return number(_ARITHMETIC[name](*map(float, constants)))
+
+
+def _symbolic_result(name: str, constants: Sequence[Any]) -> Size | None:
+    kept = [constant for constant in constants if not _is_safeguard(name, constant)]
     if len(kept) < len(constants):
         return kept[0]
-    return None if name == "max" or float in map(type, kept) else _ARITHMETIC[name](*kept)
+    if name == "max" or float in map(type, kept):
+        return None
+    return _ARITHMETIC[name](*kept)
 
 
-def _is_safeguard(name: str, x: Any) -> bool:
-    return isinstance(x, int | float) and 0 <= x <= {"max": 1, "add": _EPSILON}.get(name, -1)
+def _is_safeguard(name: str, constant: Any) -> bool:
+    """Whether it only keeps a division safe, as in `n + 1e-6` and `maximum(n, 1)`."""
+    if name not in _LARGEST_SAFEGUARD or not isinstance(constant, int | float):
+        return False
+    return 0 <= constant <= _LARGEST_SAFEGUARD[name]
 
 
-def _quotient(numerator: Any, denominator: Any) -> Any:
-    if not isinstance(numerator, int | float):
+def _quotient(numerator: Any, denominator: Any, dtype: Any) -> Any:
+    if not jnp.issubdtype(dtype, jnp.floating) or not isinstance(numerator, int | float):
         return None
     if not isinstance(denominator, int | float):
         return Reciprocal(denominator) if numerator == 1 else None
@@ -92,12 +106,14 @@ def _quotient(numerator: Any, denominator: Any) -> Any:
 
 
 def divisor_of(constant: Any, dtype: Any, *, is_factor: bool) -> Size | None:
-    """The size that a denominator is, or that a factor is the reciprocal of, up to rounding."""
+    """The whole size that `x / constant` divides by, or with `is_factor`, `x * constant`."""
     if isinstance(constant, Reciprocal):
         return constant.size if is_factor else None
-    if not isinstance(constant, int | float):
+    if not isinstance(constant, int | float):  # It is a symbolic size, or unknown.
         return None if is_factor else constant
-    divisor = 1 / constant if is_factor and constant else constant
+    if constant == 0:
+        return None
+    divisor = 1 / constant if is_factor else constant
     if not 1 <= divisor < math.inf:
         return None
     rounding = float(jnp.finfo(dtype).eps) if jnp.issubdtype(dtype, jnp.inexact) else 0  # type: ignore[no-untyped-call]

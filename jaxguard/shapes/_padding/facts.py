@@ -53,6 +53,11 @@ class Fill(enum.IntEnum):
     LOST = enum.auto()
     """It went through an operation that moves entries in an unknown way."""
 
+    @property
+    def is_judged(self) -> bool:
+        """Whether uses of such padding are checked. The last three fills are only handed on."""
+        return self <= Fill.RAW
+
 
 @dataclasses.dataclass(frozen=True)
 class Pad:
@@ -79,7 +84,8 @@ class Pad:
     is_growing: bool = False
 
     def holding(self, fill: Fill) -> "Pad":
-        return Pad(fill, self.size, self.origin, self.length, False, self.normalised_at)
+        """The same axis with other contents, which are no mask and no cache."""
+        return Pad(fill, self.size, self.origin, self.length, normalised_at=self.normalised_at)
 
 
 AxisFact: TypeAlias = Pad | Literal["uniform", "varying"]
@@ -109,12 +115,12 @@ class Total:
 
 @dataclasses.dataclass(frozen=True)
 class PaddingFact:
-    """One value.
+    """What is known of one value of the program.
 
     Attributes:
         axes: What is known of each axis.
         constant: The number or symbolic size in all its entries, if there is one.
-        total: The sum over padding that it is.
+        total: Set if the value is a sum over a padded axis.
         logged_at: Where it became the log of a sum that took padding in.
     """
 
@@ -139,7 +145,11 @@ def plain_axes(aval: Any) -> tuple[AxisFact, ...]:
 def fill_of_constant(constant: Any) -> Fill:
     if not isinstance(constant, int | float):
         return Fill.CHOSEN
-    return Fill.ZERO if constant == 0 else Fill.LOW if constant <= _LOWEST_LOGIT else Fill.CHOSEN
+    if constant == 0:
+        return Fill.ZERO
+    if constant <= _LOWEST_LOGIT:
+        return Fill.LOW
+    return Fill.CHOSEN
 
 
 def either(fills: Iterable[Fill]) -> Fill:
@@ -149,31 +159,33 @@ def either(fills: Iterable[Fill]) -> Fill:
 
 
 def excused(axis: AxisFact) -> AxisFact:
-    """The axis, with nothing held against what its padding holds."""
-    return axis.holding(Fill.CHOSEN) if isinstance(axis, Pad) and axis.fill <= Fill.RAW else axis
+    """The axis with its padding taken as masked, so that no later use is warned of."""
+    if isinstance(axis, Pad) and axis.fill.is_judged:
+        return axis.holding(Fill.CHOSEN)
+    return axis
 
 
 def merged(axes: Iterable[AxisFact]) -> AxisFact:
     """An axis whose entries come from any of these."""
     pads = [axis for axis in axes if isinstance(axis, Pad)]
+    if not pads:
+        return "varying"
     if len(pads) == 1:
         return pads[0]
-    return pads[0].holding(either(pad.fill for pad in pads)) if pads else "varying"
+    return pads[0].holding(either(pad.fill for pad in pads))
 
 
 def join(first: PaddingFact, second: PaddingFact) -> PaddingFact:
     """What holds for a value that may be either."""
 
-    def join_axes(*axes: AxisFact) -> AxisFact:
-        pads = [axis for axis in axes if isinstance(axis, Pad)]
-        if not pads:
-            return "varying" if "varying" in axes else "uniform"
-        return pads[0].holding(
-            either(
-                axis.fill if isinstance(axis, Pad) else fill_of_constant(fact.constant)
-                for axis, fact in zip(axes, (first, second), strict=True)
-            )
-        )
+    def fill_of(axis: AxisFact, fact: PaddingFact) -> Fill:
+        return axis.fill if isinstance(axis, Pad) else fill_of_constant(fact.constant)
+
+    def join_axes(one: AxisFact, other: AxisFact) -> AxisFact:
+        for axis in (one, other):
+            if isinstance(axis, Pad):
+                return axis.holding(either([fill_of(one, first), fill_of(other, second)]))
+        return "varying" if "varying" in (one, other) else "uniform"
 
     return PaddingFact(
         tuple(map(join_axes, first.axes, second.axes)),

@@ -78,17 +78,21 @@ class PaddingFlow(Forward[PaddingFact]):
 
     def findings(self) -> list[Finding]:
         """At most one warning for each line, and an error for each failed `require_exact`."""
-        warnings = [
-            misuse.finding(source)
-            for source, misuse in self._misuses.items()
-            if not (misuse.total.is_masked and source in self._rescaled)
-            and not (misuse.normalises and source in self._renormalised)
-        ]
-        return [*dict.fromkeys(self._inexact), *warnings]
+        findings = list(dict.fromkeys(self._inexact))
+        for source, misuse in self._misuses.items():
+            if not self._is_repaired(misuse, source):
+                findings.append(misuse.finding(source))
+        return findings
+
+    def _is_repaired(self, misuse: totals.Misuse, source: Source | None) -> bool:
+        """Whether a later line rescaled the mean, or masked and normalised the softmax again."""
+        if misuse.total.is_masked and source in self._rescaled:
+            return True
+        return misuse.normalises and source in self._renormalised
 
     def run(self, graph: Graph, inputs: Sequence[PaddingFact]) -> list[PaddingFact]:
         results = super().run(graph, inputs)
-        for var, value in graph.variables:  # A shared jaxpr's have a value for each call.
+        for var, value in graph.variables:  # A jaxpr that is called twice has two values for each.
             fact = self[value]
             self.facts[var] = join(self.facts[var], fact) if var in self.facts else fact
         return results
@@ -102,8 +106,10 @@ class PaddingFlow(Forward[PaddingFact]):
     def needs(self, operation: Operation) -> Sequence[Value]:
         if operation.name != "scan_out":
             return super().needs(operation)
+        # A scan's stacked outputs are padded where the arrays that it scans over are.
         loop = operation.params["loop"]
-        return [*operation.inputs, *loop.control.split(loop.operands)[2]]
+        _, _, scanned = loop.control.split(loop.operands)
+        return [*operation.inputs, *scanned]
 
     def transfer(
         self, operation: Operation, operands: Sequence[PaddingFact]
@@ -114,9 +120,10 @@ class PaddingFlow(Forward[PaddingFact]):
             return [_refilled(fact, Fill.OVERWRITTEN) for fact in results]
         if operation.eqn is None or isinstance(operation, Wire):
             return results
-        if padded := padded_result_axis(operation.eqn):
+        if padded := padded_result_axis(operation.eqn):  # As in `jnp.nonzero(x, size=8)`.
             axis, is_filled = padded
-            fill, origin = Fill.CHOSEN if is_filled else Fill.RAW, self._source(operation)
+            fill = Fill.CHOSEN if is_filled else Fill.RAW
+            origin = self._source(operation)
             return [
                 _with_axis(PaddingFact(plain_axes(x.aval)), axis, Pad(fill, x.shape[axis], origin))
                 for x in operation.results
@@ -153,6 +160,7 @@ class PaddingFlow(Forward[PaddingFact]):
     def _judged(
         self, operation: Operation, operands: Sequence[PaddingFact], result: PaddingFact
     ) -> PaddingFact:
+        """Note the fault that `operation` makes or repairs, and give its result's whole fact."""
         self._renormalised.update(totals.renormalised(operation, operands))
         if undone := set(totals.rescaled(operation, operands)):
             self._rescaled |= undone
@@ -164,10 +172,9 @@ class PaddingFlow(Forward[PaddingFact]):
         if misuse is None:
             return _with_logs_of(operation, operands, PaddingFact(result.axes, total=total))
         self._misuses.setdefault(source, misuse)
-        if misuse.total.is_masked:
-            return PaddingFact(
-                result.axes, total=dataclasses.replace(misuse.total, divided_at=(source,))
-            )
+        if misuse.total.is_masked:  # It is followed further, since a factor may yet repair it.
+            divided = dataclasses.replace(misuse.total, divided_at=(source,))
+            return PaddingFact(result.axes, total=divided)
         # What follows from this fault is not another one.
         after = PaddingFact(tuple(map(excused, result.axes)))
         if not misuse.normalises:
@@ -178,23 +185,30 @@ class PaddingFlow(Forward[PaddingFact]):
 
     def _marker(self, operation: Operation, fact: PaddingFact) -> PaddingFact:
         tag, shape = operation.params["tag"], operation.inputs[0].shape
-        own_axes = [
-            index for index in range(len(shape)) if index not in operation.params["mapped"][0]
-        ]
-        if isinstance(tag, Exact) and (pads := [fact.pads[i] for i in own_axes if i in fact.pads]):
-            extents = fact.extents(shape)
-            meta = TensorMeta(
-                operation.inputs[0].dtype, tuple(extents[index] for index in own_axes)
-            )
-            self._inexact.append(_inexact(tag, meta, pads[0]))
+        # Under `vmap`, a tag speaks of one example's axes.
+        mapped = operation.params["mapped"][0]
+        own_axes = [index for index in range(len(shape)) if index not in mapped]
+        if isinstance(tag, Exact):
+            self._require_exact(operation, tag, fact, own_axes)
         if not isinstance(tag, Bounded):
             return fact
         index = own_axes[tag.axis]
-        if tag.length is not None and tag.length == shape[index]:
+        if tag.length is not None and tag.length == shape[index]:  # It says that none is padding.
             return _with_axis(fact, index, "varying")
         return _with_axis(fact, index, self._declared(operation, tag, fact, index))
 
+    def _require_exact(
+        self, operation: Operation, tag: Exact, fact: PaddingFact, axes: Sequence[int]
+    ) -> None:
+        pads = [fact.pads[index] for index in axes if index in fact.pads]
+        if pads:
+            value = operation.inputs[0]
+            extents = fact.extents(value.shape)
+            meta = TensorMeta(value.dtype, tuple(extents[index] for index in axes))
+            self._inexact.append(_inexact(tag, meta, pads[0]))
+
     def _declared(self, operation: Operation, tag: Bounded, fact: PaddingFact, index: int) -> Pad:
+        """The pad that `bounded` declares. Padding that was masked before stays masked."""
         (variable,) = self._chain(operation)[-1].outvars
         pad = self._pad(variable, index, self._source(operation), tag.zero_padded)
         fill = min(pad.fill, fact.pads.get(index, pad).fill)
@@ -220,6 +234,7 @@ class PaddingFlow(Forward[PaddingFact]):
         return (*self.calls, *operation.scope.enclosing, operation.eqn)
 
     def _is_in_norm(self, operation: Operation) -> bool:
+        """Whether the call directly around it is `jnp.linalg.norm`."""
         return any(outer.params.get("name") == "norm" for outer in self._chain(operation)[-2:-1])
 
     def _source(self, operation: Operation) -> Source | None:
@@ -238,9 +253,10 @@ def _normalised(
 ) -> PaddingFact:
     """`result`, with the fault noted on each padded axis along which `normaliser` is the same."""
     for index, pad in result.pads.items():
-        if not normaliser.axes or normaliser.axes[index] == "uniform":
+        is_normalised = not normaliser.axes or normaliser.axes[index] == "uniform"
+        if is_normalised:
             noted = dataclasses.replace(pad, fill=Fill.RAW, normalised_at=at)
-            result = _with_axis(result, index, noted if pad.fill <= Fill.RAW else pad)
+            result = _with_axis(result, index, noted if pad.fill.is_judged else pad)
     return result
 
 
@@ -257,6 +273,7 @@ def _with_logs_of(
 
 
 def _refilled(fact: PaddingFact, fill: Fill) -> PaddingFact:
+    """The value with `fill` in all its padding, where that does not hold a greater one."""
     return PaddingFact(
         tuple(a.holding(max(a.fill, fill)) if isinstance(a, Pad) else a for a in fact.axes)
     )
@@ -281,6 +298,7 @@ def _across(wire: Wire, operands: Sequence[PaddingFact]) -> PaddingFact:
 
 
 def _may_mask(scan: Scan) -> bool:
+    """Whether the loop's body selects or compares, as one that skips padded steps must."""
     return any(eqn.primitive.name in ("select_n", "cond", "lt") for eqn, _ in walk(scan.body.jaxpr))
 
 

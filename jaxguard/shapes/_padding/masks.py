@@ -35,13 +35,15 @@ def masks_in(body: Body, facts: Mapping[Any, PaddingFact]) -> dict[Any, bool]:
 
     masks = {}
     for var, array in arrays.items():
-        # A mask has no more axes than what it masks. Of two that are alike, either may be it.
+        # A mask has no more axes than what it masks.
+        rank = _rank(array.value)
         partners = [origins.get(other, other) for other in array.weighted()]
-        larger = [other for other in partners if _rank(other) >= _rank(array.value)]
-        alike = [x for x in larger if x in origins and _rank(x) == _rank(array.value)]
-        if larger != alike or array.is_counted() or array.selects() or array.is_added_to_logits():
+        maskable = [other for other in partners if _rank(other) >= rank]
+        # Of two declared arrays with as many axes, either may be the other's mask.
+        rivals = [other for other in maskable if other in origins and _rank(other) == rank]
+        if len(maskable) > len(rivals) or array.has_another_use_as_mask():
             masks[var] = True
-        elif alike:
+        elif rivals:
             masks[var] = False
     graph.dissolve()
     return masks
@@ -62,7 +64,11 @@ def _fact(
 
 
 class _Array:
-    """A declared array, with the `forms` that layout, casts and constants make of it."""
+    """An array that is declared as padded.
+
+    Its `forms` are the values that are made from it by changes of layout, casts and arithmetic
+    with constants, such as `1 - mask[:, None]`.
+    """
 
     def __init__(self, value: Value, fact: Callable[[Value], PaddingFact]) -> None:
         self.value, self._fact = value, fact
@@ -76,27 +82,41 @@ class _Array:
             if product.name == "mul" or not self._fact(product).pads:
                 yield from filter(self._is_other_data, others)
 
-    def selects(self) -> bool:
+    def has_another_use_as_mask(self) -> bool:
+        return self._is_counted() or self._selects() or self._is_added_to_logits()
+
+    def _selects(self) -> bool:
         """As in `where(mask > 0, loss, 0)`."""
-        choices = (each for each in self._users("select_n") if each.inputs[0] in self.forms)
-        return any(any(map(self._is_other_data, choice.inputs[1:])) for choice in choices)
+        for choice in self._users("select_n"):
+            predicate, *cases = choice.inputs
+            if predicate in self.forms and any(map(self._is_other_data, cases)):
+                return True
+        return False
 
-    def is_added_to_logits(self) -> bool:
+    def _is_added_to_logits(self) -> bool:
         """As in `(1 - mask) * -1e9`."""
-        products = (form for form in self.forms if form.name == "mul")
-        factors = (self._fact(factor).constant for form in products for factor in form.inputs)
-        numbers = (abs(factor) for factor in factors if isinstance(factor, int | float))
-        is_huge = any(fill_of_constant(-number) is Fill.LOW for number in numbers)
+        if not any(map(self._has_huge_factor, self.forms)):
+            return False
         terms = (term for total in self._users("add", "sub") for term in total.inputs)
-        return is_huge and any(map(self._is_other_data, terms))
+        return any(map(self._is_other_data, terms))
 
-    def is_counted(self) -> bool:
+    def _has_huge_factor(self, value: Value) -> bool:
+        if value.name != "mul":
+            return False
+        for factor in value.inputs:
+            constant = self._fact(factor).constant
+            if isinstance(constant, int | float) and fill_of_constant(-abs(constant)) is Fill.LOW:
+                return True
+        return False
+
+    def _is_counted(self) -> bool:
         """As in `total / mask.sum()`. In `x / x.sum()` the padded axis is still there."""
-        sums = (total for total in self._users("reduce_sum") if self._fact(total).total)
-        counts = _reached(list(sums), self._keeps_count)
+        sums = [total for total in self._users("reduce_sum") if self._fact(total).total]
+        counts = _reached(sums, self._keeps_count)
         for quotient in (user for count in counts for user in count.users if user.name == "div"):
             total, divisor = quotient.inputs
-            if divisor in counts and total not in counts and not self._fact(quotient).pads:
+            divides_other_data = divisor in counts and total not in counts
+            if divides_other_data and not self._fact(quotient).pads:
                 return True
         return False
 
@@ -104,7 +124,7 @@ class _Array:
         return (user for form in self.forms for user in form.users if user.name in names)
 
     def _is_other_data(self, value: Value) -> bool:
-        """In `x * sigmoid(x)` and `where(x > 0, x, 0)`, nothing is masked."""
+        """Whether it has unmasked padding and is not made from this array, as `sigmoid(x)` is."""
         is_unmasked = any(pad.fill is not Fill.ZERO for pad in self._fact(value).pads.values())
         return is_unmasked and value not in self._dependents
 
@@ -127,6 +147,7 @@ class _Array:
 
 
 def _reached(starts: Sequence[Value], passes: Callable[[Value], bool]) -> set[Value]:
+    """The `starts`, and what is computed from them through values that each pass."""
     reached, pending = set(starts), list(starts)
     while pending:
         for user in pending.pop().users:

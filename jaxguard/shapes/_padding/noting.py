@@ -1,7 +1,7 @@
 """Following bounds in a trace that is going to be compiled.
 
-An ordinary marker stands between a value and its uses, which changes what autodiff saves. Here
-markers stand aside, and the analysis reads them as if all later uses went through them.
+An ordinary marker stands between a value and its uses, which changes what autodiff saves. Here a
+marker's result is left unused, and the analysis reads it as if all later uses went through it.
 """
 
 import contextlib
@@ -18,7 +18,8 @@ from jaxguard.shapes._session import checking, padding_findings, using
 
 _noting: ContextVar["NotedBounds | None"] = ContextVar("noting", default=None)
 
-# The functions that declared a bound while nobody listened. JAX may still serve those traces.
+# The functions that declared a bound outside `noting_bounds`. JAX may reuse those traces from its
+# cache, and they have no markers.
 _traced_unheard: set[str] = set()
 
 

@@ -50,36 +50,51 @@ def result_axes(
         if moves:
             axis = _arrival(operation, operands, moves, value.shape[index])
             axis = _after_write(operation, operands, index) or refill(axis)
-            axes[index] = "uniform" if value.shape[index] == 1 and axis == "varying" else axis
+            is_single_entry = value.shape[index] == 1 and axis == "varying"
+            axes[index] = "uniform" if is_single_entry else axis
     return tuple(axes)
 
 
 def multiplied(axes: Sequence[AxisFact]) -> AxisFact:
-    """An axis of the products that a matmul forms, along which its operands go in step."""
-    seen = [PaddedOperand(_weighted(axis)) for axis in axes]
-    unjudged = [operand.fill for operand in seen if operand.fill and operand.fill > Fill.RAW]
-    return _combined(seen, lambda: max(unjudged, default=None) or product(seen))
+    """A batch or contracted axis of a matmul, along which its operands are multiplied in pairs."""
+    factors = [PaddedOperand(_weighted(axis)) for axis in axes]
+    pad = _leading_pad(factors)
+    if pad is None:
+        return _unpadded(factors)
+    worst = max(factor.fill for factor in factors if factor.fill)
+    return pad.holding(product(factors) if worst.is_judged else worst)
 
 
 def _elementwise(operation: Operation, operands: Sequence[PaddingFact], index: int) -> AxisFact:
-    seen = [PaddedOperand(x.axes[index] if x.axes else "uniform", x.constant) for x in operands]
-    result = _combined(seen, lambda: fill_after(operation, seen))
-    if isinstance(result, Pad) and gives_mask(operation, seen):
-        return dataclasses.replace(result, is_mask=True)
-    return result
+    # A scalar is broadcast, so it is the same all along any axis.
+    along = [PaddedOperand(x.axes[index] if x.axes else "uniform", x.constant) for x in operands]
+    pad = _leading_pad(along)
+    if pad is None:
+        return _unpadded(along)
+    pad = pad.holding(fill_after(operation, along))
+    if gives_mask(operation, along):
+        return dataclasses.replace(pad, is_mask=True)
+    return pad
 
 
-def _combined(operands: Sequence[PaddedOperand], fill: Callable[[], Fill]) -> AxisFact:
-    axes = [operand.axis for operand in operands]
-    if pads := [axis for axis in axes if isinstance(axis, Pad)]:
-        return max(pads, key=lambda pad: bool(pad.normalised_at)).holding(fill())
-    return "varying" if "varying" in axes else "uniform"
+def _leading_pad(operands: Sequence[PaddedOperand]) -> Pad | None:
+    """The pad whose history the result inherits: one that a softmax took in, or else the first."""
+    pads = [operand.axis for operand in operands if isinstance(operand.axis, Pad)]
+    return max(pads, key=lambda pad: bool(pad.normalised_at), default=None)
+
+
+def _unpadded(operands: Sequence[PaddedOperand]) -> AxisFact:
+    return "varying" if any(operand.axis == "varying" for operand in operands) else "uniform"
 
 
 def _regroup(
     link: links.Regrouped, operand: PaddingFact, shape: Sequence[Size], axes: list[AxisFact]
 ) -> None:
-    """A merged axis keeps its bound, and hands it back to the part of its old size."""
+    """Fill in the `axes` that a reshape merges or splits.
+
+    A merged axis keeps the bound. A later split gives it back to the part that has the bounded
+    axis's old size. If no single part has, the padding is lost.
+    """
     parts = [_source_axis(operand, source) for source in link.sources]
     targets = [target for target in link.targets if is_array_axis(target)]
     pad = merged(parts)
@@ -112,9 +127,12 @@ def _arrival(
             parts.append(_fetched(operation, axis) if is_index else axis)
             continue
         old_size = operation.inputs[move.operand].shape[move.source]
-        # Where several axes mix, any that has the size of a padded one may be that one.
-        is_unrelated = isinstance(move, links.Mixed) and not is_one_axis and old_size != size
-        parts.append("varying" if is_unrelated else _moved(move, axis, old_size, size))
+        # Where several axes mix, a padded one can only have become an axis of its own size.
+        mixes_several = isinstance(move, links.Mixed) and not is_one_axis
+        if mixes_several and old_size != size:
+            parts.append("varying")
+        else:
+            parts.append(_moved(move, axis, old_size, size))
 
     if operation.name == "dot_general":
         return multiplied(parts) if len(parts) > 1 else _weighted(parts[0])
@@ -140,11 +158,15 @@ def _moved(move: Move, axis: AxisFact, old_size: Size, size: Size) -> AxisFact:
 
 def _reads_real_entries(move: links.Shifted, pad: Pad, old_size: Size, size: Size) -> bool:
     """Whether it is a slice that ends before the padding starts."""
-    is_plain = move.step > 0 and move.dilation == 1 and not move.wraps
-    if pad.length is None or pad.size != old_size or not is_plain:
+    if pad.length is None or pad.size != old_size:  # The length is unknown, or was merged away.
+        return False
+    is_forward_slice = move.step > 0 and move.dilation == 1 and not move.wraps
+    if not is_forward_slice:
         return False
     last = move.start + (size - 1) * move.step
-    return isinstance(last, int) and move.start >= 0 and last < pad.length
+    if not isinstance(last, int):
+        return False
+    return bool(move.start >= 0 and last < pad.length)
 
 
 def _fetched(gather: Operation, indices: AxisFact) -> AxisFact:
@@ -152,8 +174,10 @@ def _fetched(gather: Operation, indices: AxisFact) -> AxisFact:
     if not isinstance(indices, Pad):
         return "varying"
     if gather.params["fill_value"] == 0 or gather.results[0].dtype == bool:
-        return indices.holding(Fill.CHOSEN if indices.fill is Fill.RAW else indices.fill)
-    return indices.holding(Fill.RAW if indices.fill in (Fill.ZERO, Fill.LOW) else indices.fill)
+        changes = {Fill.RAW: Fill.CHOSEN}
+    else:
+        changes = {Fill.ZERO: Fill.RAW, Fill.LOW: Fill.RAW}
+    return indices.holding(changes.get(indices.fill, indices.fill))
 
 
 def _after_write(operation: Operation, operands: Sequence[PaddingFact], index: int) -> Pad | None:
@@ -164,16 +188,23 @@ def _after_write(operation: Operation, operands: Sequence[PaddingFact], index: i
     if operation.name not in _UPDATE_OPERAND:
         return None
     pad, place = operands[0].axes[index], _UPDATE_OPERAND[operation.name]
-    update, shape = operands[place], operation.inputs[place].shape
-    is_repeated = any(a == "uniform" and n != 1 for a, n in zip(update.axes, shape, strict=True))
-    if not isinstance(pad, Pad) or update.constant is not None or is_repeated or update.pads:
+    if not isinstance(pad, Pad) or _may_be_filler(operands[place], operation.inputs[place].shape):
         return None
     size, written = operation.inputs[0].shape[index], _entries_written(operation, index)
     if written == size:
         return None
-    if pad.length is not None and isinstance(size - written, int) and size - written <= pad.length:
-        return pad.holding(Fill.OVERWRITTEN)
+    untouched = size - written
+    if pad.length is not None and isinstance(untouched, int) and untouched <= pad.length:
+        return pad.holding(Fill.OVERWRITTEN)  # The write is long enough to cover all the padding.
     return dataclasses.replace(pad, length=None, is_growing=True)
+
+
+def _may_be_filler(update: PaddingFact, shape: Sequence[Size]) -> bool:
+    """Whether an update is a constant, is broadcast, or has padding of its own."""
+    if update.constant is not None or update.pads:
+        return True
+    sized_axes = zip(update.axes, shape, strict=True)
+    return any(axis == "uniform" and size != 1 for axis, size in sized_axes)
 
 
 def _entries_written(operation: Operation, index: int) -> Size:
@@ -198,16 +229,21 @@ def _entries_written(operation: Operation, index: int) -> Size:
 
 def _refill(operation: Operation, all_links: Sequence[links.Link]) -> Callable[..., AxisFact]:
     """What the operation does to the contents of padding that it leaves in place."""
-    combines = (links.Windowed, links.Prefixed, links.Mixed)
     if operation.name in _OVERWRITES:  # What is written may be the mask.
         return _maybe_masked
-    if operation.kind in (Kind.LAYOUT, Kind.INDEXING, Kind.CONTROL) and operation.name != "pad":
+    if operation.name == "pad":
+        return _computed
+    if operation.kind in (Kind.LAYOUT, Kind.INDEXING, Kind.CONTROL):
         return _unchanged
     if operation.kind is Kind.REDUCTION or operation.name in primitives.MATMULS:
-        return _computed if any(isinstance(link, combines) for link in all_links) else _unchanged
+        combining = links.Windowed | links.Prefixed | links.Mixed
+        combines_entries = any(isinstance(link, combining) for link in all_links)
+        return _computed if combines_entries else _unchanged
     if operation.name in primitives.SHARD_SUMS:
         return _unchanged
-    return _computed if operation.name == "pad" or len(operation.inputs) == 1 else _maybe_masked
+    if len(operation.inputs) == 1:
+        return _computed
+    return _maybe_masked  # Another operand may be the mask.
 
 
 def _unchanged(axis: AxisFact) -> AxisFact:
@@ -225,4 +261,6 @@ def _maybe_masked(axis: AxisFact) -> AxisFact:
 
 def _weighted(axis: AxisFact) -> AxisFact:
     """An axis whose entries were multiplied by weights of either sign."""
-    return axis.holding(Fill.RAW) if isinstance(axis, Pad) and axis.fill is Fill.LOW else axis
+    if isinstance(axis, Pad) and axis.fill is Fill.LOW:
+        return axis.holding(Fill.RAW)
+    return axis

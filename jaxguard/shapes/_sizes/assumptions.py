@@ -44,6 +44,7 @@ class Assumptions:
     Attributes:
         values: Each name in terms of the symbols, which are names and quotients of names.
         remaining: What the symbols must still meet.
+        admitted: The values of each symbol that meet the conditions on it alone.
 
     Raises:
         Contradiction: If it shows that the conditions exclude each other.
@@ -78,7 +79,7 @@ class Assumptions:
 
     @functools.cached_property
     def sizes(self) -> dict[str, Size]:
-        """What to trace with."""
+        """JAX's symbolic size for each of the user's names, to trace with."""
         return {name: value.to_size(self.scope) for name, value in self.values.items()}
 
     def proves(self, condition: Condition) -> bool:
@@ -103,7 +104,7 @@ class Assumptions:
         return result
 
     def in_user_names(self, size: Polynomial | Size) -> Polynomial:
-        """A size in the symbols, without the quotients."""
+        """A size in the symbols, written in the user's names: `q` becomes `d//4` again."""
         size = Polynomial.of(size)
         if self._quotients.keys().isdisjoint(size.names):
             return size
@@ -142,7 +143,7 @@ class Assumptions:
         }
 
     def _joint_conditions(self) -> list[Condition]:
-        """Those that `admitted` does not hold, simplified by those that it does."""
+        """The conditions that `admitted` cannot hold, such as those on several symbols."""
         return [c.map(self._simplest_factors) for c in self.remaining if not is_periodic(c)]
 
     def _simplest_factors(self, size: Polynomial) -> Polynomial:
@@ -156,22 +157,26 @@ class Assumptions:
         return sum(terms, ZERO)
 
     def _substitute_equality(self) -> bool:
+        """Build one equality into the sizes. The result is whether there was one to build in."""
         for condition in self.remaining:
             if condition.relation != "==":
                 continue
             if solution := solve(condition.difference, self.names):
                 self._substitute(*solution)
                 return True
-            if (parts := _division(condition)) and not self._for_export:
-                whole, divisor = parts
-                name = whole.lone_factor
-                if name in self.names and divisor.names and name not in divisor.names:
-                    self._substitute_quotient(str(name), divisor, 0)
-                    return True
+            parts = _division(condition)
+            if parts is None or self._for_export:
+                continue
+            # `d % heads == 0` makes `d` a multiple of `heads`.
+            whole, divisor = parts
+            name = whole.lone_factor
+            if name in self.names and divisor.names and name not in divisor.names:
+                self._substitute_quotient(str(name), divisor, 0)
+                return True
         return False
 
     def _substitute_multiple(self) -> bool:
-        """Write a symbol that has one value as that, and one with even gaps as a multiple."""
+        """Replace one symbol by its only value, or by `step*q + offset` if its values fit that."""
         for symbol, admitted in self.admitted.items():
             values = admitted.values() if admitted.conditions else None
             if values is None:
@@ -183,7 +188,9 @@ class Assumptions:
                 self._substitute(symbol, Polynomial.of(values[0]))
                 return True
             if step > 1:
-                self._substitute_quotient(symbol, Polynomial.of(step), -(-values[0] % step))
+                # The quotient is at least 1, like any symbol, so the offset must not be positive.
+                offset = -(-values[0] % step)
+                self._substitute_quotient(symbol, Polynomial.of(step), offset)
                 return True
         return False
 
@@ -236,13 +243,17 @@ class Assumptions:
         return self.admitted.get(size.names[0]) if len(size.names) == 1 else None
 
     def _proves_sign(self, size: Polynomial, relation: str) -> bool:
+        """Whether `size` stands in that relation to zero at all admitted sizes."""
         condition = Condition(size, relation, ZERO)
         if size.is_number:
             return bool(condition.holds({}))
         admitted = self._admitted_for(size)
         verdict = admitted.always(condition) if admitted else None
-        if verdict or (verdict is not None and size.names[0] not in self._entangled):
-            return verdict
+        if verdict:
+            return True
+        # A counterexample settles it, unless a limit that other symbols set may exclude that.
+        if verdict is False and size.names[0] not in self._entangled:
+            return False
         if relation == "!=":  # JAX calls unequal whatever it cannot prove equal.
             return _is_never_zero(size) or any(self._proves_sign(size, side) for side in "><")
         try:
@@ -251,6 +262,7 @@ class Assumptions:
             return False
 
     def _rewrite(self, term: Size) -> Size | None:
+        """For JAX's scope: a simpler form of `term`, if there is one."""
         size = Polynomial.of(term)
         if not self.admitted.keys() >= set(size.names):
             return None
@@ -258,6 +270,7 @@ class Assumptions:
         return None if simplified == size else simplified.to_size(self.scope)
 
     def _bounds(self, size: Size) -> Bounds | None:
+        """For JAX's scope: the least and greatest value, and whether those are the tightest."""
         polynomial = Polynomial.of(size)
         admitted = self._admitted_for(polynomial)
         if admitted is None or (bounds := admitted.bounds(polynomial)) is None:
@@ -305,7 +318,7 @@ def solve(difference: Polynomial, names: Sequence[str]) -> tuple[str, Polynomial
 
 
 def _is_never_zero(size: Polynomial) -> bool:
-    """As `4*m*n - 1`, whose other terms are multiples of what its constant is not."""
+    """Whether a number divides all terms but the constant, as in `4*m*n - 1`."""
     common = (size - size.constant).content
     return common > 1 and size.constant % common != 0
 
@@ -325,6 +338,7 @@ def _division(condition: Condition) -> tuple[Polynomial, Polynomial] | None:
 
 
 def _as_divisibility(dividend: Polynomial, by: Polynomial) -> Iterator[str]:
+    """Constraints that tell JAX that `by` divides `dividend`."""
     whole, divisor = dividend.to_size(), by.to_size()
     # A reshape with a -1 divides by the negated size.
     yield from (f"mod({whole}, {sign * divisor}) == 0" for sign in (1, -1))
@@ -334,7 +348,7 @@ def _as_divisibility(dividend: Polynomial, by: Polynomial) -> Iterator[str]:
 
 
 def _as_inequalities(condition: Condition) -> Iterator[str]:
-    """JAX would take an equality for a rule that rewrites its left side."""
+    """The condition as JAX's constraints. JAX would take an equality for a rewriting rule."""
     tidy = condition.tidied()
     left, right = tidy.left.to_size(), tidy.right.to_size()
     if tidy.relation == "!=":

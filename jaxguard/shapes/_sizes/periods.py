@@ -19,10 +19,12 @@ from jaxguard.shapes._sizes.conditions import Condition
 from jaxguard.shapes._sizes.polynomials import DIVISIONS, Applied, Factor, Polynomial, applied
 
 Values: TypeAlias = np.ndarray[Any, Any]
-"""Python's integers, which do not overflow."""
+"""An array of Python's integers, which do not overflow."""
 
 _LONGEST_PERIOD = 2**13
-_FARTHEST = 2**200  # Stands for infinity: no size that is written down comes near its root.
+# `_FARTHEST` stands for infinity. A size that grows with its name passes `_UNBOUNDED` there, and no
+# number that is written down comes near that.
+_FARTHEST = 2**200
 _UNBOUNDED = 2**100
 
 
@@ -42,6 +44,7 @@ class _Course:
 
 
 def _joint(courses: Iterable[_Course | None]) -> _Course | None:
+    """A course that fits all these sizes at once, unless its period would be too long."""
     joint = _Course()
     for course in courses:
         if course is None:
@@ -52,7 +55,7 @@ def _joint(courses: Iterable[_Course | None]) -> _Course | None:
 
 @functools.lru_cache(maxsize=4096)
 def _course(size: Polynomial) -> _Course | None:
-    """`None` for a size with several names, or with a product or a quotient of two sizes."""
+    """The size's course, unless it has several names, or multiplies or divides two sizes."""
     if len(size.names) > 1 or any(len(product) > 1 for product, _ in size.terms):
         return None
     return _joint(_factor_course(product[0]) for product, _ in size.terms if product)
@@ -83,6 +86,7 @@ def _sign_course(size: Polynomial) -> _Course | None:
     changes = np.sign(values[:-1]) != np.sign(values[1:])
     before, after = values[:-1][changes], values[1:][changes]
     start, end = points[:-1][changes], points[1:][changes]
+    # Between two samples of one remainder the size is a straight line.
     crossings = start + (end - start) * before // (before - after)
     return _Course(course.period, course.bends | set(crossings))
 
@@ -180,6 +184,7 @@ class Admitted:
 
 @functools.lru_cache(maxsize=1024)
 def _samples(admitted: Admitted, course: _Course | None) -> Values | None:
+    """The admitted values that stand for all others, for a size with that course."""
     course = _joint([course, *(_sign_course(c.difference) for c in admitted.conditions)])
     if course is None:
         return None
@@ -191,6 +196,7 @@ def _samples(admitted: Admitted, course: _Course | None) -> Values | None:
 
 
 def _simple_forms(name: str, values: Values, sizes: Values) -> Iterator[Polynomial]:
+    """Guesses at a short formula that gives `sizes` at `values`."""
     first = sizes[0]
     rising = sizes != first
     if not rising.any():
@@ -199,6 +205,7 @@ def _simple_forms(name: str, values: Values, sizes: Values) -> Iterator[Polynomi
     if staircase := _staircase(name, values, sizes):
         yield staircase
     if staircase := _staircase(name, values[rising], sizes[rising]):
+        # It starts flat, and then rises or falls in steps.
         sign = 1 if sizes[-1] > first else -1
         yield applied("max", (staircase - first) * sign, 0) * sign + first
 
@@ -213,14 +220,19 @@ def _staircase(name: str, values: Values, sizes: Values) -> Polynomial | None:
     if estimate > _UNBOUNDED:  # It levels off.
         return None
     # Between limits there are few steps, and the two outer ones may be cut short.
-    for width in (estimate, *map(int, np.diff(values[1:][steps[1:] != steps[:-1]][:2]))):
+    step_starts = values[1:][steps[1:] != steps[:-1]]
+    inner_width = map(int, np.diff(step_starts[:2]))
+    for width in (estimate, *inner_width):
+        # `(values + shift)//width` gives `steps` for each shift from `lowest` to `highest`.
         shifts = width * steps - values
         lowest, highest = shifts.max(), shifts.min() + width - 1
-        if lowest <= highest:
-            shift = highest - highest % width if highest % width <= highest - lowest else lowest
-            whole, rest = divmod(shift, width)
-            stairs: Polynomial = (Polynomial.of(name) + rest) // width + whole
-            return stairs * height + int(sizes[0])
+        if lowest > highest:
+            continue
+        multiple_of_width = highest - highest % width
+        shift = max(lowest, multiple_of_width)
+        whole, rest = divmod(shift, width)
+        stairs: Polynomial = (Polynomial.of(name) + rest) // width + whole
+        return stairs * height + int(sizes[0])
     return None
 
 
@@ -239,14 +251,19 @@ def descriptions(name: str, values: Values) -> Iterator[list[Condition]]:
 
 
 def _remainders(name: str, values: Values) -> Iterator[Condition]:
+    """Guesses at a condition on a remainder that these rising values meet."""
     size, step = Polynomial.of(name), math.gcd(*(values - values[0]))
     if step > 1:
         yield Condition.of(size % step, "==", values[0] % step)
-    # Runs of values, one in each period, as after a first layer that rounds.
-    starts = values[1:][np.diff(values) > 1]
-    if step == 1 and len(starts) >= 2 and starts[-1] - starts[-2] <= _LONGEST_PERIOD:
-        period = starts[-1] - starts[-2]
-        shift = -starts[-1] % period
+    if step != 1:
+        return
+    # They may come in runs, one in each period, as after a first layer that rounds.
+    run_starts = values[1:][np.diff(values) > 1]
+    if len(run_starts) < 2:
+        return
+    period = run_starts[-1] - run_starts[-2]
+    if period <= _LONGEST_PERIOD:
+        shift = -run_starts[-1] % period
         yield Condition.of((size + shift) % period, "<=", ((values + shift) % period).max())
 
 

@@ -25,8 +25,9 @@ def witness(
     seed: int | None = None,
     near: Mapping[str, int] | None = None,
 ) -> dict[str, int] | None:
-    """Sizes that meet all the conditions: small ones, with a `seed` ordinary ones, or `near` some.
+    """Sizes of at least `lowest` that meet all the conditions.
 
+    The search starts from 1, or with a `seed` from random ordinary sizes, or from those in `near`.
     It repairs one broken condition after another, so `None` is no proof that there are none.
     """
     floors = [Condition.of(name, ">=", lowest) for name in names if lowest > 1]
@@ -63,6 +64,7 @@ class _WitnessSearch:
         return False
 
     def _repair(self, target: Condition) -> None:
+        """Change one symbol, so that `target` holds or comes within another symbol's reach."""
         symbols = self.chance.sample(target.names, len(target.names))
         for symbol in symbols:
             choices = self._choices(symbol)
@@ -102,6 +104,7 @@ class _WitnessSearch:
         return choices
 
     def _least_harmful(self, symbol: str, repairs: Choices) -> int:
+        """The repair that meets the most conditions, and of those the nearest."""
         related = self._related(symbol)
         scores = np.sum([self._meets(condition, symbol, repairs) for condition in related], 0)
         # Always taking the best would go round in circles.
@@ -120,6 +123,7 @@ def _crossing(symbol: str, condition: Condition, values: Mapping[str, Any]) -> A
         except (ZeroDivisionError, OverflowError):
             return 0
 
+    # The other values may be arrays, so this is written without branches on them.
     far = difference(2**_BITS)
     sign = (far > 0) * 1 - (far < 0) * 1
     behind = 0 * sign  # The greatest value known to fall short.
