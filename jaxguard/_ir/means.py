@@ -214,6 +214,8 @@ def _sums_under(mean: Value, count: Count) -> bool:
             return ()  # A layer of the model.
         if value.op in _SCALING or value.op in primitives.SHARD_SUMS:
             return value.inputs
+        if value.op == "and":  # The product of two flags, as in `(guesses == labels) * mask`.
+            return value.inputs
         is_small_sum = value.op in primitives.SUMS and _rank(value) <= _rank(mean)
         return value.inputs if is_small_sum else ()
 

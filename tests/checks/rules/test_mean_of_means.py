@@ -8,7 +8,18 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import jaxguard as jg
-from tests.checks.helpers import KEY, alarms, clean, f32, findings, i32, on_shards, pair, training
+from tests.checks.helpers import (
+    KEY,
+    alarms,
+    clean,
+    f32,
+    findings,
+    flags,
+    i32,
+    on_shards,
+    pair,
+    training,
+)
 
 KIND = "mean_of_means"
 W, X, MASK = f32(3), f32(8, 5, 3), f32(8, 5)
@@ -321,3 +332,14 @@ def test_what_a_training_step_only_reports_gets_a_note():
 
     (finding,) = findings(on_shards(step, SPECS, P()), W, X, MASK)
     assert (finding.kind, finding.severity) == (KIND, "note")
+
+
+@pair(KIND)
+def test_accuracy_under_flags_averaged_over_devices(bug):
+    def evaluate(w, x, y, mask):
+        right = jnp.sum(((x @ w).argmax(-1) == y) * mask)
+        if bug:
+            return lax.pmean(right / mask.sum(), "data")  # here
+        return lax.psum(right, "data") / lax.psum(mask.sum(), "data")
+
+    return jax.pmap(evaluate, "data"), f32(2, 8, 4), f32(2, 3, 5, 8), i32(2, 3, 5), flags(2, 3, 5)

@@ -377,3 +377,28 @@ def test_minibatches_that_happen_to_have_the_sizes_of_the_rollout():
         return minibatches - minibatches.mean(1, keepdims=True)
 
     return normalised, f32(16, 4)
+
+
+@pair(KIND)
+def test_patches_without_their_transpose(bug):
+    def embed(w, images):
+        grid = images.reshape(2, 8, 4, 8, 4, 3)
+        patches = (grid if bug else grid.swapaxes(2, 3)).reshape(2, 64, 48)  # here
+        return patches @ w
+
+    return embed, f32(48, 5), f32(2, 32, 32, 3)
+
+
+@pair(KIND)
+def test_patches_that_are_put_back_without_their_transpose(bug):
+    def loss(w, tokens, images):
+        grid = (tokens @ w).reshape(2, 8, 8, 4, 4, 3)
+        drawn = (grid if bug else grid.swapaxes(2, 3)).reshape(images.shape)  # here
+        return jnp.mean((drawn - images) ** 2)
+
+    return jax.grad(loss), f32(5, 48), f32(2, 64, 5), f32(2, 32, 32, 3)
+
+
+@clean
+def test_pieces_that_are_merged_with_their_neighbours():
+    return lambda w, x: x.reshape(2, 8, 4, 8, 4).reshape(16, 32, 4) @ w, f32(4, 5), f32(2, 32, 32)

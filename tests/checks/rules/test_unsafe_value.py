@@ -223,3 +223,12 @@ def test_a_ratio_of_two_evaluations_of_one_network():
         return (ratio / ratio.sum(-1, keepdims=True) * x[:, :3]).mean()
 
     return jax.grad(loss), f32(5, 3), f32(4, 5)
+
+
+@pair(KIND, operation="exp")
+def test_cosines_over_a_low_temperature(bug):
+    def loss(w, first, second):
+        powers = jnp.exp(unit(first @ w) @ unit(second @ w).T / (0.01 if bug else 0.07))  # here
+        return -jnp.log(jnp.diag(powers) / powers.sum(1)).mean()
+
+    return jax.grad(loss), f32(5, 3), f32(4, 5), f32(4, 5)

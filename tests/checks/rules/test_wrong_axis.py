@@ -242,3 +242,61 @@ def test_heads_that_are_averaged_with_listed_weights():
         return softmax((x @ w).reshape(-1, 4, 3), 1) @ jnp.array([0.5, 0.3, 0.2])
 
     return predict, f32(8, 12), f32(5, 8)
+
+
+@pair(KIND, help="normalise along axis 1")
+def test_pooling_over_one_entry_before_a_classifier(bug):
+    def loss(scorer, head, x, y):
+        weights = softmax(x @ scorer, 2 if bug else 1)  # here
+        logits = (weights * x).sum(1) @ head
+        return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean()
+
+    return loss, f32(8, 1), f32(8, 4), f32(3, 5, 8), i32(3)
+
+
+@pair(KIND, help="normalise along axis 1")
+def test_dice_loss_with_channels_first(bug):
+    def loss(kernel, images, y):
+        p = softmax(jax.lax.conv(images, kernel, (1, 1), "SAME"), 3 if bug else 1)  # here
+        wanted = one_hot(y, 5, axis=1)
+        return -jnp.mean((p * wanted).sum((2, 3)) / (p.sum((2, 3)) + wanted.sum((2, 3)) + 1))
+
+    return jax.grad(loss), f32(5, 3, 3, 3), f32(2, 3, 6, 7), i32(2, 6, 7)
+
+
+@pair(KIND, help="normalise along axis 1")
+def test_a_teachers_softmax_over_the_batch(bug):
+    def step(w, x, teacher):
+        def loss(w):
+            targets = softmax(teacher, 0 if bug else 1)  # here
+            return -(targets * log_softmax(x @ w)).sum(1).mean()
+
+        return w - jax.grad(loss)(w)
+
+    return step, f32(8, 5), f32(3, 8), f32(3, 5)
+
+
+@pair(KIND, help="normalise along axis 1")
+def test_the_log_weights_of_a_mixture(bug):
+    def loss(w, x, y):
+        log_weights = log_softmax(x @ w["gate"], 0 if bug else 1)  # here
+        return -logsumexp(log_weights - (x @ w["mean"] - y[:, None]) ** 2, 1).mean()
+
+    return jax.grad(loss), {"gate": f32(8, 4), "mean": f32(8, 4)}, f32(6, 8), f32(6)
+
+
+@clean
+def test_a_markov_chains_forward_step_sums_over_the_other_axis():
+    def loss(transitions, belief, emissions):
+        later = logsumexp(belief[:, None] + log_softmax(transitions, 1), 0)
+        return -logsumexp(later + emissions)
+
+    return jax.grad(loss), f32(4, 4), f32(4), f32(4)
+
+
+@clean
+def test_a_batch_of_markov_chains_whose_transitions_are_given():
+    def forward(transitions, belief):
+        return logsumexp(belief[:, :, None] + log_softmax(transitions, 2), 1)
+
+    return forward, f32(3, 4, 4), f32(3, 4)

@@ -78,7 +78,8 @@ def sample(score: losses.Score, patterns: Patterns) -> SampledLabels | None:
 
 
 def _spaced(size: int) -> moves.Numbers:
-    return np.maximum([0, size // 2, size - 2, size - 1], 0)
+    # The middle one ends the first half, and so a block, where only a block's last label may leak.
+    return np.maximum([0, (size - 1) // 2, size - 2, size - 1], 0)
 
 
 def _lopsided(value: Value) -> Iterator[tuple[int, bool]]:

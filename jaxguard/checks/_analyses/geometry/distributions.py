@@ -92,6 +92,21 @@ def _unmoved(axes: Iterable[int]) -> Axes:
     return frozenset((axis, axis) for axis in axes)
 
 
+class Surroundings:
+    """What the readings of one softmax need to know of the rest of the program.
+
+    Attributes:
+        log_probabilities: The result of each log-softmax.
+        mixtures: Each log-sum-exp of a sum of two terms, by that sum.
+    """
+
+    def __init__(self, softmaxes: Collection[Softmax], outputs: Iterable[Value]) -> None:
+        self.outputs = set(outputs)
+        self.log_probabilities = {each.result for each in softmaxes if each.is_log}
+        totals = [each for each in softmaxes if each.result.op == "log"]
+        self.mixtures = {each.logits: each for each in totals if each.logits.op in ops.SUMS}
+
+
 class Readings:
     """The readings of one softmax, nearest first.
 
@@ -99,8 +114,8 @@ class Readings:
         is_single: Whether the softmax runs over a single entry.
     """
 
-    def __init__(self, softmax: Softmax, outputs: Collection[Value]) -> None:
-        self._softmax, self._outputs = softmax, outputs
+    def __init__(self, softmax: Softmax, surroundings: Surroundings) -> None:
+        self._softmax, self._surroundings = softmax, surroundings
         self._own = frozenset(softmax.axes)
         self._shape = softmax.total.inputs[0].shape
         self.is_single = all(self._shape[axis] == 1 for axis in self._own)
@@ -114,7 +129,7 @@ class Readings:
         queue, seen = [_Descendant(result, axes, self._softmax.is_log)], {result}
         for step in queue:
             search.spend(1)
-            if step.value in self._outputs and step.other is None:
+            if step.value in self._surroundings.outputs and step.other is None:
                 yield Reading(SoftmaxUse.RESULT, step.value)
             for user in step.value.users:
                 if user in seen or user.is_backward:
@@ -164,12 +179,25 @@ class Readings:
             is_log = {"log": True, "exp": False}.get(user.op, step.is_log)
             yield step._replace(value=user, is_log=is_log)
             return
+        if step.is_log and (mixture := self._surroundings.mixtures.get(user)):
+            yield self._mixed(step, mixture)
+            return
         if user.op != "sub" or step.other is not None or arrays[0].shape != step.value.shape:
             return
         if step.is_log:  # A divergence takes the difference of two logarithms.
             yield step._replace(value=user)
         elif losses.label_origin(arrays[0]):  # As in `(p - targets) ** 2`.
             yield Reading(SoftmaxUse.RESULT, user)
+
+    def _mixed(self, step: _Descendant, mixture: Softmax) -> Reading:
+        """The reading of `logsumexp(log_weights + log_densities)`, which is a weighted sum."""
+        terms = step._replace(axes=moved(step.axes, step.value, mixture.logits))
+        along = self._origins(terms, mixture.axes)
+        if not along or along & self._own:
+            return Reading(SoftmaxUse.PROPER, mixture.total)
+        densities = ops.other_operand(mixture.logits, step.value)
+        along_own = any(densities.shape[axis] != 1 for axis in self._own_axes(step))
+        return Reading(SoftmaxUse.WEIGHTS, mixture.total, along, densities, along_own)
 
     def _own_axes(self, step: _Descendant) -> list[int]:
         """Where the axes that the softmax runs along are in `step`."""
@@ -205,7 +233,8 @@ class Readings:
 
         `partners` pair each axis of `labels` with the axis of `step` that it goes with.
         """
-        if not (step.is_log or _is_logged(at)):
+        # Given labels also score plain probabilities, as in a Dice loss.
+        if not (step.is_log or _is_logged(at) or losses.label_origin(labels)):
             return None
         classes, rows = _one_hot_axes(labels)
         along = self._origins(step, [ours for theirs, ours in partners if theirs in classes])
@@ -239,7 +268,7 @@ class Readings:
         later = step._replace(value=pick, axes=moved(step.axes, step.value, pick))
         if self._own_axes(later):
             yield later
-        else:
+        elif self._own_axes(step):  # An axis of one entry may have been broadcast away before.
             yield Reading(SoftmaxUse.PROPER, pick)
 
     def _summed(self, step: _Descendant, total: Value) -> Iterator[Reading | _Descendant]:
@@ -254,7 +283,12 @@ class Readings:
 
         along = self._origins(step, _summed_axes(total, side))
         if along & self._own:
-            yield Reading(SoftmaxUse.PROPER, total)
+            # A cross-entropy is complete once it is summed. What follows is the mean of a batch.
+            is_batch_mean = step.is_summed and step.other in self._surroundings.log_probabilities
+            # Their plain sum is a constant, which nobody who meant this axis would compute.
+            is_constant = step.value is self._softmax.result and total.op == "reduce_sum"
+            if not is_batch_mean and not is_constant:
+                yield Reading(SoftmaxUse.PROPER, total)
         elif along and not step.is_summed and _is_divisor(total):
             yield Reading(SoftmaxUse.PROPER, total)  # Slot attention normalises again.
         # A plain sum along another axis, such as the load of each expert, weighs nothing.

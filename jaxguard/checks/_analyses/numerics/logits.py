@@ -7,6 +7,7 @@ evidence: an unbroken way back to a layer's output, or to an argument.
 
 from collections.abc import Iterator, Sequence
 
+from jaxguard._ir.counters import literal
 from jaxguard._ir.nodes import Value
 from jaxguard.checks._analyses import ops, search
 from jaxguard.checks._analyses.source import intent
@@ -36,6 +37,26 @@ def is_free(value: Value, program: Program) -> bool:
         return _growing_operands(term)
 
     return any(_is_source(term, program) for term in search.reach([value], operands))
+
+
+def largest_cosine(value: Value) -> float:
+    """What `value` is for equal unit vectors, if it is their product over a temperature. Else 0."""
+    factor = 1.0
+    while value.op not in ops.MATMULS:
+        if value.op in ops.COPIES or value.op in ops.PICKS:
+            value = value.inputs[0]
+            continue
+        if value.op not in ("mul", "div"):
+            return 0
+        scaled, scale = value.inputs
+        if value.op == "mul" and ops.is_literal(scaled):
+            scaled, scale = scale, scaled
+        number = literal(scale)
+        if not number:
+            return 0
+        factor *= number if value.op == "mul" else 1 / number
+        value = scaled
+    return factor if all(map(_is_unit, value.inputs)) else 0
 
 
 def may_be_shifted(value: Value) -> bool:

@@ -272,6 +272,8 @@ def _limit_passed(power: Value, end: Value, form: str, program: Program) -> floa
     can_grow = high > overflow and not logits.may_be_shifted(exponent)
     if can_grow and logits.is_free(exponent, program):
         return overflow
+    if logits.largest_cosine(exponent) > overflow:  # Training takes the cosine of a pair to 1.
+        return overflow
     # An underflow does no harm if a 1 or an epsilon keeps the sum from zero.
     has_floor = program.ranges[end.inputs[-1]].low >= limits.tiny
     if form == "softplus" or has_floor or low > underflow:
@@ -340,7 +342,7 @@ def _sums(value: Value, later: dict[Value, None]) -> tuple[bool, bool]:
 
 
 def _has_exponential(numerator: Value) -> bool:
-    through = _KEEPING_INFINITY - {"dot_general"}
+    through = _KEEPING_INFINITY - {"dot_general"} | {"merge"}  # `jnp.diag` branches by platform.
     for part in search.upstream(numerator, through):
         if part.op == "exp" or (part.op == "dot_general" and _sums_weights(part)):
             return True

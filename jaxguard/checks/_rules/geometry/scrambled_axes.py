@@ -39,6 +39,7 @@ from jaxguard._core.findings import Severity
 from jaxguard._ir.axes import runs
 from jaxguard._ir.nodes import Value
 from jaxguard.checks._analyses import ops, search
+from jaxguard.checks._analyses.geometry import patches
 from jaxguard.checks._analyses.geometry.factors import (
     Factor,
     Factors,
@@ -58,9 +59,11 @@ _Sizes = tuple[int, ...]
 
 @rule(RuleKind.SCRAMBLED_AXES)
 def find(program: Program) -> Iterator[Suspicion]:
+    merges = list(patches.untransposed(program))
+    yield from map(_untransposed_finding, merges)
     if not _has_rival_groupings(program):
         return
-    explained: set[Value] = set()
+    explained = set(merges)
     for mismatch in Mismatches(program.orders, program.trained):
         if not is_judged(mismatch.at):
             continue
@@ -181,6 +184,20 @@ def _finding(mismatch: OrderMismatch, cause: Regrouping, program: Program) -> Su
         notes=tuple(notes),
         help=_remedy(cause),
         **place(value),
+    )
+
+
+def _untransposed_finding(merge: Value) -> Suspicion:
+    split = merge.inputs[0]
+    return Suspicion(
+        kind=RuleKind.SCRAMBLED_AXES,
+        message=f"this regroups axes of {split.shape} as {merge.shape}, which mixes them",
+        notes=(
+            f"they were split at {split.source or written_at(split)}, and those that belong"
+            " together are not neighbours",
+        ),
+        help="`transpose` between the two reshapes, so that the axes to be merged are neighbours",
+        **place(merge),
     )
 
 

@@ -36,7 +36,12 @@ from jaxguard._ir.nodes import Value
 from jaxguard.checks._analyses import ops, search
 from jaxguard.checks._analyses.data import losses
 from jaxguard.checks._analyses.data.losses import Softmax
-from jaxguard.checks._analyses.geometry.distributions import Reading, Readings, SoftmaxUse
+from jaxguard.checks._analyses.geometry.distributions import (
+    Reading,
+    Readings,
+    SoftmaxUse,
+    Surroundings,
+)
 from jaxguard.checks._analyses.geometry.factors import Dimension, Origin, dimensions
 from jaxguard.checks._analyses.geometry.regrouping import is_blank
 from jaxguard.checks._analyses.source.places import place, written_at
@@ -62,9 +67,10 @@ class _Logits(NamedTuple):
 
 @rule(RuleKind.WRONG_AXIS)
 def find(program: Program) -> Iterator[Suspicion]:
-    softmaxes, outputs = list(losses.softmaxes(program.graph)), set(program.graph.outputs)
+    softmaxes = list(losses.softmaxes(program.graph))
+    surroundings = Surroundings(softmaxes, program.graph.outputs)
     for softmax in softmaxes:
-        readings = Readings(softmax, outputs)
+        readings = Readings(softmax, surroundings)
         strays = _unless_proper(readings)
         if readings.is_single and _starves_a_router(softmax):
             yield _top_one_finding(softmax)
