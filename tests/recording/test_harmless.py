@@ -9,6 +9,7 @@ import numpy as np
 import optax
 import pytest
 from jax import lax
+from jax.sharding import AxisType
 
 import jaxguard as jg
 from jaxguard._core import markers
@@ -16,6 +17,7 @@ from jaxguard._core.body import Body
 from jaxguard.recording._capture.harvest import harvest
 from jaxguard.recording._capture.observing import Measured, Site
 from jaxguard.recording._store.trace_files import TraceWriter
+from tests.recording.helpers import assert_describes, audit_of, both_axis_types, cpu_mesh, on
 
 X = np.ones(2, np.float32)
 
@@ -71,6 +73,20 @@ def test_arguments_may_change_their_structure(other):
     watched = jg.Recorder(values=True).watch(step)
     for tree in ({"a": X, "b": None}, {"a": X, "b": None}, other):
         assert jax.tree.structure(watched(tree)) == jax.tree.structure(tree)
+
+
+@both_axis_types
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit], ids=["plain", "jitted"])
+def test_a_value_may_be_observed_in_a_region_of_other_axis_types(axis_type, wrap):
+    if axis_type == AxisType.Explicit:
+        region = jax.sharding.auto_axes(wrap(total), out_sharding=jax.P())
+    else:
+        region = jax.sharding.explicit_axes(wrap(total), in_sharding=(jax.P("data"),))
+    mesh, x = cpu_mesh(axis_type), np.arange(8, dtype=np.float32)
+    with jax.set_mesh(mesh):
+        audit = audit_of(jax.grad(region), on(mesh, x, "data"))
+    assert_describes(audit.values["h"], x)
+    assert_describes(audit.gradients["h"], 2 * x)
 
 
 def test_an_argument_may_lie_in_the_hosts_memory():

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -64,7 +65,7 @@ def _with_the_loop(
     outside = np.array([i for i, column in enumerate(columns) if column not in inside], np.int32)
     turns = len(by_step[0][1])
     before = jnp.broadcast_to(EMPTY_ROWS, (turns - 1, len(outside), EMPTY_ROWS.size))
-    tables = [*(table for _, table in by_step), jnp.concatenate([before, rows[:, outside]])]
+    tables = [*(_here(table) for _, table in by_step), jnp.concatenate([before, rows[:, outside]])]
     return looped + [columns[i] for i in outside.tolist()], jnp.concatenate(tables, axis=1)
 
 
@@ -114,14 +115,14 @@ class _Harvester(Evaluator[Any]):
         inner = dataclasses.replace(self, columns=self.layout.inside(eqn))
         with as_written(eqn), eqn.ctx.manager:
             *results, rows = Evaluator.equation(inner, eqn, operands)
-        self._tables.append((self.layout.of(eqn), rows[0]))
+        self._tables.append((self.layout.of(eqn), _here(rows)[0]))
         return results
 
     def _take(self, probe: JaxprEqn, x: Any) -> None:
         column, axis = self.layout.assigned[id(probe)], self.layout.split_axis(probe)
-        if not self.layout.facts(probe) & Fact.VARIES:
-            x = lax.optimization_barrier(x)  # XLA would reduce a constant as it compiles, slowly.
-        with jax.named_scope("jaxguard.statistics"):
+        with jax.named_scope("jaxguard.statistics"), _on_its_mesh(x):
+            if not self.layout.facts(probe) & Fact.VARIES:
+                x = lax.optimization_barrier(x)  # XLA would reduce a constant as it compiles.
             if self.layout.is_by_step(probe):
                 self.by_step.append(([column], _whole_on_each_device(measure(x))[:, None]))
             elif axis is None:
@@ -181,10 +182,12 @@ class _Harvester(Evaluator[Any]):
         groups = collections.defaultdict(list)
         for index, (column, x) in enumerate(tensors):
             groups[jax.typeof(x) if _can_stack(x) else index].append((column, x))
-        return [
-            ([column for column, _ in group], self._once(measure(_stacked([x for _, x in group]))))
-            for group in groups.values()
-        ]
+        tables: list[Table] = []
+        for group in groups.values():
+            columns, alike = zip(*group, strict=True)
+            with _on_its_mesh(alike[0]):
+                tables.append((columns, self._once(measure(_stacked(alike)))))
+        return tables
 
     def _once(self, rows: Any) -> jax.Array:
         """Inside `shard_map`, keep only the first device's copy of what several devices hold."""
@@ -195,7 +198,7 @@ class _Harvester(Evaluator[Any]):
 
     def _gather(self, tables: Sequence[Table]) -> jax.Array:
         """One row for each column, of everything that was measured under its name."""
-        rows = jnp.concatenate([self._once(EMPTY_ROWS), *(rows for _, rows in tables)])
+        rows = jnp.concatenate([self._once(EMPTY_ROWS), *(_here(rows) for _, rows in tables)])
         positions = collections.defaultdict(list)
         for position, column in enumerate((c for names, _ in tables for c in names), start=1):
             positions[column].append(position)
@@ -227,6 +230,26 @@ def _whole_on_each_device(rows: jax.Array) -> jax.Array:
         return rows
     whole: jax.Array = jax.reshard(rows, sharding.update(spec=jax.P()))
     return whole
+
+
+def _is_of_a_region(x: Any) -> bool:
+    """Whether it was made under `auto_axes` or `explicit_axes`, and this code runs outside that."""
+    own, current = jax.typeof(x).sharding.mesh, jax.sharding.get_abstract_mesh()
+    return not (own.empty or current.empty or own == current)
+
+
+def _on_its_mesh(x: Any) -> AbstractContextManager[Any]:
+    if not _is_of_a_region(x):
+        return nullcontext()
+    return jax.sharding.use_abstract_mesh(jax.typeof(x).sharding.mesh)
+
+
+def _here(rows: jax.Array) -> jax.Array:
+    """The rows, on the mesh that is current."""
+    if not _is_of_a_region(rows):
+        return rows
+    moved: jax.Array = jax.reshard(rows, jax.P())
+    return moved
 
 
 def _has_probes(eqn: JaxprEqn) -> bool:
