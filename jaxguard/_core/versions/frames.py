@@ -53,7 +53,7 @@ def _is_jax_definition(name_at_file: str) -> bool:
 _AROUND_THE_USERS = frozenset({"_odeint_wrapper", "_piecewise", "fori_loop", "map", "scan"})
 
 # What some of JAX's public functions are called in a jaxpr.
-BERNOULLI = "_bernoulli"
+BERNOULLI, GUMBEL = "_bernoulli", "_gumbel"
 LINSPACE, RANDINT, SHUFFLE = "_linspace", "_randint", "_shuffle"
 INDEXING_FUNCTIONS = frozenset({"_take", "take_along_axis", "put_along_axis"})
 PLAIN_ARITHMETIC = frozenset({"cumsum", "diff", "_einsum"})

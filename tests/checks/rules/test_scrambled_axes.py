@@ -402,3 +402,13 @@ def test_patches_that_are_put_back_without_their_transpose(bug):
 @clean
 def test_pieces_that_are_merged_with_their_neighbours():
     return lambda w, x: x.reshape(2, 8, 4, 8, 4).reshape(16, 32, 4) @ w, f32(4, 5), f32(2, 32, 32)
+
+
+@pair(KIND)
+def test_inputs_in_blocks_and_labels_in_strides(bug):
+    def loss(w, x, y):
+        labels = y.reshape(3, 4).T if bug else y.reshape(4, 3)
+        errors = jax.lax.map(lambda part: part[0] @ w - part[1], (x.reshape(4, 3, 8), labels))
+        return jnp.mean(errors**2)
+
+    return loss, f32(8), f32(12, 8), f32(12)

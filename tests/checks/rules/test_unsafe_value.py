@@ -232,3 +232,21 @@ def test_cosines_over_a_low_temperature(bug):
         return -jnp.log(jnp.diag(powers) / powers.sum(1)).mean()
 
     return jax.grad(loss), f32(5, 3), f32(4, 5), f32(4, 5)
+
+
+@pair(KIND, operation="cosh")
+def test_log_cosh_by_hand(bug):
+    def loss(w, x, y):
+        return (jnp.log(jnp.cosh(x @ w - y)) if bug else optax.log_cosh(x @ w, y)).mean()  # here
+
+    return jax.grad(loss), f32(5), f32(4, 5), f32(4)
+
+
+@pair(KIND, operation="log")
+def test_an_epsilon_of_zero(bug):
+    epsilon = 0.0 if bug else 1e-6
+
+    def loss(w, x):
+        return jnp.log(1 - jnp.tanh(x @ w) ** 2 + epsilon).mean()  # here
+
+    return jax.grad(loss), f32(5), f32(4, 5)

@@ -300,3 +300,56 @@ def test_a_batch_of_markov_chains_whose_transitions_are_given():
         return logsumexp(belief[:, :, None] + log_softmax(transitions, 2), 1)
 
     return forward, f32(3, 4, 4), f32(3, 4)
+
+
+@pytest.mark.parametrize("axis", [None, 0])
+def test_given_targets_and_a_mean_that_names_no_axis(axis):
+    def loss(axis):
+        def mean(w, x, targets):
+            return -jnp.mean(targets * (x @ w - logsumexp(x @ w, axis, keepdims=True)))
+
+        return mean
+
+    def spelt_once(axis):
+        return lambda w, x, targets: -jnp.mean(targets * log_softmax(x @ w, axis))
+
+    args = f32(8, 4), f32(5, 8), f32(5, 4)
+    for spelling in (loss, spelt_once):
+        assert_clean(spelling(1), *args)
+        assert [x.help for x in alarms(spelling(axis), *args)] == ["normalise along axis 1"]
+
+
+CHOICES = {
+    "argmax": lambda z, axis: softmax(z, axis).argmax(1),
+    "top_k": lambda z, axis: jax.lax.top_k(softmax(z, axis), 2),
+    "sample": lambda z, axis: jax.random.categorical(jax.random.key(0), log_softmax(z, axis)),
+}
+
+
+@pytest.mark.parametrize("choice", CHOICES)
+def test_a_class_is_chosen_after_a_softmax_over_the_batch(choice):
+    def predict(axis):
+        return lambda w, x: CHOICES[choice](x @ w, axis)
+
+    assert_clean(predict(1), f32(8, 4), f32(5, 8))
+    assert [x.kind for x in alarms(predict(0), f32(8, 4), f32(5, 8))] == [KIND]
+
+
+@pair(KIND, help="sum with `keepdims=True`")
+def test_a_square_softmax_without_keepdims(bug):
+    def attend(w, x):
+        scores = x @ w @ x.T
+        powers = jnp.exp(scores - scores.max())
+        weights = powers / powers.sum(-1, keepdims=not bug)  # here
+        return weights @ x
+
+    return attend, f32(8, 8), f32(5, 8)
+
+
+@clean
+def test_a_symmetric_kernel_has_equal_sums_both_ways():
+    def walk(x, mass):
+        kernel = jnp.exp(jnp.tanh(x @ x.T))
+        return kernel / kernel.sum(1) @ mass
+
+    return walk, f32(5, 8), f32(5)

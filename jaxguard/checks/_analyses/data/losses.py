@@ -115,7 +115,10 @@ def _is_same_power(numerator: Value, power: Value) -> bool:
 def _log_probabilities(log: Value, logits: Value, shifted: Value) -> Value:
     for normaliser in search.downstream(log, ops.COPIES | {"add"}):
         for user in normaliser.users:
-            if user.op == "sub" and user.inputs[0] in (logits, shifted):
+            if user.op != "sub":
+                continue
+            # The logits may be computed twice, as in `x @ w - logsumexp(x @ w)`.
+            if user.inputs[0] is shifted or search.are_twins(user.inputs[0], logits):
                 return user
     return log
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 from enum import Enum, auto
 from typing import NamedTuple, TypeAlias
 
+from jaxguard._core import versions
 from jaxguard._ir.counters import literal
 from jaxguard._ir.links import Axis, Indexed, Kept, Reduced, Regrouped, Shifted, is_array_axis
 from jaxguard._ir.nodes import Value
@@ -13,6 +14,7 @@ from jaxguard.checks._analyses import ops, search
 from jaxguard.checks._analyses.data import losses
 from jaxguard.checks._analyses.data.losses import Softmax
 from jaxguard.checks._analyses.geometry import indices
+from jaxguard.checks._analyses.source import intent
 
 Axes: TypeAlias = frozenset[tuple[int, int]]
 """Pairs of an axis of the logits and an axis of a later value that it has become."""
@@ -32,6 +34,8 @@ class SoftmaxUse(Enum):
     """Its logarithm is multiplied by given targets, and summed along `axes`."""
     WEIGHTS = auto()
     """It multiplies the array `other`, and the product is summed along `axes`."""
+    CLASSES = auto()
+    """`axes` are taken for its classes: the best is chosen, or targets score the whole array."""
     RESULT = auto()
     """It is returned, or meets labels entry by entry."""
 
@@ -107,6 +111,23 @@ class Surroundings:
         self.mixtures = {each.logits: each for each in totals if each.logits.op in ops.SUMS}
 
 
+def is_misaligned(softmax: Softmax) -> bool:
+    """Whether its sums come back along another axis, as in a square `e / e.sum(-1)`."""
+    if softmax.result.op not in ("div", "sub"):
+        return False
+    kept = [axis for axis in range(len(softmax.result.shape)) if axis not in softmax.axes]
+    axes = frozenset((axis, place) for place, axis in enumerate(kept))
+    # The way from the sum to the quotient, through its logarithm and the maximum that is put back.
+    way = [softmax.result.inputs[1]]
+    while way[-1] is not softmax.total:
+        if way[-1].op not in ops.COPIES | _RESCALINGS | {"abs"}:
+            return False
+        way.append(way[-1].inputs[0])
+    for operand, user in itertools.pairwise(reversed(way)):
+        axes = moved(axes, operand, user)
+    return any(axis != place and way[0].shape[place] != 1 for axis, place in axes)
+
+
 class Readings:
     """The readings of one softmax, nearest first.
 
@@ -164,6 +185,15 @@ class Readings:
             yield self._rearranged(step, user)
         elif user.op in _RESCALINGS:
             yield from self._rescaled(step, user)
+        elif user.op in ("argmax", "top_k") and step.other is None:
+            yield from self._ranked(step, user)
+
+    def _ranked(self, step: _Descendant, best: Value) -> Iterator[Reading]:
+        last = len(step.value.shape) - 1
+        axes = best.params["axes"] if best.op == "argmax" else [best.params.get("axis", last)]
+        along = self._origins(step, axes)
+        if along and along.isdisjoint(self._own) and not self.is_single:
+            yield Reading(SoftmaxUse.CLASSES, best, along)
 
     def _rearranged(self, step: _Descendant, user: Value) -> Reading | _Descendant:
         later = step._replace(value=user, axes=moved(step.axes, step.value, user))
@@ -178,6 +208,9 @@ class Readings:
         if not arrays:  # As in `log(p + 1e-8)`.
             is_log = {"log": True, "exp": False}.get(user.op, step.is_log)
             yield step._replace(value=user, is_log=is_log)
+            return
+        if user.op == "add" and intent.jax_function(arrays[0]) == versions.GUMBEL:
+            yield step._replace(value=user)  # It is sampled from, as the best after noise.
             return
         if step.is_log and (mixture := self._surroundings.mixtures.get(user)):
             yield self._mixed(step, mixture)
@@ -282,7 +315,9 @@ class Readings:
             step = step._replace(other=other, along_own=along_own)
 
         along = self._origins(step, _summed_axes(total, side))
-        if along & self._own:
+        if self._scores_a_whole_batch(step, along):
+            yield Reading(SoftmaxUse.CLASSES, total, frozenset({len(self._shape) - 1}))
+        elif along & self._own:
             # A cross-entropy is complete once it is summed. What follows is the mean of a batch.
             is_batch_mean = step.is_summed and step.other in self._surroundings.log_probabilities
             # Their plain sum is a constant, which nobody who meant this axis would compute.
@@ -294,6 +329,20 @@ class Readings:
         # A plain sum along another axis, such as the load of each expert, weighs nothing.
         elif not along or step.other is not None:
             yield from self._summed_across(step, total, along)
+
+    def _scores_a_whole_batch(self, step: _Descendant, along: frozenset[int]) -> bool:
+        """Whether targets score a softmax that spans the leading axis, in one sum with the last.
+
+        So they do in `mean(targets * (logits - logsumexp(logits)))`, which names no axis.
+        """
+        last = len(self._shape) - 1
+        if not step.is_log or step.other is None or not losses.label_origin(step.other):
+            return False
+        # Of three axes, a softmax along the first alone may run over time.
+        spans_batch = 0 in self._own and (last == 1 or last in self._own)
+        if not spans_batch or last == 0 or 1 in (self._shape[0], self._shape[last]):
+            return False
+        return last in along and not along.isdisjoint(self._own)
 
     def _summed_across(
         self, step: _Descendant, total: Value, along: frozenset[int]

@@ -25,6 +25,7 @@ from jaxguard.checks._analyses.geometry.factors import (
     has_copies,
     placed,
     sizes_of,
+    whole,
 )
 from jaxguard.checks._analyses.geometry.orders import Meeting, Orders, Side, SummedAxis
 
@@ -91,8 +92,22 @@ class Mismatches:
         if _are_merged_differently(ours, theirs):
             return True
         if len(ours.factors) == len(theirs.factors) == 1:
+            if self._are_cut_differently(ours.factors[0], theirs.factors[0]):
+                return True
             return self._are_heads_for_rows(ours, theirs) or self._is_swapped_back(meeting)
         return self._displaces(meeting)
+
+    def _are_cut_differently(self, ours: Factor, theirs: Factor) -> bool:
+        """Whether two arguments of one length meet, one in blocks and the other in strides.
+
+        So they do as `x.reshape(4, 3, features)` and `labels.reshape(3, 4).T`.
+        """
+        first, second = ours.dimension, theirs.dimension
+        if first is None or second is None or first.source is second.source:
+            return False
+        if first.size != second.size or ours.size != theirs.size or ours.stride == theirs.stride:
+            return False
+        return all(each.axis == 0 and self._is_data(whole(each)) for each in (first, second))
 
     def _are_flattened_crosswise(self, ours: Factors, theirs: Factors) -> bool:
         """Whether two square arguments were flattened, as `a.reshape(-1)` and `b.T.reshape(-1)`."""

@@ -69,6 +69,19 @@ def overflows(program: Program) -> Iterator[Overflow]:
             limit = min(first.limit, abs(probability.limit))
             soonest[probability.value] = first._replace(limit=limit)
     yield from soonest.values()
+    yield from _log_coshes(program)
+
+
+def _log_coshes(program: Program) -> Iterator[Overflow]:
+    """`log(cosh(x))` is about `abs(x)`, but `cosh` grows as `exp` does."""
+    for log in program.values("log"):
+        cosh = ops.original(log.inputs[0])
+        if cosh.op != "cosh" or not _is_written(log):
+            continue
+        (error,), limit = cosh.inputs, math.log(jnp.finfo(cosh.dtype).max)
+        can_grow = program.ranges[error].magnitude > limit and logits.is_free(error, program)
+        if can_grow and does_harm(log, program):
+            yield Overflow(cosh, "log_cosh", limit)
 
 
 def does_harm(value: Value, program: Program, limits: frozenset[str] = frozenset()) -> bool:
@@ -185,6 +198,8 @@ def _picked(value: Value) -> Value:
             value = case
         elif factor := _one_hot_factor(value):
             value = factor
+        elif value.op == "add" and literal(value.inputs[1]) == 0:  # An epsilon that is set to 0.
+            value = value.inputs[0]
         else:
             return value
 

@@ -89,7 +89,7 @@ def _has_rival_groupings(program: Program) -> bool:
     # For each size, the ways in which it is merged or split, and the operations that do so.
     ways: dict[int, set[_Sizes]] = collections.defaultdict(set)
     makers: dict[int, list[Value]] = collections.defaultdict(list)
-    merges = set()
+    merges, cuts_of_rows = set(), set()
     for values in changes.values():
         for before, after, neighbour in _groupings(values[0]):
             is_merge = len(before) > 1
@@ -100,7 +100,11 @@ def _has_rival_groupings(program: Program) -> bool:
             makers[total] += values
             if is_merge:
                 merges.add((total, parts))
+            elif values[0].op == "reshape" and not neighbour:
+                cuts_of_rows.add(parts)
 
+    if any(parts[0] != parts[-1] and parts[::-1] in cuts_of_rows for parts in cuts_of_rows):
+        return True
     for total, parts in merges:
         if len(ways[total]) > 1:
             return True

@@ -2,7 +2,8 @@
 
 The classes of an example, or the weights of a query, then do not add up to 1, and examples compete
 with each other. A softmax over a single entry is 1 whatever its logits, and gives them no gradient.
-That is also so of a router that keeps its best logit and then normalises it.
+That is also so of a router that keeps its best logit and then normalises it. A square
+`e / e.sum(-1)` without `keepdims` divides each column by a row's sum.
 
 Left alone: logits that are normalised along both axes, as in a contrastive loss or Sinkhorn's
 iteration; weights that are normalised again, as in slot attention; soft assignments to learned
@@ -41,6 +42,7 @@ from jaxguard.checks._analyses.geometry.distributions import (
     Readings,
     SoftmaxUse,
     Surroundings,
+    is_misaligned,
 )
 from jaxguard.checks._analyses.geometry.factors import Dimension, Origin, dimensions
 from jaxguard.checks._analyses.geometry.regrouping import is_blank
@@ -53,6 +55,7 @@ _READINGS = {
     SoftmaxUse.LABELS: "the labels choose",
     SoftmaxUse.TARGETS: "its product with the targets is summed",
     SoftmaxUse.WEIGHTS: "it weighs a sum",
+    SoftmaxUse.CLASSES: "the classes lie",
 }
 
 
@@ -70,6 +73,9 @@ def find(program: Program) -> Iterator[Suspicion]:
     softmaxes = list(losses.softmaxes(program.graph))
     surroundings = Surroundings(softmaxes, program.graph.outputs)
     for softmax in softmaxes:
+        if is_misaligned(softmax) and is_judged(softmax.result) and _is_lopsided(softmax.logits):
+            yield _misaligned_finding(softmax)
+            continue
         readings = Readings(softmax, surroundings)
         strays = _unless_proper(readings)
         if readings.is_single and _starves_a_router(softmax):
@@ -95,6 +101,12 @@ def _unless_proper(readings: Readings) -> list[Reading]:
             return []
         strays.append(reading)
     return strays
+
+
+def _is_lopsided(logits: Value) -> bool:
+    """Whether they are a product of two different arrays. A kernel's rows sum as its columns do."""
+    product = _product(logits)
+    return product is not None and not search.are_twins(*map(ops.original, product.inputs[:2]))
 
 
 def _starves_a_router(softmax: Softmax) -> bool:
@@ -156,6 +168,10 @@ def _is_fault(softmax: Softmax, reading: Reading, program: Program) -> bool:
     )
     if not logits.own or not logits.read:
         return False
+    if reading.role is SoftmaxUse.CLASSES:
+        # Experts may choose their tokens, but examples have no reason to compete for a class.
+        are_examples = any(each.is_rows and _is_data(each, program) for each in logits.own)
+        return are_examples and all(each.is_features for each in logits.read)
     if reading.role is SoftmaxUse.WEIGHTS:
         return _weighs_wrongly(softmax, reading, logits, program)
     return _is_scored_wrongly(softmax, reading, logits, program)
@@ -254,6 +270,16 @@ def _finding(softmax: Softmax, reading: Reading, is_single: bool) -> Suspicion:
         notes=tuple(notes),
         help=remedy,
         **place(softmax.total),
+    )
+
+
+def _misaligned_finding(softmax: Softmax) -> Suspicion:
+    return Suspicion(
+        kind=RuleKind.WRONG_AXIS,
+        message=f"these sums along {_spelt(softmax.axes)} are broadcast back along another axis",
+        notes=("each entry is normalised by another row's sum, since two sizes are equal",),
+        help="sum with `keepdims=True`",
+        **place(softmax.result),
     )
 
 

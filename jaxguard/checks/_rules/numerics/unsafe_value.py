@@ -57,6 +57,7 @@ _STABLE_FORMS = {
     "ratio": "subtract the maximum first, or use `jax.nn.softmax` or `jax.nn.sigmoid`",
     "logsumexp": "use `jax.nn.logsumexp` or `jnp.logaddexp`",
     "softplus": "use `jax.nn.softplus`",
+    "log_cosh": "use `optax.log_cosh`",
 }
 _LIMITS = frozenset({"min", "max", "clamp", "exp", "tanh", "atan", "logistic", "erf"})
 _AVERAGING = ops.COPIES | ops.PICKS | ops.SHARD_SUMS | {"div", "mul", "reduce_sum"}
@@ -67,7 +68,7 @@ _FROM_POSITIONS = (ops.ENTRYWISE | {"slice"}) - {"select_n"}
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class UnsafeValue(Suspicion):
-    """`operation` is the primitive that fails: a logarithm, `"exp"`, `"div"` or `"sub"`."""
+    """`operation` is the primitive that fails: a logarithm, `exp`, `cosh`, `div` or `sub`."""
 
     operation: str
 
@@ -95,14 +96,14 @@ def _finding(
 
 def _overflow_finding(overflow: Overflow) -> UnsafeValue:
     value, form, limit = overflow
-    if value.op != "exp":
+    if value.op not in ("exp", "cosh"):
         message = f"the log of a {form} is infinite once that saturates"
         note = f"logits of about {limit:.0f} are enough, and nothing keeps these smaller"
         return _finding(value, message, note, _STABLE_FORMS[form])
     note = "the true result is moderate, but this one is then infinite or NaN"
     if limit > 0:
-        message = f"`exp` is not shifted, and overflows {value.dtype} above {limit:.0f}"
-        if form != "softplus":
+        message = f"`{value.op}` is not shifted, and overflows {value.dtype} above {limit:.0f}"
+        if form in ("ratio", "logsumexp"):
             note += ", as it is when all the terms underflow"
     else:
         message = f"`exp` is not shifted, and its whole sum is 0 in {value.dtype} below {limit:.0f}"
