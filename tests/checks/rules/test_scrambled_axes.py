@@ -412,3 +412,17 @@ def test_inputs_in_blocks_and_labels_in_strides(bug):
         return jnp.mean(errors**2)
 
     return loss, f32(8), f32(12, 8), f32(12)
+
+
+@clean
+def test_ghost_batches_that_happen_to_have_the_sizes_of_the_batch():
+    def normalised(w, x):
+        ghosts = (x.reshape(8, 5) @ w).reshape(4, 2, 3)
+        return ghosts - ghosts.mean(1, keepdims=True)
+
+    return normalised, f32(5, 3), f32(2, 4, 5)
+
+
+@clean
+def test_rows_that_are_cut_for_devices_and_again_for_microbatches():
+    return lambda x: x.reshape(2, 3, 4, 5).reshape(3, 8, 5), f32(24, 5)

@@ -353,3 +353,25 @@ def test_a_symmetric_kernel_has_equal_sums_both_ways():
         return kernel / kernel.sum(1) @ mass
 
     return walk, f32(5, 8), f32(5)
+
+
+@clean
+def test_rows_that_are_normalised_as_columns_of_the_transpose():
+    def attend(w, x):
+        powers = jnp.exp(jnp.tanh(x @ w @ x.T))
+        return (powers.T / powers.sum(1)).T @ x
+
+    return attend, f32(8, 8), f32(5, 8)
+
+
+@clean
+def test_the_slot_of_each_token_after_a_softmax_over_tokens():
+    return lambda w, x: softmax(x @ w, 1).argmax(2), f32(8, 4), f32(3, 25, 8)
+
+
+@clean
+def test_pooling_for_each_segment():
+    def pooled(w, x, segments):
+        return (softmax(x @ w, 0) * one_hot(segments, 4)).T @ x
+
+    return pooled, f32(8, 4), f32(9, 8), i32(9)

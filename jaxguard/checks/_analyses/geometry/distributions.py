@@ -1,7 +1,7 @@
 """What becomes of a softmax: along which of its axes labels pick from it, or it weighs a sum."""
 
 import itertools
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from enum import Enum, auto
 from typing import NamedTuple, TypeAlias
 
@@ -92,6 +92,13 @@ def moved(axes: Axes, operand: Value, user: Value) -> Axes:
     return frozenset(later)
 
 
+def _moved_along(axes: Axes, way_back: Sequence[Value]) -> Axes:
+    """Where the axes of the last of these values are in the first, which is computed from it."""
+    for operand, user in itertools.pairwise(reversed(way_back)):
+        axes = moved(axes, operand, user)
+    return axes
+
+
 def _unmoved(axes: Iterable[int]) -> Axes:
     return frozenset((axis, axis) for axis in axes)
 
@@ -115,6 +122,8 @@ def is_misaligned(softmax: Softmax) -> bool:
     """Whether its sums come back along another axis, as in a square `e / e.sum(-1)`."""
     if softmax.result.op not in ("div", "sub"):
         return False
+    if softmax.result.op == "div" and softmax.result.inputs[0].op != "exp":
+        return False  # `(e.T / e.sum(1)).T` is right.
     kept = [axis for axis in range(len(softmax.result.shape)) if axis not in softmax.axes]
     axes = frozenset((axis, place) for place, axis in enumerate(kept))
     # The way from the sum to the quotient, through its logarithm and the maximum that is put back.
@@ -123,9 +132,8 @@ def is_misaligned(softmax: Softmax) -> bool:
         if way[-1].op not in ops.COPIES | _RESCALINGS | {"abs"}:
             return False
         way.append(way[-1].inputs[0])
-    for operand, user in itertools.pairwise(reversed(way)):
-        axes = moved(axes, operand, user)
-    return any(axis != place and way[0].shape[place] != 1 for axis, place in axes)
+    places = _moved_along(axes, way)
+    return any(axis != place and way[0].shape[place] != 1 for axis, place in places)
 
 
 class Readings:
@@ -147,6 +155,8 @@ class Readings:
             yield from self._of_normaliser()
             return
         axes = _unmoved(range(len(self._shape)))
+        if result.op == "div":  # The numerator may be transposed, as in `(e.T / e.sum(1)).T`.
+            axes = _moved_along(axes, list(search.upstream(result.inputs[0], ops.COPIES)))
         queue, seen = [_Descendant(result, axes, self._softmax.is_log)], {result}
         for step in queue:
             search.spend(1)
@@ -192,7 +202,8 @@ class Readings:
         last = len(step.value.shape) - 1
         axes = best.params["axes"] if best.op == "argmax" else [best.params.get("axis", last)]
         along = self._origins(step, axes)
-        if along and along.isdisjoint(self._own) and not self.is_single:
+        # After a softmax over tokens, the best along another axis may be a token's slot or head.
+        if 0 in self._own and along and along.isdisjoint(self._own) and not self.is_single:
             yield Reading(SoftmaxUse.CLASSES, best, along)
 
     def _rearranged(self, step: _Descendant, user: Value) -> Reading | _Descendant:
@@ -266,8 +277,7 @@ class Readings:
 
         `partners` pair each axis of `labels` with the axis of `step` that it goes with.
         """
-        # Given labels also score plain probabilities, as in a Dice loss.
-        if not (step.is_log or _is_logged(at) or losses.label_origin(labels)):
+        if not (step.is_log or _is_logged(at) or _is_overlap(at, labels)):
             return None
         classes, rows = _one_hot_axes(labels)
         along = self._origins(step, [ours for theirs, ours in partners if theirs in classes])
@@ -426,10 +436,15 @@ def _one_hot_axes(labels: Value) -> tuple[set[int], set[int]]:
     classes = {axis for axis, size in enumerate(counter.shape) if size != 1} - rows
     if counter.op == "iota":
         classes = {counter.params["dimension"]}
-    axes = _unmoved(classes | rows)
-    for operand, user in itertools.pairwise(reversed(chain)):
-        axes = moved(axes, operand, user)
+    axes = _moved_along(_unmoved(classes | rows), chain)
     return {new for old, new in axes if old in classes}, {new for old, new in axes if old in rows}
+
+
+def _is_overlap(product: Value, labels: Value) -> bool:
+    """Whether given labels score plain probabilities, as in a Dice loss's `sum(p * one_hot(y))`."""
+    users = [user for user in product.users if not user.is_backward]
+    is_only_summed = product.op == "mul" and all(user.op == "reduce_sum" for user in users)
+    return is_only_summed and losses.label_origin(labels) is not None
 
 
 def _is_logged(value: Value) -> bool:

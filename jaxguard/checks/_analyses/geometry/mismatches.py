@@ -201,6 +201,8 @@ class Mismatches:
             return False
         if has_copies(split.factors):
             return True
+        if _is_broadcast_back(use.at):
+            return False  # Any group of rows will do for normalising, as in a ghost batch norm.
         # Rows that were merged only to be cut again may be dealt out to groups on purpose.
         merges = [earlier.value for earlier in split.earlier]
         return bool(merges) and ops.original(split.value) not in map(ops.original, merges)
@@ -449,6 +451,12 @@ def _shuffles_pixels_in_place(made_by: Regrouping) -> bool:
         return False
     # With the whole width in the first axis, it only flattens the image and splits the channels.
     return scale % width.size != 0
+
+
+def _is_broadcast_back(statistic: Value) -> bool:
+    """Whether a reduction's result meets an array of the shape that it was taken over."""
+    later = search.downstream(statistic, ops.ENTRYWISE)
+    return any(x.shape == statistic.inputs[0].shape and not x.is_backward for x in later)
 
 
 def _feeds_a_layer(value: Value) -> bool:

@@ -23,8 +23,7 @@ def untransposed(program: Program) -> Iterator[Value]:
         split = merge.inputs[0]
         if split.op != "reshape" or merge.is_backward or merge.scope.library:
             continue
-        whole = split.inputs[0]
-        if not ops.is_static(split.shape) or _rank(split) < _rank(whole) + 2:
+        if not ops.is_static(split.shape) or not _splits_several_axes(split):
             continue
         if any(user is not merge and not user.is_backward for user in split.users):
             continue  # The pieces are there for something else.
@@ -35,8 +34,10 @@ def untransposed(program: Program) -> Iterator[Value]:
                 break
 
 
-def _rank(value: Value) -> int:
-    return sum(size != 1 for size in value.shape)
+def _splits_several_axes(reshape: Value) -> bool:
+    """Whether it cuts a grid. One axis may be cut for devices, and again for microbatches."""
+    changes = runs(reshape.inputs[0].shape, reshape.shape)
+    return sum(len(targets) > len(sources) for sources, targets in changes) > 1
 
 
 @functools.lru_cache(maxsize=256)  # Every layer asks the same.

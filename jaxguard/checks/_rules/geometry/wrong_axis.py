@@ -51,6 +51,7 @@ from jaxguard.checks._program import Program, is_judged
 from jaxguard.checks._registry import RuleKind, Suspicion, rule
 
 _SHIFTS = ops.COPIES | {"add", "sub", "mul", "div", "neg", "select_n", "carry"}
+_LEAST_SUPPORT = 8
 _READINGS = {
     SoftmaxUse.LABELS: "the labels choose",
     SoftmaxUse.TARGETS: "its product with the targets is summed",
@@ -232,7 +233,9 @@ def _is_expectation(logits: _Logits, reading: Reading) -> bool:
         return False
     if not all(each.is_features for each in logits.read) or not losses.is_fixed(reading.other):
         return False
-    # Heads may be averaged with fixed weights too, but those are listed or equal.
+    # Heads may be averaged with fixed weights too, but those are few, or listed, or equal.
+    if ops.size(reading.other.shape) < _LEAST_SUPPORT:
+        return False
     return any(part.op == "iota" for part in search.expression(reading.other))
 
 
