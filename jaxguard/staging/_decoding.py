@@ -150,7 +150,10 @@ class PreparedBatch:
         members = self._read_headers(options.items(sources), keep_files)
         for member in members:
             self._groups.setdefault(member.info, []).append(member)
-        nbytes = (len(g) * math.prod(i.shape) * i.dtype.itemsize for i, g in self._groups.items())
+        nbytes = (
+            len(group) * math.prod(info.shape) * info.dtype.itemsize
+            for info, group in self._groups.items()
+        )
         _transfer.check_size(sum(nbytes), options.max_bytes)
 
     @property

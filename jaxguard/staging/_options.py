@@ -78,7 +78,7 @@ class Options:
 
 
 def _size(size: Any) -> tuple[int, int]:
-    if np.shape(size) != (2,) or not all(isinstance(n, int | np.integer) and n > 0 for n in size):
+    if np.shape(size) != (2,) or not all(_is_int(side, least=1) for side in size):
         raise ValueError(f"size must be a height and a width, such as (224, 224), not {size!r}")
     return int(size[0]), int(size[1])
 
@@ -88,13 +88,15 @@ def _pages(page: Any, count: int) -> list[int]:
     if len(pages) != count:
         raise ValueError(f"there are {len(pages)} pages for {count} sources")
     for each in pages:
-        if not isinstance(each, int | np.integer) or not 0 <= each < 2**32:
+        if not _is_int(each, least=0) or each >= 2**32:
             raise ValueError(f"a page is an int counted from 0, not {each!r}")
     return [int(each) for each in pages]
 
 
 def _regions(region: Any, count: int) -> list[Region]:
-    if not (isinstance(region, list | tuple) and all(isinstance(r, tuple) for r in region)):
+    # One region is a tuple of slices, so several are a sequence of tuples.
+    is_several = isinstance(region, list | tuple) and all(isinstance(r, tuple) for r in region)
+    if not is_several:
         return [_checked(region)] * count
     if len(region) != count:
         raise ValueError(f"there are {len(region)} regions for {count} sources")
@@ -103,17 +105,25 @@ def _regions(region: Any, count: int) -> list[Region]:
 
 def _checked(region: Any) -> Region:
     if isinstance(region, tuple) and len(region) == 2 and all(map(_is_span, region)):
-        rows, columns = (slice(int(s.start or 0), s.stop and int(s.stop)) for s in region)
-        return rows, columns
+        return _in_python_ints(region[0]), _in_python_ints(region[1])
     raise ValueError(
         "a region is a slice of rows and one of columns, counted from 0, not empty and without "
         f"steps, as in np.s_[10:74, 20:84]; got {region!r}"
     )
 
 
+def _in_python_ints(span: slice) -> slice:
+    return slice(int(span.start or 0), None if span.stop is None else int(span.stop))
+
+
 def _is_span(span: Any) -> bool:
     if not isinstance(span, slice) or span.step not in (None, 1):
         return False
-    ends = [span.start or 0, *([] if span.stop is None else [span.stop])]
-    whole = all(isinstance(end, int | np.integer) and end >= 0 for end in ends)
-    return whole and (span.stop is None or ends[0] < span.stop)
+    start = span.start or 0
+    if not _is_int(start, least=0):
+        return False
+    return span.stop is None or _is_int(span.stop, least=int(start) + 1)
+
+
+def _is_int(value: Any, *, least: int) -> bool:
+    return isinstance(value, int | np.integer) and bool(value >= least)

@@ -12,23 +12,25 @@ def keep_tiles(
     header = stream.header
     wanted_rows = header.rows.samples(reduce)[region[0]]
     wanted_columns = header.columns.samples(reduce)[region[1]]
-    packed_together = any(marker == cs.PPM for marker, _ in header.segments)
-    if packed_together or not (wanted_rows and wanted_columns):
+    if not wanted_rows or not wanted_columns:
+        return None
+    # With PPM, the main header holds the packet headers of all tiles together.
+    if any(marker == cs.PPM for marker, _ in header.segments):
         return None
     rows, kept_rows, top = _touched(header.rows, wanted_rows, reduce)
     columns, kept_columns, left = _touched(header.columns, wanted_columns, reduce)
     tiles = (row * header.columns.tiles + column for row in kept_rows for column in kept_columns)
     numbers = {tile: number for number, tile in enumerate(tiles)}
-    parts = [p._replace(tile=numbers[p.tile]) for p in stream.parts if p.tile in numbers]
+    kept = (part for part in stream.parts if part.tile in numbers)
+    parts = [part._replace(tile=numbers[part.tile]) for part in kept]
     return Codestream(header._replace(rows=rows, columns=columns), parts), (top, left)
 
 
 def _touched(axis: GridAxis, samples: range, reduce: int) -> tuple[GridAxis, range, int]:
     """The axis cut to the tiles of `samples`, their numbers, and how many samples come before."""
-    first, last = (
-        ((sample * axis.step << reduce) - axis.tile_start) // axis.tile_size
-        for sample in (samples[0], samples[-1])
-    )
+    stride = axis.step << reduce
+    first = (samples[0] * stride - axis.tile_start) // axis.tile_size
+    last = (samples[-1] * stride - axis.tile_start) // axis.tile_size
     start = axis.tile_start + first * axis.tile_size
     stop = axis.tile_start + (last + 1) * axis.tile_size
     kept = axis._replace(start=max(start, axis.start), stop=min(stop, axis.stop), tile_start=start)
@@ -45,22 +47,31 @@ def on_own_grid(stream: Codestream, styles: list[Style], reduce: int) -> Codestr
     # Orders by position visit precincts by their place on the grid, which rounding can change.
     by_position = cs.POC in markers or any(style.progression >= cs.RPCL for style in styles)
     rows, columns = (_shrunk(axis, reduce, by_position) for axis in (header.rows, header.columns))
-    if not (rows and columns) or (reduce and not _levels_come_last(stream, styles, markers)):
+    if rows is None or columns is None:
+        return None
+    if reduce and not _levels_come_last(stream, styles, markers):
         return None
     segments = tuple(_fewer_levels(*each, header.channels, reduce) for each in header.segments)
     return stream._replace(header=header._replace(rows=rows, columns=columns, segments=segments))
 
 
 def _levels_come_last(stream: Codestream, styles: list[Style], markers: set[int]) -> bool:
-    restyled = any(marker in (cs.COD, cs.COC) for marker, _ in stream.tile_segments())
-    by_level = all(
-        style.progression in (cs.RLCP, cs.RPCL) or (style.progression, style.layers) == (cs.LRCP, 1)
-        for style in styles
-    )
-    return by_level and not restyled and markers.isdisjoint({cs.POC, cs.PPM})
+    """Whether, in every tile, the packets of the finest levels follow all the others."""
+    if not markers.isdisjoint({cs.POC, cs.PPM}):
+        return False
+    if any(marker in (cs.COD, cs.COC) for marker, _ in stream.tile_segments()):
+        return False  # Only the main header's coding styles are edited.
+    return all(map(_is_ordered_by_level, styles))
+
+
+def _is_ordered_by_level(style: Style) -> bool:
+    if style.progression == cs.LRCP:  # Each layer goes through all the levels.
+        return style.layers == 1
+    return style.progression in (cs.RLCP, cs.RPCL)
 
 
 def _shrunk(axis: GridAxis, reduce: int, by_position: bool) -> GridAxis | None:
+    """The axis with one grid point for each reduced sample, if its tiles keep their samples."""
     stride, samples = axis.step << reduce, axis.samples(reduce)
     if by_position and (axis.start % stride or axis.tile_start % stride):
         return None

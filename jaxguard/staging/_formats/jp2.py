@@ -1,6 +1,7 @@
 """The JP2 and JPH containers (ITU-T T.800 annex I): the codestream, its colours and its palette."""
 
 import struct
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -22,6 +23,7 @@ SIGNATURE = b"\x00\x00\x00\x0cjP  \r\n\x87\n"
 _BOX = struct.Struct(">I4s")
 _DEPTHS_VARY = 0xFF
 _ENUMERATED = 1
+_BY_PALETTE = 1
 _OPACITIES = (1, 2)  # Plain and premultiplied.
 # `None` leaves it to the number of channels. Encoders write 0 for "not given".
 _COLOR_SPACES = {0: None, 12: "cmyk", 16: "rgb", 17: "gray", 18: "ycbcr", 20: "rgb", 21: "rgb"}
@@ -39,7 +41,7 @@ def read(data: bytes, request: Request) -> Image:
     image = jpeg2000.from_codestream(stream, request)
     if b"pclr" in header:
         image = _expand_palette(image, header, request)
-    definitions = struct.iter_unpack(">HHH", header.get(b"cdef", b"")[2:])
+    definitions = _channel_definitions(header)
     alphas = {channel for channel, role, _ in definitions if role in _OPACITIES}
     return image._replace(info=_with_colors(image.info, header), alpha_channels=len(alphas))
 
@@ -51,7 +53,7 @@ def _read_boxes(data: memoryview) -> dict[bytes, memoryview]:
     while position + _BOX.size <= len(data):
         length, name = _BOX.unpack_from(data, position)
         start = position + _BOX.size
-        if length == 1:
+        if length == 1:  # A length of 64 bits follows. One of 0 means the rest of the data.
             (length,), start = struct.unpack_from(">Q", data, start), start + 8
         position = position + length if length else len(data)
         if not start <= position <= len(data):
@@ -86,11 +88,9 @@ def _expand_palette(image: Image, header: dict[bytes, memoryview], request: Requ
     mapping = list(struct.iter_unpack(">HBB", header.get(b"cmap", b"")))
     if not (entries and mapping) or any(column >= columns for _, _, column in mapping):
         raise invalid("the palette is empty, or no channel is mapped to it properly")
-    if (
-        image.info.shape[2] != 1
-        or image.info.dtype.kind != "u"
-        or {m[:2] for m in mapping} != {(0, 1)}
-    ):
+    has_only_indices = image.info.shape[2] == 1 and image.info.dtype.kind == "u"
+    maps_only_indices = all((component, way) == (0, _BY_PALETTE) for component, way, _ in mapping)
+    if not has_only_indices or not maps_only_indices:
         raise unsupported("the file mixes palette indices with other samples")
     if request.reduce:
         raise unsupported("reduced palette indices are no colours", "decode it without `reduce`")
@@ -102,9 +102,18 @@ def _expand_palette(image: Image, header: dict[bytes, memoryview], request: Requ
     (raw,) = struct.unpack_from(f"{entries * columns * width}s", box, 3 + columns)
     digits = np.frombuffer(raw, np.uint8).reshape(entries, columns, width)
     # An entry is big-endian, with its value in the low bits.
-    values = (digits @ 256 ** np.arange(width)[::-1]) << 64 - depth
-    table = (values if signed else values.view(np.uint64)) >> 64 - depth
-    return with_palette(image, table[:, [m[2] for m in mapping]].astype(info.dtype), info)
+    values = digits @ 256 ** np.arange(width)[::-1]
+    # The shift back fills with the sign bit in a signed type, and with zeros in an unsigned.
+    unused_bits = 64 - depth
+    values <<= unused_bits
+    table = (values if signed else values.view(np.uint64)) >> unused_bits
+    mapped_columns = [column for _, _, column in mapping]
+    return with_palette(image, table[:, mapped_columns].astype(info.dtype), info)
+
+
+def _channel_definitions(header: dict[bytes, memoryview]) -> Iterator[tuple[int, ...]]:
+    """Each channel's number, its role, and the colour that it belongs to, counted from 1."""
+    return struct.iter_unpack(">HHH", header.get(b"cdef", b"")[2:])
 
 
 def _with_colors(info: ImageInfo, header: dict[bytes, memoryview]) -> ImageInfo:
@@ -112,7 +121,7 @@ def _with_colors(info: ImageInfo, header: dict[bytes, memoryview]) -> ImageInfo:
     if (box := header.get(b"colr")) and box[0] == _ENUMERATED:
         space = _COLOR_SPACES.get(struct.unpack_from(">I", box, 3)[0], "unknown")
     info = describe(info.shape, info.bit_depth, info.dtype.kind, space)
-    definitions = struct.iter_unpack(">HHH", header.get(b"cdef", b"")[2:])
+    definitions = _channel_definitions(header)
     channel_of = {color: channel for channel, role, color in definitions if role == 0}
     order = tuple(channel_of.get(color + 1, color) for color in info.color_channels)
     if len(set(order)) < len(order) or any(channel >= info.shape[2] for channel in order):

@@ -66,7 +66,11 @@ def from_codestream(stream: Codestream, request: Request) -> Image:
 def _coding(header: MainHeader, tile_segments: tuple[Segment, ...], reduce: int) -> _Coding:
     segments = dict.fromkeys(header.segments + tile_segments)
     markers = {marker for marker, _ in segments}
-    styles = [cs.read_style(*s, header.channels) for s in segments if s[0] in (cs.COD, cs.COC)]
+    styles = [
+        cs.read_style(marker, body, header.channels)
+        for marker, body in segments
+        if marker in (cs.COD, cs.COC)
+    ]
     levels = min(style.levels for style in styles)
     if reduce > levels or not all(header.shape(reduce)):
         raise unsupported(
@@ -77,26 +81,34 @@ def _coding(header: MainHeader, tile_segments: tuple[Segment, ...], reduce: int)
         raise unsupported("no codec here decodes HT code-blocks with a region of interest")
     suits_openjph = openjph.can_decode(header, tile_segments, styles[0])
     # Any other encoder may have dropped bit-planes to meet a rate. OpenJPH has no way to.
-    by_openjph = any(m == cs.COM and body[2:].startswith(b"OpenJPH") for m, body in segments)
-    lossless = by_openjph and styles[0].reversible
+    lossless = styles[0].reversible and any(map(_names_openjph, segments))
     widest = openjph.WIDEST if suits_openjph else _WIDEST_OPENJPEG
-    if header.bit_depth > widest and not (suits_openjph and lossless and not reduce):
+    is_exact_at_any_depth = suits_openjph and lossless and not reduce
+    if header.bit_depth > widest and not is_exact_at_any_depth:
         message = f"no codec here decodes these {header.bit_depth}-bit samples exactly"
         raise dtype_refusal(None, message, f"encode at most {widest} bits a sample")
     info = describe(header.shape(reduce), header.bit_depth, "i" if header.signed else "u")
-    packets = 0 if markers & {cs.PPM, cs.PPT} else max(_precincts(header, s) for s in styles)
-    return _Coding(
-        info, styles, packets, suits_openjph, lossless, not reduce and _suits_nvjpeg2000(header)
-    )
+    # PPM and PPT move the packets' headers elsewhere, so that a packet may take no byte at all.
+    least_packets = 0
+    if markers.isdisjoint({cs.PPM, cs.PPT}):
+        least_packets = max(_precincts(header, style) for style in styles)
+    suits_gpu = not reduce and _suits_nvjpeg2000(header)
+    return _Coding(info, styles, least_packets, suits_openjph, lossless, suits_gpu)
+
+
+def _names_openjph(segment: Segment) -> bool:
+    marker, body = segment
+    return marker == cs.COM and body[2:].startswith(b"OpenJPH")
 
 
 def _precincts(header: MainHeader, style: Style) -> int:
     """At least how many precincts one component has."""
-    return sum(
-        (len(header.rows.samples(level)) >> (size >> 4))
-        * (len(header.columns.samples(level)) >> (size & 15))
-        for level, size in enumerate(reversed(style.precincts))
-    )
+    count = 0
+    for level, size in enumerate(reversed(style.precincts)):
+        log_height, log_width = divmod(size, 16)
+        rows, columns = len(header.rows.samples(level)), len(header.columns.samples(level))
+        count += (rows >> log_height) * (columns >> log_width)
+    return count
 
 
 def _suits_nvjpeg2000(header: MainHeader) -> bool:
@@ -120,7 +132,10 @@ def _classic_decoder(
 
 
 def _check_skipres(header: MainHeader, reduce: int) -> None:
-    """Only newer imagecodecs reduce or take subsampling, and they leave offsets out of the size."""
+    """Refuse what imagecodecs' own `skipres` cannot do.
+
+    Older releases lack it. Newer ones leave the grid's offset out of the reduced size.
+    """
     problem = "a stream with this order of packets and grid of tiles"
     if "skipres" not in inspect.signature(codecs().jpeg2k_decode).parameters:
         raise unsupported(

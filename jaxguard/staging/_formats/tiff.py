@@ -1,4 +1,4 @@
-"""TIFF and BigTIFF with pages, each perhaps followed by its overviews and masks.
+"""TIFF and BigTIFF: pages, each perhaps followed by its overviews and masks.
 
 tifffile knows more dialects, but its Python takes several times as long over a small file, and
 threads cannot share that work. The tests use it to write files that this must read.
@@ -101,7 +101,8 @@ def read(data: bytes, request: Request) -> Image:
     info = describe(shape, depth, kind, _COLOR_SPACES.get(photometric))
     image = Image(info, functools.partial(_decode, page, index, photometric))
     if _EXTRA_SAMPLES in page.tags:
-        image = image._replace(alpha_channels=sum(map(page.all(_EXTRA_SAMPLES).count, _OPACITIES)))
+        alphas = sum(role in _OPACITIES for role in page.all(_EXTRA_SAMPLES))
+        image = image._replace(alpha_channels=alphas)
     if photometric == _PALETTE:
         image = _expand_palette(image, page)
     if (orientation := page.one(_ORIENTATION, exif.UPRIGHT)) != exif.UPRIGHT:
@@ -121,7 +122,8 @@ def _pages(data: bytes, most: int) -> list[tuple[int, _Directory]]:
         entries += syntax.counter.unpack_from(data, position)[0]
         if entries * syntax.entry.size > len(data):  # Or the time would grow with the square.
             raise invalid("the file's directories overlap")
-        if not seen or not directory.one(_SUBFILE, 0) & _OVERVIEW_OR_MASK:
+        is_first = not seen
+        if is_first or not directory.one(_SUBFILE, 0) & _OVERVIEW_OR_MASK:
             pages.append((len(seen), directory))
         seen.add(position)
         position = directory.following
@@ -129,6 +131,7 @@ def _pages(data: bytes, most: int) -> list[tuple[int, _Directory]]:
 
 
 def _chosen_page(data: bytes, number: int | None) -> tuple[int, _Directory]:
+    # Where no page is asked for, a second one is looked for, to refuse a stack.
     needed = 2 if number is None else number + 1
     pages = _pages(data, needed)
     if not pages:
@@ -184,12 +187,13 @@ def _values(order: str, field: int, count: int) -> struct.Struct:
 def _read_directory(data: bytes, position: int, syntax: _Syntax) -> _Directory:
     order, counter, entry, word, singles = syntax
     start, step, word_size = position + counter.size, entry.size, word.size
-    stop = start + step * counter.unpack_from(data, position)[0] if start < len(data) else start
+    entries = counter.unpack_from(data, position)[0] if start < len(data) else 0
+    stop = start + step * entries
     if stop + word_size > len(data):
         raise invalid("the file is cut short before the end of a directory")
     tags: dict[int, tuple[struct.Struct, int]] = {}
     other_tags: dict[int, tuple[int, int]] = {}
-    inline = start - word_size
+    inline = start - word_size  # An entry's last word holds its values, if they fit.
     for tag, field, count, offset in entry.iter_unpack(data[start:stop]):
         inline += step
         if count == 1 and field in singles and tag not in tags:
@@ -219,6 +223,7 @@ def _sample_type(page: _Directory) -> tuple[int, str]:
 
 
 def _check_pieces(page: _Directory, ending: bytes) -> None:
+    """Check that each strip or tile lies within the file, and has that `ending`."""
     offsets = page.all(_TILES if _TILES in page.tags else _STRIPS)
     sizes = page.all(_TILE_BYTES if _TILE_BYTES in page.tags else _STRIP_BYTES)
     if not offsets or len(offsets) != len(sizes):
@@ -231,7 +236,7 @@ def _check_pieces(page: _Directory, ending: bytes) -> None:
 def _decode(page: _Directory, index: int, photometric: int, out: Pixels) -> None:
     data = page.data
     if photometric in (_CMYK, _YCBCR):
-        # The codec would turn these into 8-bit RGB, and leaves the samples of grey as they are.
+        # The codec would turn these into 8-bit RGB. Marked as grey, their samples come as stored.
         layout, position = page.tags[_PHOTOMETRIC]
         value = struct.pack(layout.format[0] + layout.format[-1], _GRAY)
         data = data[:position] + value + data[position + len(value) :]
