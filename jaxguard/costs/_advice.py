@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -69,6 +68,7 @@ class CompiledStep:
 
     @functools.cached_property
     def weight_sizes(self) -> set[int]:
+        """The number of entries of each parameter, and of one layer of it if layers are stacked."""
         shapes = (self.step.inputs[index].aval.shape for index in self.parameters)
         return {math.prod(shape[start:]) for shape in shapes for start in (0, 1)}
 
@@ -105,6 +105,7 @@ def _fit(evidence: CompiledStep) -> Iterator[CostFinding]:
     machine, step, peak = evidence.machine, evidence.step, evidence.peak
     needs = f"{step.name} needs {size(peak)} on each device"
     preallocated = int(_PREALLOCATED_SHARE * machine.memory)
+    is_whole_card = machine.card is not None and machine.memory == machine.card.memory
     if peak > machine.memory:
         largest = evidence.memory[0]
         yield CostFinding(
@@ -115,7 +116,7 @@ def _fit(evidence: CompiledStep) -> Iterator[CostFinding]:
             notes=largest_parts(evidence.memory),
             bytes=peak - machine.memory,
         )
-    elif machine.card and machine.memory == machine.card.memory and peak > preallocated:
+    elif is_whole_card and peak > preallocated:
         yield CostFinding(
             kind=CostKind.TIGHT_FIT,
             message=f"{needs}, and by default JAX takes only {size(preallocated)} of the card",
@@ -153,15 +154,22 @@ def _undonated(evidence: CompiledStep) -> Iterator[CostFinding]:
 
 
 def _replicated(evidence: CompiledStep) -> Iterator[CostFinding]:
-    """A batch is rightly copied along a model's axis, and a parameter along that of the data."""
+    """Arguments that every device holds whole, and optimizer state of which there are any copies.
+
+    Fewer copies of the others are normal: a batch is copied along the model's axis of a mesh, and a
+    parameter along the data's.
+    """
     by_subject = collections.defaultdict(list)
     for index, each in evidence.arguments.items():
         is_optimizer = each.group is Group.OPTIMIZER_STATE
         copies = evidence.copies(index)
-        if copies > 1 and (is_optimizer or copies == evidence.device_count):
-            argument = evidence.step.inputs[index].argument
-            is_model = is_optimizer or each.group is Group.PARAMETERS
-            by_subject[f"the {each.group} in {argument}" if is_model else argument].append(index)
+        is_on_every_device = copies == evidence.device_count
+        if copies <= 1 or not (is_optimizer or is_on_every_device):
+            continue
+        subject = evidence.step.inputs[index].argument
+        if is_optimizer or each.group is Group.PARAMETERS:
+            subject = f"the {each.group} in {subject}"
+        by_subject[subject].append(index)
     for subject, places in by_subject.items():
         sizes = {index: evidence.arguments[index].buffer.bytes for index in places}
         spare = sum(count - count // evidence.copies(index) for index, count in sizes.items())
@@ -178,7 +186,11 @@ def _replicated(evidence: CompiledStep) -> Iterator[CostFinding]:
 
 
 def _replicated_results(evidence: CompiledStep) -> Iterator[CostFinding]:
-    """State and gradients follow their arguments, and a gather has a note of its own."""
+    """Results that every device holds whole.
+
+    State and gradients are left out, since they follow their arguments. So is the result of an
+    all-gather, which has a note of its own.
+    """
     step, devices = evidence.step, evidence.device_count
     state = set(evidence.roles.successors.values())
     entries = {
@@ -186,11 +198,14 @@ def _replicated_results(evidence: CompiledStep) -> Iterator[CostFinding]:
         for index, leaf in enumerate(step.results)
         if index not in state and not step.graph.outputs[index].is_backward
     }
-    gathers = (each.collective for each in evidence.exchanges)
-    gathered = {each.bytes for each in gathers if each.kind == "all-gather"}
-    results = (each for each in evidence.held if each.group is Group.RESULTS and each.path)
-    whole = [each for each in results if _entries(each) == entries.get(each.path or "")]
-    whole = [each for each in whole if each.buffer.bytes not in gathered]
+    collectives = (exchange.collective for exchange in evidence.exchanges)
+    gathered_bytes = {each.bytes for each in collectives if each.kind == "all-gather"}
+    whole = []
+    for held in evidence.held:
+        if held.group is not Group.RESULTS or not held.path:
+            continue
+        if _entries(held) == entries.get(held.path) and held.buffer.bytes not in gathered_bytes:
+            whole.append(held)
     if whole and devices > 1:
         largest = max(whole, key=lambda each: each.buffer.bytes)
         total = sum(each.buffer.bytes for each in whole)
@@ -234,6 +249,7 @@ def _gathered(evidence: CompiledStep) -> Iterator[CostFinding]:
 
 
 def _gathers_whole(exchange: Exchange, evidence: CompiledStep) -> bool:
+    """Whether it is an all-gather after which every device has the whole array."""
     if exchange.collective.kind != "all-gather":
         return False
     sent = exchange.input
@@ -262,11 +278,14 @@ def _microbatch_reductions(evidence: CompiledStep) -> Iterator[CostFinding]:
     by_loop = collections.defaultdict(list)
     for exchange in evidence.exchanges:
         reduction = exchange.collective
-        if reduction.kind == "all-reduce" and sharded_axes.isdisjoint(reduction.axes):
-            for loop in filter(_is_over_microbatches, exchange.at.loops[:1]):
-                by_loop[loop].append(reduction)
+        if reduction.kind != "all-reduce" or not sharded_axes.isdisjoint(reduction.axes):
+            continue
+        loops = exchange.at.loops
+        if loops and _is_over_microbatches(loops[0]):
+            by_loop[loops[0]].append(reduction)
     for loop, reductions in by_loop.items():
-        trips, total = loop.trip_count or 1, sum(each.bytes * each.count for each in reductions)
+        trips = loop.trip_count or 1
+        total = sum(each.bytes * each.count for each in reductions)
         largest = max(reductions, key=lambda each: each.bytes * each.count)
         if total // trips >= _LEAST_BYTES:  # Less is a loss, or a batch's statistics.
             yield CostFinding(
@@ -280,7 +299,7 @@ def _microbatch_reductions(evidence: CompiledStep) -> Iterator[CostFinding]:
 
 
 def _is_over_microbatches(loop: Instruction) -> bool:
-    """A loop over layers lies inside the derivative. This one has a derivative inside it."""
+    """Whether the loop has a derivative inside it. A loop over layers lies inside one instead."""
     return phase_of(loop) is Phase.PLAIN and f"{versions.BACKWARD_PASS}(" in loop.bodies[0].text
 
 
@@ -315,10 +334,15 @@ def _kept_attention(evidence: CompiledStep) -> Iterator[CostFinding]:
     by_line: collections.Counter[Source | None] = collections.Counter()
     sites = dict.fromkeys(found)
     for held in evidence.held:
+        if held.group is not Group.TEMPORARIES:
+            continue
         # In a single layer the backward pass writes its own arrays over the kept ones.
-        if held.group is Group.TEMPORARIES and (held.origin.phase is Phase.FORWARD or is_one_layer):
-            lines = (each.source for each in sites if _holds(held, each, evidence.device_count))
-            by_line.update(dict.fromkeys(itertools.islice(lines, 1), held.buffer.bytes))
+        if held.origin.phase is not Phase.FORWARD and not is_one_layer:
+            continue
+        for scores in sites:
+            if _holds(held, scores, evidence.device_count):
+                by_line[scores.source] += held.buffer.bytes
+                break
     for source, total in by_line.items():
         yield CostFinding(
             kind=CostKind.KEPT_ATTENTION,

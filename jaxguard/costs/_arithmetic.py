@@ -61,6 +61,7 @@ class Callback:
 
 def tally_flops(graph: Graph) -> Tally:
     """Loops multiply, and so do the devices of a shard_map. A cond counts as its dearest branch."""
+    # The outermost scope has the key `None`.
     tallies: dict[Scope | None, Tally] = collections.defaultdict(collections.Counter)
     for operation in graph.operations:
         if not operation.is_live:
@@ -127,7 +128,7 @@ def find_callbacks(graph: Graph) -> Iterator[Callback]:
 
 
 def line_of(operation: Operation) -> Source | None:
-    """The user's, or a library's where the whole step is a library's."""
+    """The user's line, or a library's where the whole step is a library's."""
     if operation.eqn is None:
         return operation.source
     return operation.source or next(equation_stack(*operation.scope.enclosing, operation.eqn), None)

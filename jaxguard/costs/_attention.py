@@ -17,6 +17,8 @@ _PASSING = (Kind.IDENTITY, Kind.ELEMENTWISE, Kind.LAYOUT)
 class KeptScores:
     """A softmax between two matrix products, of which the backward pass reads some stage.
 
+    A stage is any array of the scores' size between the two products, such as the masked logits.
+
     Attributes:
         source: The line of the softmax.
         lines: Those of all stages.
@@ -32,22 +34,26 @@ class KeptScores:
 
 def find_kept_scores(graph: Graph) -> Iterator[KeptScores]:
     for exponential in graph.values("exp"):
-        if not (exponential.is_forward and exponential.is_live):
+        if not exponential.is_forward or not exponential.is_live:
             continue
         before = list(reach([exponential], _earlier_stages))
         after = list(reach([exponential], _later_stages))
         follows_product = any(stage.op == "dot_general" for stage in before)
-        readers = (user for stage in after for user in stage.users)
-        feeds_product = any(user.op == "dot_general" and user.is_forward for user in readers)
+        if not follows_product or not any(map(_feeds_product, after)):
+            continue
         stages = [*before, *after]
-        if follows_product and feeds_product and any(map(_is_kept, stages)):
+        if any(map(_is_kept, stages)):
             loops = (loop for loop in exponential.scope.loops if loop.phase is Phase.FORWARD)
             yield KeptScores(
-                line_of(exponential.operation),
-                frozenset(line_of(stage.operation) for stage in stages),
-                math.prod(exponential.shape),
-                math.prod(loop.trips or 1 for loop in loops),
+                source=line_of(exponential.operation),
+                lines=frozenset(line_of(stage.operation) for stage in stages),
+                entries=math.prod(exponential.shape),
+                layers=math.prod(loop.trips or 1 for loop in loops),
             )
+
+
+def _feeds_product(stage: Value) -> bool:
+    return any(user.op == "dot_general" and user.is_forward for user in stage.users)
 
 
 def _earlier_stages(stage: Value) -> Sequence[Value]:
@@ -66,6 +72,7 @@ def _is_as_large(value: Value, other: Value) -> bool:
 
 
 def _is_kept(stage: Value) -> bool:
+    """Whether the backward pass reads it, or a scan stacks it."""
     if not stage.is_forward:
         return False
     return any(user.is_live and (user.is_backward or user.op == "scan_out") for user in stage.users)

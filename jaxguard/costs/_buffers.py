@@ -89,9 +89,11 @@ def buffers_at_peak(compilation: Compilation) -> list[PeakBuffer]:
     buffers = [buffer for block in blocks for buffer in _contents(block, moment, schedule)]
     for allocation in allocations:
         holds = allocation.holds
-        is_small_constant = holds is Holds.CONSTANT and allocation.size < _LEAST_CONSTANT
-        if holds not in (None, Holds.TEMPORARY) and allocation.size and not is_small_constant:
-            buffers.append(_whole(allocation, schedule))
+        if holds in (None, Holds.TEMPORARY) or not allocation.size:
+            continue
+        if holds is Holds.CONSTANT and allocation.size < _LEAST_CONSTANT:
+            continue
+        buffers.append(_whole(allocation, schedule))
     return buffers
 
 
@@ -152,7 +154,8 @@ class _Schedule:
     def buffer(self, holds: Holds, size: int, value: _HloValue) -> PeakBuffer:
         instruction = self.instructions.get(value.name)
         is_wrapped = instruction and instruction.wraps_result and instruction.name == value.name
-        return PeakBuffer(holds, size, instruction, value.index[bool(is_wrapped) :], value.type)
+        index = value.index[1:] if is_wrapped else value.index
+        return PeakBuffer(holds, size, instruction, index, value.type)
 
 
 def _whole(allocation: _Allocation, schedule: _Schedule) -> PeakBuffer:
@@ -162,13 +165,14 @@ def _whole(allocation: _Allocation, schedule: _Schedule) -> PeakBuffer:
         value = allocation.values[0]
     elif holds is Holds.ARGUMENT:
         value = min(allocation.values, key=schedule.live_range)
-    else:
+    else:  # A result is the value that lives to the end.
         value = max(allocation.values, key=lambda each: schedule.live_range(each)[::-1])
     buffer = schedule.buffer(holds, allocation.size, value)
     return dataclasses.replace(buffer, is_reused=", maybe-live-out" in allocation.traits)
 
 
 def _fullest_moment(blocks: Sequence[_Allocation], schedule: _Schedule) -> int:
+    """The place in the schedule at which the most bytes of temporaries are alive."""
     changes: Mapping[int, list[tuple[tuple[int, int, int], int]]] = collections.defaultdict(list)
     for number, block in enumerate(blocks):
         for value in block.values:

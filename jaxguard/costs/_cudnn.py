@@ -20,20 +20,19 @@ _BIAS = 3  # Its place among the operands, after query, key and value.
 
 def stand_in(result_types: Any, *operands: jax.Array, layout: int, **_: Any) -> list[jax.Array]:
     """Each result is a whole array, and depends on all operands of its example and head."""
-    head_axis = 1 if layout == _HEADS_FIRST else 2
+
+    def head_axis(place: int, rank: int) -> int:
+        has_positions_first = layout != _HEADS_FIRST and rank == 4 and place != _BIAS
+        return 2 if has_positions_first else 1
 
     def by_head(x: jax.Array, axis: int) -> jax.Array:
         return x.sum([other for other in range(1, x.ndim) if other != axis], dtype=jnp.float32)
 
     operands = jax.lax.optimization_barrier(operands)
-    sums = [
-        by_head(x, head_axis if x.ndim == 4 and place != _BIAS else 1)
-        for place, x in enumerate(operands)
-        if x.ndim >= 3
-    ]
+    sums = [by_head(x, head_axis(place, x.ndim)) for place, x in enumerate(operands) if x.ndim >= 3]
     results = []
     for place, aval in enumerate(result_types):
-        axis = head_axis if aval.ndim == 4 and place != _BIAS else 1
+        axis = head_axis(place, aval.ndim)
         total = sum(_regrouped(each, aval.shape[0], aval.shape[axis]) for each in sums)
         spread = jax.lax.broadcast_in_dim(total, aval.shape, (0, axis))
         results.append(spread.astype(aval.dtype))
@@ -57,4 +56,5 @@ def attention_flops(attention: Operation) -> int:
     keys = key[2 if attention.params["layout"] == _HEADS_FIRST else 1]
     products = 5 if attention.name == CUDNN_ATTENTION_BACKWARD else 2
     is_causal = "CAUSAL" in attention.params["mask_type"].name
-    return int(products * math.prod(query) * keys * (1 if is_causal else 2))
+    flops = 2 * products * math.prod(query) * keys
+    return int(flops // 2 if is_causal else flops)

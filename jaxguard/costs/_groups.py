@@ -38,9 +38,9 @@ def parse_groups(text: str, device_count: int) -> NDArray[np.int_]:
     [[0, 2], [1, 3]]
     """
     if _LISTED.fullmatch(text):
-        rows = [_numbers(row) for row in re.findall(r"\{([\d,]+)\}", text)] or [
-            list(range(device_count))
-        ]
+        rows = [_numbers(row) for row in re.findall(r"\{([\d,]+)\}", text)]
+        if not rows:  # An empty list stands for one group of all devices.
+            rows = [list(range(device_count))]
         # Groups may differ in size. To repeat a member changes nothing about its axes.
         return np.array([np.resize(row, max(map(len, rows))) for row in rows])
     if found := _RESHAPED.fullmatch(text):
@@ -69,7 +69,9 @@ def _along_axes(mesh: str, device_ids: str | None, chosen: str) -> NDArray[np.in
     # Members of a group differ only along the chosen axes, so without those they are equal.
     leaders = places.copy()
     for name, before, size in _AXIS.findall(chosen):
-        outer = math.prod(list(sizes.values())[: list(sizes).index(name)]) * int(before or 1)
+        # `'a':(2)4` is a part of the axis `a`: 4 long, and inside a part that is 2 long.
+        earlier_axes = list(sizes.values())[: list(sizes).index(name)]
+        outer = math.prod(earlier_axes) * int(before or 1)
         length = int(size or sizes[name])
         stride = len(places) // (outer * length)
         leaders -= places // stride % length * stride

@@ -20,6 +20,7 @@ from jaxguard.costs._buffers import Index
 from jaxguard.costs._hlo import Computation, HloModule, Instruction, occurrences
 
 Array: TypeAlias = tuple[Instruction, Index]
+"""An instruction's result, and where the array lies in it if that is a tuple."""
 
 _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 _TRACING_FILES = (f"{_PACKAGE}costs{os.sep}", f"{_PACKAGE}_core{os.sep}tracing.py")
@@ -69,7 +70,7 @@ class Origins:
         return self._line_of_frame(instruction.frame)
 
     def own_line(self, instruction: Instruction) -> Source | None:
-        """The same, unless it is only that of the loop around it."""
+        """The instruction's line, unless it is only that of the loop around it."""
         source = self.line(instruction)
         return None if source in self._loop_lines else source
 
@@ -84,20 +85,15 @@ class Origins:
     def input_behind(self, instruction: Instruction) -> int | None:
         """The input that this array is, or is a slice, a cast or a copy of."""
 
-        def moved_from(array: Array) -> list[Array]:
-            is_stacked = array[0].opcode == "dynamic-update-slice" and not self.own_line(array[0])
-            return list(self._earlier(array))[:1] if array[0].opcode in _MOVES or is_stacked else []
+        def is_move(each: Instruction) -> bool:
+            is_stacking = each.opcode == "dynamic-update-slice" and not self.own_line(each)
+            return each.opcode in _MOVES or is_stacking
 
-        *_, (last, _) = _search((instruction, ()), moved_from)
-        return self._inputs.get(last)
+        return self._inputs.get(self._back_through(is_move, instruction))
 
     def pieces(self, instruction: Instruction) -> list[Instruction]:
         """The arrays that the compiler has joined into this one, to send them at once."""
-
-        def wired_from(array: Array) -> list[Array]:
-            return list(self._earlier(array))[:1] if array[0].opcode in _WIRING else []
-
-        *_, (last, _) = _search((instruction, ()), wired_from)
+        last = self._back_through(lambda each: each.opcode in _WIRING, instruction)
         is_joined = last.opcode == "concatenate" and not self.line(last)
         return last.operands if is_joined else [instruction]
 
@@ -116,18 +112,32 @@ class Origins:
                 return 0
         return None
 
+    def _back_through(
+        self, passes: Callable[[Instruction], bool], start: Instruction
+    ) -> Instruction:
+        """Follow an array back to the first instruction that does not pass it on."""
+
+        def likeliest_source(array: Array) -> list[Array]:
+            return list(self._earlier(array))[:1] if passes(array[0]) else []
+
+        *_, (last, _) = _search((start, ()), likeliest_source)
+        return last
+
     def _first_line(self, start: Array, *ways: Callable[[Array], Iterator[Array]]) -> Maker:
+        """The nearest line that computes, trying each way in turn, or else the nearest line."""
         fallback = None
         for way in ways:
             for instruction, index in _search(start, way):
                 source = self.line(instruction)
-                if source and self._computes((instruction, index), source):
+                if source is None:
+                    continue
+                if self._computes((instruction, index), source):
                     return Maker(source, phase_of(instruction))
-                if source and not fallback:
-                    fallback = Maker(source, phase_of(instruction))
+                fallback = fallback or Maker(source, phase_of(instruction))
         return fallback or Maker()
 
     def _computes(self, array: Array, source: Source) -> bool:
+        """Whether `source` made this array, and did not only pass it on."""
         instruction = array[0]
         # One line stands for all the parts of a combined collective.
         if instruction.opcode in _WIRING or _has_a_result_for_each_operand(array):
@@ -214,6 +224,7 @@ class Origins:
 
 
 def _has_a_result_for_each_operand(array: Array) -> bool:
+    """Whether the array is one part of a tuple, or of a collective that combines several."""
     instruction, index = array
     count = len(instruction.operands)
     is_paired = instruction.opcode == "tuple" or len(instruction.arrays) == count

@@ -48,7 +48,7 @@ class InputRoles:
     """The roles of a step's inputs.
 
     Attributes:
-        groups: That of each input.
+        groups: The group of each input.
         successors: For each input that is state, the result that takes its place.
     """
 
@@ -63,7 +63,11 @@ class InputRoles:
         successors = _pair(step, [result for result in outputs if result not in gradients])
         differentiated = _feeding_a_derivative(step)
         if not differentiated:
-            successors = {i: out for i, out in successors.items() if _is_surely_state(step, i, out)}
+            successors = {
+                place: result
+                for place, result in successors.items()
+                if _is_surely_state(step, place, result)
+            }
         trained = successors.keys() | _pair(step, sorted(gradients)).keys()
         batch = _batch(step, trained) if differentiated and trained else set()
 
@@ -73,7 +77,9 @@ class InputRoles:
                 return Group.BATCH if place in batch else Group.OTHER_ARGUMENTS
             if is_read and jnp.issubdtype(value.dtype, jnp.inexact):
                 return Group.PARAMETERS
-            return Group.OPTIMIZER_STATE if differentiated and not is_read else Group.OTHER_STATE
+            if differentiated and not is_read:
+                return Group.OPTIMIZER_STATE
+            return Group.OTHER_STATE
 
         return cls([group(*each) for each in enumerate(step.graph.inputs)], successors)
 
@@ -97,7 +103,8 @@ def _pair(step: TracedStep, results: Sequence[int]) -> dict[int, int]:
     unpaired = {value: place for place, value in enumerate(graph.inputs) if place not in pairs}
     for result in results:
         output = graph.outputs[result]
-        for value in unpaired if _is_gradient(output) else _terms(output):
+        suspects = unpaired if _is_gradient(output) else _terms(output)
+        for value in suspects:
             if value in unpaired and (value.shape, value.dtype) == (output.shape, output.dtype):
                 pairs[unpaired.pop(value)] = result
                 break
@@ -112,10 +119,12 @@ def _is_surely_state(step: TracedStep, place: int, result: int) -> bool:
 
 
 def _signature(leaf: Leaf, length: int) -> tuple[Any, ...]:
+    """The last `length` keys of its path within its argument, and its type."""
     return leaf.keys[1:][-length:], leaf.aval.shape, leaf.aval.dtype
 
 
 def _is_gradient(result: Value) -> bool:
+    """Whether it comes from the backward pass alone. An updated parameter also has an input."""
     terms = list(_terms(result))
     return any(term.is_backward for term in terms) and all(term.op != "input" for term in terms)
 

@@ -68,7 +68,10 @@ def _last_that_fits(cost_at: Callable[[int], Cost], first: int, most: int) -> in
     while failing - fitting > 1:
         guess = min(max(guess, fitting + 1), failing - 1)
         result = cost_at(guess)
-        fitting, failing = (guess, failing) if result.fits else (fitting, guess)
+        if result.fits:
+            fitting = guess
+        else:
+            failing = guess
         tried.append((guess, result.peak_bytes))
         # Where the peak is far from linear, every other try halves what is left.
         should_halve = len(tried) > 4 and len(tried) % 2 == 1 and failing <= most
@@ -116,7 +119,9 @@ def _shards(array: TensorMeta, axis: int) -> int:
     if not isinstance(array.sharding, NamedSharding):
         return 1
     entry = [*array.sharding.spec, *[None] * array.ndim][axis % array.ndim]
-    names = entry if isinstance(entry, tuple) else [entry] if entry else []
+    if not entry:
+        return 1
+    names = entry if isinstance(entry, tuple) else [entry]
     return math.prod(array.sharding.mesh.shape[name] for name in names)
 
 

@@ -116,7 +116,7 @@ def _memory(cost: "Cost") -> _Table:
     groups = (
         f"{name} {size(count)}"
         for name, count in cost.groups.items()
-        if count * 200 >= cost.peak_bytes
+        if count * 200 >= cost.peak_bytes  # Less than half a percent is not named.
     )
     hidden = [use.bytes for use in cost.memory[shown:]]
     header = ("bytes", "share", "what", "arrays", "leaf or line")
@@ -136,10 +136,8 @@ def _collectives(cost: "Cost") -> _Table:
     ]
     totals = [each.bytes * each.count for each in cost.collectives]
     hidden = totals[_COLLECTIVE_ROWS:]
-    title, header = (
-        f"Collectives: {size(sum(totals))} in a call",
-        ("bytes", "count", "kind", "axes", "line"),
-    )
+    title = f"Collectives: {size(sum(totals))} in a call"
+    header = ("bytes", "count", "kind", "axes", "line")
     return _Table(title, header, rows, _rest(hidden, size(sum(hidden))))
 
 
@@ -190,12 +188,14 @@ def _arrays(types: Sequence[str]) -> str:
     if not types:
         return ""
     alike = collections.Counter(types)[types[0]]
-    times = f"{alike} x " if alike > 1 else ""
-    return times + types[0] + (f" +{len(types) - alike}" if len(types) > alike else "")
+    text = f"{alike} x {types[0]}" if alike > 1 else types[0]
+    others = len(types) - alike
+    return f"{text} +{others}" if others else text
 
 
 def _count(count: int, may_not_run: bool, is_exact: bool = True) -> str:
-    return f"{'<=' * may_not_run}{count}{'' if is_exact else ' a trip'}"
+    text = f"<={count}" if may_not_run else str(count)
+    return text if is_exact else f"{text} a trip"
 
 
 def _rest(hidden: Sequence[int], total: str) -> str:

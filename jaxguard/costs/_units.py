@@ -30,5 +30,8 @@ def _scaled(value: float, base: int, units: tuple[str, ...]) -> str:
     power = 0
     while value >= base and power < len(units) - 1:
         value, power = value / base, power + 1
-    decimals = 0 if power == 0 or value >= 100 else 1 if value >= 10 else 2
+    # Three digits, but no fractions of the smallest unit.
+    if power == 0 or value >= 100:
+        return f"{value:.0f} {units[power]}"
+    decimals = 1 if value >= 10 else 2
     return f"{value:.{decimals}f} {units[power]}"
