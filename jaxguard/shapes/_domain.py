@@ -1,4 +1,4 @@
-"""The arguments that a function holds for, apart from the function: what is stored and checked."""
+"""The arguments for which a table holds. They can be stored and checked without the function."""
 
 import contextlib
 import dataclasses
@@ -144,7 +144,7 @@ class Domain:
 
     @functools.cached_property
     def _paths(self) -> list[str]:
-        """The paths of `structure`, which spare a call that has it from spelling its own."""
+        """The paths of `structure`'s leaves. A call with that structure need not find its own."""
         return list(leaves_by_path(self.structure.unflatten([0] * self.structure.num_leaves)))
 
     def _violations(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Finding]:

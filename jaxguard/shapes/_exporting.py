@@ -54,10 +54,9 @@ class Exporter:
         arguments, domain = self.arguments, self.domain
 
         def exported(*dynamic: Any) -> Any:
-            given = arguments | {
-                name: jax.tree.map(lambda old, new: old if new is None else new, arguments[name], x)
-                for name, x in zip(domain.dynamic, dynamic, strict=True)
-            }
+            given = dict(arguments)
+            for name, traced in zip(domain.dynamic, dynamic, strict=True):
+                given[name] = _with_static_leaves(traced, arguments[name])
             positional = [given.pop(name) for name in domain.positional]
             return self.call.fn(*positional, **given)
 
@@ -65,6 +64,11 @@ class Exporter:
         specs = _traced_parts(arguments, domain)
         with Questions(self._for_export).overhearing(), self.call.running():
             return GuardedExport(export.export(jax.jit(exported), **options)(*specs), domain)
+
+
+def _with_static_leaves(traced: Any, example: Any) -> Any:
+    """Undo `_traced_parts`: each `None` gets the example's static leaf back."""
+    return jax.tree.map(lambda static, leaf: static if leaf is None else leaf, example, traced)
 
 
 def _traced_parts(arguments: dict[str, Any], domain: Domain) -> list[Any]:
@@ -76,4 +80,6 @@ def _traced_parts(arguments: dict[str, Any], domain: Domain) -> list[Any]:
             arguments[name],
         )
 
-    return [traced(name) if domain.static else arguments[name] for name in domain.dynamic]
+    if not domain.static:
+        return [arguments[name] for name in domain.dynamic]
+    return [traced(name) for name in domain.dynamic]

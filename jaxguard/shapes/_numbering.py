@@ -48,7 +48,8 @@ class Numbering:
     ) -> None:
         self._body, self._rename = body, functools.cache(rename)
         self.values = [Local(var) for var in body.jaxpr.invars]
-        self.values += [Local(v, e, outer) for e, outer in walk(body.jaxpr) for v in e.outvars]
+        for eqn, enclosing in walk(body.jaxpr):
+            self.values += [Local(var, eqn, enclosing) for var in eqn.outvars]
         is_padded = has_padding(body, arguments)
         self._flow = PaddingFlow.over(body, arguments) if is_padded else PaddingFlow()
 
@@ -70,6 +71,7 @@ class Numbering:
         aval = value.atom.aval
         if not isinstance(aval, jax.core.ShapedArray):
             return None
+        # A literal cannot be hashed, and has no padding.
         fact = self._flow.facts.get(value.atom) if value.atom.__hash__ else None
         extents = fact.extents(aval.shape) if fact else aval.shape
         return dataclasses.replace(TensorMeta.of(aval), shape=tuple(map(self._extent, extents)))
@@ -87,4 +89,5 @@ class Numbering:
         if extent is None or isinstance(extent, int):
             return extent
         size = self._rename(extent)
-        return None if any(n.startswith(UNKNOWN_PREFIX) for n in size_names([size])) else size
+        is_unknown = any(name.startswith(UNKNOWN_PREFIX) for name in size_names([size]))
+        return None if is_unknown else size

@@ -149,13 +149,11 @@ class ShapeTable:
     def format(self, *, local_values: bool = True) -> str:
         """The table as text, with its guards and warnings."""
         rows = [(str(key), str(meta), _line(at)) for key, (meta, at) in self._entries.items()]
-        rows += self._local_rows() if local_values else []
-        guards = [
-            (guard.condition, "only sufficient" * guard.sufficient_only, _line(guard.source))
-            for guard in self.guards
-        ]
+        if local_values:
+            rows += self._local_rows()
         parts = [_columns([("key", "type", "source"), *rows])]
-        parts += [_columns([("guard", "", "needed at"), *guards])] if guards else []
+        if self.guards:
+            parts.append(_columns([("guard", "", "needed at"), *map(_guard_row, self.guards)]))
         return "\n\n".join([*parts, *map(str, self.report.findings)])
 
     def __repr__(self) -> str:
@@ -201,6 +199,11 @@ def _local_finding(kind: ShapeGuardKind, local_id: int, message: str) -> ShapeFi
 
 def _key_finding(kind: ShapeGuardKind, key: Hashable, message: str) -> ShapeFinding:
     return KeyFinding(kind=kind, message=message, key=key, source=caller_source())
+
+
+def _guard_row(guard: Guard) -> tuple[str, str, str]:
+    caveat = "only sufficient" if guard.sufficient_only else ""
+    return guard.condition, caveat, _line(guard.source)
 
 
 def _line(source: Source | None) -> str:

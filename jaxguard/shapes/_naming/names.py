@@ -44,7 +44,7 @@ class Names:
 
     def __init__(self) -> None:
         self._bindings: Bindings[_AxisPlace] = Bindings(lowest=0)
-        self._runs: dict[tuple[str, str | None], _VariadicSizes] = {}
+        self._variadic: dict[tuple[str, str | None], _VariadicSizes] = {}
 
     def give(self, name: str, size: Size, source: Source | None) -> list[Finding]:
         """Bind a name to a size that the caller knows."""
@@ -60,15 +60,16 @@ class Names:
             return [_violation(place, f"has rank {meta.ndim}, unlike {contract.axes!r}", ())]
         findings: list[Finding] = []
         for axis, index, sizes in lined_up:
-            if axis.size is None or (axis.broadcasts and not axis.variadic and sizes == (1,)):
+            if axis.size is None:  # `_` and `...` match anything.
+                continue
+            if axis.broadcasts and not axis.variadic and sizes == (1,):  # `#n` also matches 1.
                 continue
             where = path if axis.variadic else f"axis {index} of {path}"
             place = _AxisPlace(where, contract.source, contract)
             if axis.variadic or axis.per_leaf:
                 key = (axis.size.text, path if axis.per_leaf else None)
-                findings += self._match_run(
-                    key, axis, _VariadicSizes(sizes, axis.broadcasts, place)
-                )
+                seen = _VariadicSizes(sizes, axis.broadcasts, place)
+                findings += self._match_variadic(key, axis, seen)
             else:
                 findings += self._claim(Claim(axis.size, sizes[0], place))
         return findings
@@ -82,24 +83,25 @@ class Names:
             causes = [(f"{n} is {bindings.values[n]}", bindings.origins[n].place) for n in names]
             yield _violation(broken.place, bindings.explain(broken), causes)
 
-    def _match_run(
-        self, key: tuple[str, str | None], axis: AxisWord, run: _VariadicSizes
+    def _match_variadic(
+        self, key: tuple[str, str | None], axis: AxisWord, seen: _VariadicSizes
     ) -> Iterator[Finding]:
-        known = self._runs.setdefault(key, run)
-        if (sizes := _common_sizes(known, run)) is None:
+        known = self._variadic.setdefault(key, seen)
+        if (sizes := _common_sizes(known, seen)) is None:
             value = f"{'*' if axis.variadic else '?'}{key[0]} is {list(known.sizes)}"
-            problem = f"has the sizes {list(run.sizes)}, but {value}"
-            yield _violation(run.place, problem, [(value, known.place)])
+            problem = f"has the sizes {list(seen.sizes)}, but {value}"
+            yield _violation(seen.place, problem, [(value, known.place)])
         elif known.broadcasts:
-            self._runs[key] = dataclasses.replace(run, sizes=sizes)
+            self._variadic[key] = dataclasses.replace(seen, sizes=sizes)
 
 
-def _common_sizes(*runs: _VariadicSizes) -> tuple[Size, ...] | None:
+def _common_sizes(*uses: _VariadicSizes) -> tuple[Size, ...] | None:
+    """What the uses of one name broadcast to. A use without `#` must have just those sizes."""
     try:
-        sizes: tuple[Size, ...] = jnp.broadcast_shapes(*(run.sizes for run in runs))
+        sizes: tuple[Size, ...] = jnp.broadcast_shapes(*(use.sizes for use in uses))
     except ValueError:
         return None
-    return sizes if all(run.broadcasts or run.sizes == sizes for run in runs) else None
+    return sizes if all(use.broadcasts or use.sizes == sizes for use in uses) else None
 
 
 def _violation(
