@@ -18,7 +18,7 @@ _NEVER_FOLDED = ("pure_callback", "ffi_call", "shard_map", "dim_as_value")
 
 
 def stand_in(aval: Any) -> Tensor:
-    """For a value that is not lowered. Tokens and references have no dtype of an array."""
+    """A tensor with no contents, for a value that is not lowered. A token's dtype is its aval."""
     is_array = isinstance(aval, jax.core.ShapedArray)
     return Tensor(aval.dtype, aval.shape) if is_array else Tensor(aval, ())
 
@@ -38,17 +38,20 @@ def is_empty(x: Tensor) -> bool:
 def can_fold(eqn: JaxprEqn, operands: Sequence[Tensor]) -> bool:
     if not all(x.is_constant for x in operands) or eqn.effects:
         return False
-    avals = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
-    is_plain = all(isinstance(a, jax.core.ShapedArray) and _is_static(a.shape) for a in avals)
-    return is_plain and eqn.primitive.name not in _NEVER_FOLDED
+    if eqn.primitive.name in _NEVER_FOLDED:
+        return False
+    return all(_is_static_array(atom.aval) for atom in (*eqn.invars, *eqn.outvars))
 
 
 def is_worth_folding(eqn: JaxprEqn, operands: Sequence[Tensor]) -> bool:
     """Whether the results take little room in the file, or no more than the operands would."""
     name = eqn.primitive.name
+    # These have rules that do it in NumPy, sooner than JAX compiles a kernel.
+    if name in BROADCASTING_RULES:
+        return False
     is_full = [x.shape for x in operands] == [stand_in(atom.aval).shape for atom in eqn.invars]
-    if name in BROADCASTING_RULES or (name in ("reshape", "slice") and is_full):
-        return False  # Their own rules do it in NumPy, sooner than JAX compiles a kernel.
+    if name in ("reshape", "slice") and is_full:
+        return False
     results = (stand_in(var.aval) for var in eqn.outvars)
     size = sum(math.prod(x.shape) * x.dtype.itemsize for x in results)
     return bool(size <= max(_SMALL_BYTES, sum(x.value.nbytes for x in operands)))
@@ -72,11 +75,11 @@ def eagerly() -> Iterator[None]:
 
 
 def on_samples(eqn: JaxprEqn, samples: Sequence[Any]) -> Any:
-    """An elementwise equation on vectors of one length, or on single numbers, as a vector."""
+    """Run an elementwise equation on samples: vectors of one length, or single numbers."""
     length, shape = max(each.size for each in samples), stand_in(eqn.outvars[0].aval).shape
     operands = []
     for each, atom in zip(samples, eqn.invars, strict=True):
-        # XLA rounds a quotient otherwise if the divisor is broadcast, so that one stays so.
+        # XLA rounds a quotient differently if its divisor is broadcast, so that stays broadcast.
         is_broadcast = each.size == 1 and stand_in(atom.aval).shape != shape
         operands.append(each.reshape(()) if is_broadcast else np.broadcast_to(each.ravel(), length))
     with eagerly():
@@ -91,6 +94,10 @@ def compact(array: Any) -> Any:
         if array.strides[axis] == 0 or (array == first).all():
             array = first
     return array
+
+
+def _is_static_array(aval: Any) -> bool:
+    return isinstance(aval, jax.core.ShapedArray) and _is_static(aval.shape)
 
 
 def _is_static(shape: Sequence[Any]) -> bool:

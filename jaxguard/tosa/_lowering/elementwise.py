@@ -33,8 +33,10 @@ def elementwise(builder: Builder, operator: str, operands: Sequence[Tensor], dty
     source = operands[-1].dtype
     if operator == "CAST":
         return _cast(builder, operands[0], dtype)
-    if operator == "SELECT" and operands[0].is_constant and len(np.unique(operands[0].value)) == 1:
-        return operands[1 if operands[0].value.all() else 2]
+    if operator == "SELECT":
+        predicate, if_true, if_false = operands
+        if predicate.is_constant and len(np.unique(predicate.value)) == 1:
+            return if_true if predicate.value.all() else if_false
     if source.kind == "b":
         operator = operator.replace("BITWISE", "LOGICAL")
     if source.kind in "biu" and not _takes(operator, source):
@@ -42,7 +44,8 @@ def elementwise(builder: Builder, operator: str, operands: Sequence[Tensor], dty
         operands = [_cast(builder, x, _INT32) for x in operands]
     if operator == "MUL":
         wide = _INT32 if dtype.kind in "iu" else dtype
-        operands = [*(_cast(builder, x, wide) for x in operands), Tensor.constant([0], np.int8)]
+        no_shift = Tensor.constant([0], np.int8)
+        operands = [*(_cast(builder, x, wide) for x in operands), no_shift]
         return _cast(builder, builder.emit(operator, operands, shape), dtype)
     is_comparison = OPERATORS[operator].outputs[0].type == "bool"
     result = builder.emit(operator, operands, shape, dtype if is_comparison else operands[-1].dtype)
@@ -50,7 +53,7 @@ def elementwise(builder: Builder, operator: str, operands: Sequence[Tensor], dty
 
 
 def _takes(operator: str, dtype: Any) -> bool:
-    """Those that take 8 bits work on the bits alone, and so serve for `uint8` too."""
+    """Whether it takes that type. One that takes `int8` works on bits, so it serves `uint8` too."""
     return (TYPE_NAMES[dtype],) in OPERATORS[operator].types
 
 

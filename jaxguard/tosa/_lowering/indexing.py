@@ -40,7 +40,8 @@ class _RowTable:
     """The slices of a gather or a scatter, as rows of a table.
 
     The operand's batching axes become the table's first axis, the axes that a slice spans in full
-    its last, and the others its rows. After its shape come the dimension numbers, in order.
+    its last, and the others its rows. The fields after the operand's `shape` are JAX's dimension
+    numbers, in their order.
     """
 
     shape: Sequence[int]
@@ -55,6 +56,7 @@ class _RowTable:
         return [a for a in range(len(self.shape)) if a not in (*self.collapsed, *self.batching)]
 
     def groups(self, sizes: Sequence[int]) -> tuple[Sequence[int], list[int], list[int]]:
+        """The operand's axes that make up each of the table's three, for slices of these sizes."""
         others = [axis for axis in range(len(self.shape)) if axis not in self.batching]
         whole = [a for a in others if a not in self.indexed and sizes[a] == self.shape[a]]
         return self.batching, [axis for axis in others if axis not in whole], whole
@@ -64,7 +66,8 @@ class _RowTable:
         starts = group_axes(indices, *self._index_groups(indices), [indices.ndim - 1])
         first = jnp.zeros((*starts.shape[:2], 1), np.int32)
         in_range, offsets = jnp.ones_like(first, bool), np.zeros(1, np.int32)
-        for axis in self.groups(sizes)[1]:
+        _, row_axes, _ = self.groups(sizes)
+        for axis in row_axes:
             first *= self.shape[axis]
             offsets = np.add.outer(offsets * self.shape[axis], range(sizes[axis])).ravel()
             if axis in self.indexed:
@@ -131,10 +134,12 @@ def _gather(x: Array, indices: Array, *, slice_sizes: Sequence[int], **params: A
 def with_columns(eqn: JaxprEqn, parts: Sequence[Tensor], joined: Tensor) -> Tensor:
     """The result of a concatenation, with its constant columns.
 
-    JAX builds indices so. Those of `x.at[rows, labels]` differ if the constant `rows` do.
+    JAX builds indices by concatenating columns. Those of `x.at[rows, labels]` differ if the
+    constant `rows` do.
     """
-    # An index has an entry for each axis, so a longer row is none.
-    if eqn.params["dimension"] != len(joined.shape) - 1 or joined.shape[-1] > _MOST_AXES:
+    # An index has one entry for each axis, so a longer row cannot be one.
+    joins_columns = eqn.params["dimension"] == len(joined.shape) - 1
+    if not joins_columns or joined.shape[-1] > _MOST_AXES:
         return joined
     widths = [stand_in(atom.aval).shape[-1] for atom in eqn.invars]
     return dataclasses.replace(joined, columns=_constant_columns(parts, widths))

@@ -56,12 +56,15 @@ def _sum(x: Array, *, axes: Sequence[int], **params: Any) -> Array:
     """An NPU sums over the height and width of an image fastest as a convolution with ones."""
     first, last = min(axes, default=0), max(axes, default=0)
     window = x.shape[first : last + 1]
-    is_image = last - first + 1 == len(axes) <= 2 and last < x.ndim - 1
+    are_adjacent = last - first + 1 == len(axes)
+    has_channels = last < x.ndim - 1
+    is_image = are_adjacent and has_channels and len(axes) <= 2
     if not is_image or math.prod(window) > _LARGEST_WINDOW:
         centered = x.astype(np.int32) - params["zero_points"][0]
         return lax.reduce_sum(centered, axes).astype(params["preferred_element_type"])
     before, after = x.shape[:first], x.shape[last + 1 :]
-    image = x.reshape(math.prod(before), *(1, *window)[-2:], math.prod(after))
+    height, width = window if len(window) == 2 else (1, *window)
+    image = x.reshape(math.prod(before), height, width, math.prod(after))
     total = linear.sum_of_image(image, params["zero_points"][0])
     return total.reshape(*before, *after).astype(params["preferred_element_type"])
 
@@ -91,7 +94,8 @@ def with_bounds(eqn: JaxprEqn, operands: Sequence[Tensor], result: Tensor) -> Te
     name, variables = eqn.primitive.name, [x for x in operands if not x.is_constant]
     if name not in ("max", "min") or result.dtype != np.int32 or len(variables) != 1:
         return result
-    [x], [bound] = variables, [compact(each.value) for each in operands if each.is_constant]
+    [x] = variables
+    [bound] = [compact(each.value) for each in operands if each.is_constant]
     if bound.size > 1 or x.shape != result.shape:
         return result
     inner, low, high = x.clipped or (x, _INT32.min, _INT32.max)
@@ -104,8 +108,9 @@ def rescale(builder: Builder, eqn: JaxprEqn, x: Tensor, *settings: Tensor) -> Te
     if not all(each.is_constant for each in settings):
         raise NotLowerableError("RESCALE whose scale or zero point depends on the inputs")
     # Rescaling keeps order, so clipping can wait for 8 bits, where an NPU does it for nothing.
-    # Only with a shift of 32 or more is RESCALE defined for all that the clipping kept from it.
-    if x.clipped and eqn.params["dtype"] == np.int8 and np.all(settings[1].value >= 32):
+    # RESCALE then sees the unclipped values, for which it is defined only from a shift of 32 on.
+    shift = settings[1].value
+    if x.clipped and eqn.params["dtype"] == np.int8 and np.all(shift >= 32):
         inner, low, high = x.clipped
         lows = CODES[0] if low == _INT32.min else _rescaled_number(eqn, low, settings)
         highs = CODES[-1] if high == _INT32.max else _rescaled_number(eqn, high, settings)

@@ -95,7 +95,7 @@ class Lowering(Evaluator[Tensor]):
     def apply(
         self, fn: Callable[..., Any], operands: Sequence[Tensor], shapes: Any = None
     ) -> list[Tensor]:
-        """Lower a JAX function of ours. `shapes` are the operands' in full, if they are not."""
+        """Lower a JAX function of ours. Pass full `shapes` if operands are not yet broadcast."""
         shapes = shapes or [x.shape for x in operands]
         types = tuple((shape, x.dtype) for shape, x in zip(shapes, operands, strict=True))
         return self._inline(trace_plainly(fn, types), operands)
@@ -120,18 +120,19 @@ class Lowering(Evaluator[Tensor]):
         foldable = name not in _NATIVES and can_fold(eqn, operands)
         if foldable and is_worth_folding(eqn, operands):
             return fold(eqn, operands)
-        obstacle: Obstacle | None
         if name not in PRIMITIVES and name not in _NATIVES:
             obstacle = _no_such(f"operator for {name}")
-        elif not (obstacle := _first_misfit([*_needed(name, operands), *results])):
+        elif misfit := _first_misfit([*_needed(name, operands), *results]):
+            if any(map(_is_reported, operands)):
+                self.builder.keep(operands)
+                return results
+            obstacle = misfit
+        else:
             try:
                 return self._lowered(eqn, operands)
             except NotLowerableError as error:
                 obstacle = _no_such(str(error))
-        elif any(map(_is_reported, operands)):
-            self.builder.keep(operands)
-            return results
-        if foldable:
+        if foldable:  # A large constant is better than no file.
             return fold(eqn, operands)
         self.obstacles.add(obstacle, *self._blamed)
         self.builder.keep(operands)
@@ -163,8 +164,8 @@ class Lowering(Evaluator[Tensor]):
         if self._is_rewriting or not self._has_integers or len(results) != 1:
             return results
         # A RESCALE that was asked for stays one, and floats alone have nothing to tell.
-        is_plain = all(x.dtype.kind not in "iu" and not x.lookup for x in operands)
-        if is_plain or eqn.primitive is rescale_p:
+        involves_integers = any(x.dtype.kind in "iu" or x.lookup for x in operands)
+        if not involves_integers or eqn.primitive is rescale_p:
             return results
         result = integers.with_bounds(eqn, operands, results[0])
         lower = functools.partial(self._by_rule, eqn)
@@ -198,8 +199,8 @@ class Lowering(Evaluator[Tensor]):
         if name in SCATTERS:
             indexing.refuse_repeats(eqn, operands[1])
         # A rule's own sums stay as they are written, or the rule for sums would call itself.
-        is_own = self._is_rewriting or not self._has_integers
-        if not is_own and (narrow := integers.in_8_bits(self.builder, eqn, operands)):
+        may_narrow = self._has_integers and not self._is_rewriting
+        if may_narrow and (narrow := integers.in_8_bits(self.builder, eqn, operands)):
             return self._rewrite(eqn, *narrow)
         if name not in _SIGNLESS and any(x.dtype == np.uint8 for x in operands):
             rule = integers.widened(rule, tuple(stand_in(var.aval).dtype for var in eqn.outvars))

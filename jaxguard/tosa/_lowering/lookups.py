@@ -87,6 +87,7 @@ def looked_up(builder: Builder, source: Tensor, values: Any) -> Tensor:
 def _less_zero_point(
     builder: Builder, source: Tensor, zero_point: int, dtype: Any, is_unsigned: bool = False
 ) -> Tensor:
+    # The multiplier and the shift of a scale of 1.
     by_one = np.array([2**30], np.int32), np.array([30], np.int8)
     zero_points = np.array([zero_point], np.int8), np.zeros(1, dtype)
     return builder.emit(
@@ -103,11 +104,14 @@ def _less_zero_point(
 
 
 def _zero_point(values: Any) -> int | None:
-    """The one nearest to 0 that brings all `values` into `int8`."""
+    """The zero point nearest to 0 that brings all `values` into `int8` when it is added."""
     if values.dtype.kind not in "iu":
         return None
-    least, most = max(-128 - int(values.min()), -128), min(127 - int(values.max()), 127)
-    return min(max(0, least), most) if least <= most else None
+    least = max(-128 - int(values.min()), -128)
+    most = min(127 - int(values.max()), 127)
+    if least > most:
+        return None
+    return min(max(0, least), most)
 
 
 def _is_8_bit(x: Tensor) -> bool:
@@ -115,6 +119,7 @@ def _is_8_bit(x: Tensor) -> bool:
 
 
 def _own_lookup(x: Tensor) -> Lookup | None:
+    """An 8-bit tensor as the identity function of itself."""
     if not _is_8_bit(x) or x.name is None:
         return None
     return Lookup(Tensor(np.dtype(np.int8), x.shape, x.name), CODES.view(x.dtype))
@@ -127,7 +132,8 @@ def _lookup(x: Tensor) -> Lookup | None:
 def _through_elementwise(eqn: JaxprEqn, operands: Sequence[Tensor]) -> Lookup | None:
     variables = [x for x in operands if not x.is_constant]
     lookups = list(filter(None, map(_lookup, variables)))
-    if len(lookups) < len(variables) or len({each.source.name for each in lookups}) != 1:
+    sources = {lookup.source.name for lookup in lookups}
+    if len(lookups) < len(variables) or len(sources) != 1:
         return None
     # An 8-bit tensor that is widened starts anew, so that its zero point can be read off.
     if eqn.primitive.name == CAST:
@@ -163,8 +169,10 @@ def _through_move(
         return None
     moved = [x.lookup.source]
     for fill in fills:  # The source is padded with a code that gives the fill.
-        codes = CODES[x.lookup.values == fill.value] if fill.is_constant else CODES[:0]
-        if not codes.size or x.dtype.kind not in "iu":
+        if not fill.is_constant or x.dtype.kind not in "iu":
+            return None
+        codes = CODES[x.lookup.values == fill.value]
+        if not codes.size:
             return None
         moved.append(Tensor.constant(codes[0]))
     return Lookup(lower(moved)[0], x.lookup.values)

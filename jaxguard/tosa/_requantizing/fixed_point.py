@@ -117,7 +117,7 @@ class Fixed(NamedTuple):
         return float(largest or 1.0) / min(largest_code, FULL_RANGE)
 
     def plain(self, largest_code: float = FULL_RANGE) -> "Fixed":
-        """In `int32`, with one scale and no offset."""
+        """In `int32`, with one scale, no offset, and no code past `largest_code`."""
         x = self.centered()
         is_plain = np.size(x.scale) == 1 and x.scale > 0 and not np.any(x.offset)
         if is_plain and np.max(x.largest_code) <= largest_code:
@@ -229,6 +229,7 @@ def _exact_grid(variables: Sequence[Fixed], constants: Sequence[Any]) -> Fixed |
 
 
 def _share_8_bits(variables: Sequence[Fixed], constants: Sequence[Any]) -> bool:
+    """Whether the variables are `int8` with one scale and zero point, which fit the constants."""
     first = variables[0]
     if any(x.zero_point is None for x in variables):
         return False

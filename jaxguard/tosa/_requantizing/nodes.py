@@ -1,4 +1,8 @@
-"""A jaxpr as a graph in which each float knows which other it merely scales, shifts and clips."""
+"""A quantized model's jaxpr as a graph, with its elementwise steps summarized.
+
+Between two integer tensors, such a model scales, shifts, clips and rounds floats in many small
+equations. Each node records what those add up to, so that `rewriting` can do it in one operator.
+"""
 
 import dataclasses
 import math
@@ -48,7 +52,7 @@ class Scaled(NamedTuple):
         return self._replace(low=np.clip(self.low, low, high), high=np.clip(self.high, low, high))
 
     def of(self, inner: "Scaled") -> "Scaled":
-        """The same steps on another value."""
+        """The same scaling, shift and clipping, applied to `inner` in place of the base."""
         return inner.times(self.scale).plus(self.offset).clipped(self.low, self.high)
 
     def compacted(self) -> "Scaled":
@@ -64,13 +68,15 @@ class Node:
     """A value of the jaxpr. An input has neither `chain` nor `value`.
 
     Attributes:
-        chain: Its equation, after the calls around it.
+        chain: The calls around its equation, and then the equation.
         result: Its place among the equation's results.
         value: The array of a constant.
-        form: A float as a simpler one, if not as itself.
-        rounds: What it is the nearest integer to, if it quantizes a float.
-        root: The value that it is one function of, the same for every entry, if not itself.
-        source: The same for an 8-bit value, which later roundings do not hide.
+        form: Set if it is a float that only scales, shifts and clips an earlier value.
+        rounds: Set if it quantizes a float: it is the nearest integer to this.
+        root: Set if it is one function of an earlier value, the same for every entry, as a GELU
+            is. That value is not looked for beyond a rounding.
+        source: Set if it is one function of an 8-bit value, even through roundings. Then a table
+            of 256 entries gives it.
         zero_point: What a convolution subtracts from its image first.
     """
 
@@ -117,7 +123,7 @@ class Node:
 
 
 def settled(numbers: Any) -> Any:
-    """`numbers`, or just one if they differ only by their own rounding."""
+    """`numbers` as a single one, if they differ only by the rounding of `float64`."""
     numbers = compact(numbers)
     first = numbers.flat[0]
     return first if np.allclose(numbers, first, rtol=1e-12, atol=0) else numbers
@@ -164,7 +170,8 @@ class _NodeReader(Evaluator[Node]):
             return [same]
         operands[:] = map(_computed, operands)
         if can_fold(eqn, _tensors(operands)):
-            # One of constants may only take a zero point off another, and then need not be run.
+            # A convolution of constants is put off. It may be only the correction for a zero
+            # point, and then it is never run.
             if eqn.primitive.name == _CONVOLUTION:
                 return nodes
             return [Node(x.dtype, x.shape, value=x.value) for x in fold(eqn, _tensors(operands))]
@@ -185,18 +192,25 @@ class _NodeReader(Evaluator[Node]):
         return carry
 
     def _simplified(self, node: Node) -> Node | None:
+        """A simpler node with the same value, if there is one."""
         if node.name == "select_n" and node.operands[0].is_constant:
             which = node.operands[0].numbers
             return node.operands[1 + int(which.item())] if which.size == 1 else None
-        if node.name == "add":  # Training writes `x + stop_gradient(quantized - x)`.
-            for x, difference in (node.operands, node.operands[::-1]):
-                if difference.name == "sub" and difference.operands[1] is x and x.is_float:
-                    quantized = difference.operands[0]
-                    return quantized if quantized.shape == node.shape else None
+        if node.name == "add":
+            return _straight_through(node)
         if node.name == "sub" and (zero_point := _zero_point(*node.operands)) is not None:
             self.nodes.append(dataclasses.replace(node.operands[0], zero_point=zero_point))
             return self.nodes[-1]
         return None
+
+
+def _straight_through(total: Node) -> Node | None:
+    """The `quantized` of `x + stop_gradient(quantized - x)`, which is how training writes it."""
+    for x, difference in (total.operands, total.operands[::-1]):
+        if x.is_float and difference.name == "sub" and difference.operands[1] is x:
+            quantized = difference.operands[0]
+            return quantized if quantized.shape == total.shape else None
+    return None
 
 
 def _is_inlined(eqn: JaxprEqn, operands: Sequence[Node]) -> bool:
@@ -205,11 +219,12 @@ def _is_inlined(eqn: JaxprEqn, operands: Sequence[Node]) -> bool:
             return True
         case Cond():
             return operands[0].is_constant
-        case Scan() as scan:  # Over layers, each of which has its own scales.
+        case Scan() as scan:  # A scan over layers is unrolled, since each has its own scales.
             _, carry, stacked = scan.split(operands)
-            has_only_carry = len(eqn.outvars) == len(carry) and any(x.is_float for x in carry)
-            is_over_weights = all(x.is_constant for x in stacked) and scan.length <= _MOST_LAYERS
-            return has_only_carry and is_over_weights
+            has_stacked_results = len(eqn.outvars) > len(carry)
+            if has_stacked_results or not any(x.is_float for x in carry):
+                return False
+            return scan.length <= _MOST_LAYERS and all(x.is_constant for x in stacked)
     return False
 
 
@@ -222,6 +237,7 @@ def _is_put_off(node: Node) -> bool:
 
 
 def _computed(node: Node) -> Node:
+    """The node, after running it if it is a convolution of constants that was put off."""
     if _is_put_off(node) and not node.is_constant:
         node.value = fold(node.eqn, _tensors(node.operands))[0].value
     return node
@@ -234,7 +250,8 @@ def _zero_point(total: Node, correction: Node) -> int | None:
     (image, kernel), (filled, same_kernel) = total.operands, correction.operands
     if kernel is not same_kernel or total.eqn.params != correction.eqn.params:
         return None
-    if total.dtype != np.int32 or filled.shape != image.shape or filled.numbers.size > 1:
+    is_full_like_image = filled.shape == image.shape and filled.numbers.size <= 1
+    if total.dtype != np.int32 or not is_full_like_image:
         return None
     return total.zero_point + int(filled.numbers.item())
 
@@ -274,10 +291,13 @@ def _shared(node: Node, origin_of: Callable[[Node], Node]) -> Node | None:
     if len(origins) != 1:
         return None
     [origin] = origins
-    return origin if origin.shape == node.shape and (origin.is_float or origin.is_8_bit) else None
+    if origin.shape != node.shape:
+        return None
+    return origin if origin.is_float or origin.is_8_bit else None
 
 
 def _form(node: Node) -> Scaled | None:
+    """The node as a scaling, shift and clipping of an earlier value, if it is no more than that."""
     # In half precision, the model's own rounding is as large as a step of int8.
     if node.dtype.itemsize < 4:
         return None

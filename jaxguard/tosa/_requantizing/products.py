@@ -22,9 +22,11 @@ _ON_THE_GRID = 2.0**-13
 
 def product(node: Node, factors: Sequence[Fixed | None]) -> Fixed:
     """A convolution or a `dot_general`. A factor is `None` where the operand is a constant."""
-    # The largest sum is that of the weights' sizes, or else the number of terms, times the peaks.
+    # `reach` bounds the sum: the weights' absolute sum, or with no weights the number of terms,
+    # times the largest code of each other operand.
     terms = math.prod(node.operands[1].shape[axis] for axis in _summed_axes(node, 1))
-    digits, scale, reach, peak = [], 1.0, float(terms), 1.0
+    digits = []
+    scale, reach, peak = 1.0, float(terms), 1.0
     for side, (operand, factor) in enumerate(zip(node.operands, factors, strict=True)):
         summed = _summed_axes(node, side)
         if factor is None:
@@ -42,17 +44,19 @@ def product(node: Node, factors: Sequence[Fixed | None]) -> Fixed:
         raise NoIntegerFormError(f"the sum of {terms:,} products could overflow int32", "split it")
 
     params = node.eqn.params | {"preferred_element_type": np.dtype(np.int32), "precision": None}
+    left_digits, right_digits = digits
     parts = []
-    for (i, x), (j, y) in itertools.product(*map(enumerate, digits)):
+    for (i, x), (j, y) in itertools.product(enumerate(left_digits), enumerate(right_digits)):
         part = node.eqn.primitive.bind(x, y, **params)
         parts.append(part * 256 ** (i + j) if i + j else part)
     return Fixed(functools.reduce(lax.add, parts), -reach, reach, settled(scale))
 
 
 def _digits(node: Node, x: Fixed) -> tuple[list[Array], float]:
-    """Parts of 8 bits, the lowest first, and the largest sum of their sizes.
+    """`x` as digits in base 256, the lowest first, and a bound on what they add up to.
 
-    An average of `int8` values that the model does not round again has two.
+    TOSA multiplies only 8 bits. An average of `int8` values that the model does not round again
+    has two digits.
     """
     is_narrow, x = x.zero_point is not None, x.centered()
     largest = float(np.max(x.largest_code))
@@ -123,7 +127,9 @@ def total(node: Node, x: Fixed) -> Fixed:
         return _sum_of(node.eqn.primitive.bind(x.codes, **params), x, count)
     # A wide value is summed an axis at a time, which costs it fewer of its bits.
     axes = sorted(params["axes"], reverse=True)
-    for group in [axes[::-1]] if x.zero_point is not None else [[axis] for axis in axes]:
+    is_narrow = x.zero_point is not None
+    groups = [axes[::-1]] if is_narrow else [[axis] for axis in axes]
+    for group in groups:
         count = math.prod(x.codes.shape[axis] for axis in group)
         x = x.plain(_LARGEST_SUM / count)
         x = _sum_of(lax.reduce_sum(x.codes, group), x, count)

@@ -1,4 +1,8 @@
-"""Tracing a program of integers that stands for the nodes of a quantized model."""
+"""Tracing a program of integers that stands for the nodes of a quantized model.
+
+Integer nodes are computed as they were. A float is held as a `Fixed`: integer codes with a constant
+scale and offset. A rounding turns such a value into `int8` again, by RESCALE or by a table.
+"""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -23,7 +27,7 @@ _MOVES = of_kind(Kind.LAYOUT) | {
     *("dynamic_slice", "dynamic_update_slice", "gather", "max", "min", "select_n"),
     *("reduce_max", "reduce_min", "reduce_window_max", "reduce_window_min"),
 }
-"""They only choose among their operands' entries, so rounding before or after is the same."""
+"""Moves only choose among their operands' entries, so rounding before or after is the same."""
 _PRODUCTS = ("conv_general_dilated", "dot_general")
 _SUMS = ("reduce_sum", "reduce_window_sum")
 _ADDITIONS = ("add", "add_any", "sub")
@@ -59,13 +63,13 @@ class Rewriter:
         with _at_the_line_of(node):
             if node.rounds:
                 self._visit_rounding(node, node.rounds)
+            elif node.form or node.root:
+                return  # The steps of a scaling or a curve wait for the node that reads them.
             elif node.is_float:
-                # The steps of a curve or a scaling wait for their reader. The others are done now,
-                # so that no recursion goes back through the whole model.
-                if not node.form and not node.root:
-                    with contextlib.suppress(NoIntegerFormError):
-                        self._fixed_base(node)
-            elif not node.root:
+                # It is done now, so that no recursion goes back through the whole model.
+                with contextlib.suppress(NoIntegerFormError):
+                    self._fixed_base(node)
+            else:
                 self._visit_integer(node)
 
     def _result(self, node: Node) -> Array | Fixed:
@@ -91,6 +95,7 @@ class Rewriter:
         # What spans 256 values is computed in int8, wherever those lie.
         is_narrow = high - low < 256
         shift = min(max(0.0, -128 - low), 127 - high) if is_narrow else 0.0
+        # After an obstacle zeros stand in, so that the later obstacles are found too.
         codes = jnp.zeros(node.shape, np.int8 if is_narrow else np.int32)
         with self._reporting(node):
             if not is_narrow:
@@ -110,9 +115,10 @@ class Rewriter:
             self._arrays[node] = shifted.astype(node.dtype)
 
     def _quantize(self, form: Scaled, shape: Sequence[int], tolerance: float = TOLERANCE) -> Array:
-        """`form`, whose bounds `int8` can hold, rounded. Two readers often ask for the same."""
+        """Round a `form` whose bounds fit `int8`. Two readers often ask for the same rounding."""
         form = form.compacted()
-        key = form.base, tuple(shape), tolerance, *((np.shape(x), x.tobytes()) for x in form[1:])
+        numbers = [(np.shape(each), each.tobytes()) for each in form[1:]]
+        key = form.base, tuple(shape), tolerance, *numbers
         if key not in self._quantized:
             codes = self._round(form, shape, tolerance)
             is_whole = codes.shape == tuple(shape)
@@ -125,7 +131,7 @@ class Rewriter:
             exact = np.clip(base.value * form.scale + form.offset, form.low, form.high)
             return np.asarray(np.nan_to_num(np.round(exact)), np.int8)
         _check_precision(base)
-        if base.is_float and not base.chain:
+        if base.is_float and not base.chain:  # It is an input.
             return self._input_codes(form)
         # Rounding first lets 8 bits be moved and pooled, where it would be 32.
         if _is_move(base) and form.is_uniform and form.scale > 0:
@@ -143,13 +149,14 @@ class Rewriter:
         """The caller does the model's first rounding, so all readers must agree on it."""
         first = self.input_forms.setdefault(form.base, form)
         pairs = ((form.scale, first.scale), (form.offset, first.offset))
-        if not np.all(form.scale) or not all(np.allclose(a, b, 1e-6, 0) for a, b in pairs):
+        agrees = all(np.allclose(own, earlier, rtol=1e-6, atol=0) for own, earlier in pairs)
+        if not agrees or not np.all(form.scale):
             raise _unquantized_input("is quantized in more than one way")
         codes = Fixed.of(self._arrays[form.base])
         return rounded(codes, form.low, form.high, np.int8)
 
     def _move(self, node: Node, parts: Sequence[Any]) -> Array:
-        """`node`'s equation with a part for each of its `_floats`. Its indices stay."""
+        """Run `node`'s equation with `parts` in place of its `_floats`. Its indices stay."""
         remaining, eqn = iter(parts), node.eqn
         operands = [next(remaining) if x.is_float else self._array(x) for x in node.operands]
         if node.name == "gather":
@@ -158,6 +165,7 @@ class Rewriter:
         return moved
 
     def _fixed_value(self, node: Node) -> Fixed:
+        """Any node in fixed point, with the scaling and clipping of its `form` applied."""
         if node.form is None:
             return self._fixed_base(node)
         if node not in self._fixed:
@@ -167,6 +175,7 @@ class Rewriter:
         return self._fixed_base(node)
 
     def _fixed_base(self, node: Node) -> Fixed:
+        """The base of a form in fixed point. It is computed once, and a refusal is kept too."""
         if node not in self._fixed:
             try:
                 self._fixed[node] = self._computed(node)
@@ -238,13 +247,15 @@ class Rewriter:
         """An integer that is another plus a constant, unless it can wrap."""
         if node.name not in (CAST, "add", "sub") or node.dtype == bool:
             return None
-        x, *others = node.operands
+        x, *terms = node.operands
         if node.name == "add" and x.is_constant:
-            x, others = others[0], [x]
-        if x.is_constant or not all(other.is_constant for other in others):
+            x, terms = terms[0], [x]
+        if x.is_constant or not all(term.is_constant for term in terms):
             return None
-        term = sum(other.numbers for other in others)
-        shifted = _broadcast(self._fixed_base(x).plus(-term if node.name == "sub" else term), node)
+        offset = sum(term.numbers for term in terms)
+        if node.name == "sub":
+            offset = -offset
+        shifted = _broadcast(self._fixed_base(x).plus(offset), node)
         (least, most), limits = shifted.extent, jnp.iinfo(node.dtype)
         return shifted if limits.min <= least and most <= limits.max else None
 

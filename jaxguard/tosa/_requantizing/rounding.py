@@ -32,6 +32,7 @@ def rounded(x: Fixed, low: Any, high: Any, dtype: Any, tolerance: float = TOLERA
         _check_error(x.error, tolerance)
         return look_up(np.round(np.clip(CODES * x.scale + x.offset, low, high)), x.codes)
 
+    # RESCALE has only one zero point, so an offset for each channel has to be a bias.
     needs_bias = is_narrow and np.size(x.offset) > 1 and _is_by_channel(x.scale)
     x = _amplified(x) if needs_bias else x.centered()
     # An offset past the point where every result is clipped makes no difference.
@@ -56,7 +57,7 @@ def look_up(table: Any, codes: Array) -> Array:
 
 
 def _rescaled(x: Fixed, dtype: Any, tolerance: float) -> Array:
-    """The offset becomes RESCALE's zero point, and a bias that a convolution adds for nothing."""
+    """One RESCALE. The offset becomes its zero point and a bias, which a convolution adds free."""
     zero_point = _zero_point(x) if dtype == np.int8 else 0
     x = x.plus(-zero_point)
     if np.max(np.abs(x.offset)) < _NEGLIGIBLE:
@@ -70,7 +71,9 @@ def _rescaled(x: Fixed, dtype: Any, tolerance: float) -> Array:
         has_room = np.max(x.largest_code) < 2**30
         x = revived.without_offset() if is_precise and has_room else x.plain()
     reach = np.max(x.spread)
-    _check_error(x.error + reach / 2**31 if reach <= FULL_RANGE else math.inf, tolerance)
+    # The multiplier is rounded to 31 bits, and past the full range RESCALE may be undefined.
+    error = x.error + reach / 2**31 if reach <= FULL_RANGE else math.inf
+    _check_error(error, tolerance)
     return rescale(signed(x.codes, x.scale), np.abs(x.scale), zero_point=zero_point, dtype=dtype)
 
 
@@ -92,8 +95,8 @@ def _with_room_for_bias(x: Fixed) -> Fixed:
 def _needs_second_pass(x: Fixed) -> bool:
     """Whether a batch norm has left channels that one RESCALE cannot serve.
 
-    It has no negative multiplier, and only one zero point for all dead channels. A second pass over
-    8 bits costs an NPU far less than arithmetic in 32.
+    RESCALE has no negative multiplier, and only one zero point for all dead channels. A second pass
+    over 8 bits costs an NPU far less than arithmetic in 32.
     """
     if not all(map(_is_by_channel, (x.scale, x.offset, x.spread))) or not x.codes.ndim:
         return False
@@ -111,6 +114,7 @@ def _first_pass(x: Fixed, tolerance: float) -> Fixed:
 
 
 def _is_by_channel(numbers: Any) -> bool:
+    """Whether they vary along the last axis at most."""
     return math.prod(np.shape(numbers)[:-1]) == 1
 
 

@@ -1,6 +1,6 @@
 """Holding one operator against its row of the table.
 
-Each stage runs only if the stages that it reasons from found nothing, so no fault has an echo.
+Each stage runs only if those that it relies on found nothing, so each fault is reported once.
 """
 
 from collections.abc import Iterator, Sequence
@@ -48,13 +48,17 @@ def operator_faults(
     if faults := list(_category_faults(call, arguments)):
         return table_faults + faults
     sound = [argument for argument in arguments if argument.operand.is_sound]
-    form = table_faults + list(_rank_faults(call, sound))
-    faults = [*form, *_list_faults(call), *_enum_faults(call), *_constant_faults(call, arguments)]
-    if len(sound) == len(arguments) and not table_faults:
-        faults += _type_faults(call, arguments)
-        if not form:
-            faults += _zero_point_faults(call, arguments)
-            faults += signature.rule(call) if signature.rule else ()
+    rank_faults = list(_rank_faults(call, sound))
+    faults = [*table_faults, *rank_faults, *_list_faults(call), *_enum_faults(call)]
+    faults += _constant_faults(call, arguments)
+    if table_faults or len(sound) < len(arguments):
+        return faults
+    faults += _type_faults(call, arguments)
+    if rank_faults:
+        return faults
+    faults += _zero_point_faults(call, arguments)
+    if signature.rule:
+        faults += signature.rule(call)
     return faults
 
 
@@ -88,11 +92,11 @@ def _attribute_table_faults(name: str, attributes: Attributes | None) -> Faults:
 
 def _arity_faults(call: OperatorCall) -> Faults:
     for role, parameters, operands in _sides(call):
-        # A list of a stated type, unlike one of `any`, takes its type from its first tensor.
-        low = sum(not (p.is_optional or (p.is_list and p.type == "any")) for p in parameters)
-        high = None if any(p.is_list for p in parameters) else len(parameters)
-        if len(operands) < low or (high is not None and len(operands) > high):
-            allowed = {None: f"at least {low}", low: f"{low}"}.get(high, f"{low} to {high}")
+        low = sum(not _may_be_absent(parameter) for parameter in parameters)
+        high = None if any(parameter.is_list for parameter in parameters) else len(parameters)
+        is_too_many = high is not None and len(operands) > high
+        if len(operands) < low or is_too_many:
+            allowed = _range_in_words(low, high)
             yield ArityFinding(
                 kind=Kind.INVALID_ARITY,
                 message=f"the number of {role}s is {len(operands)}, but must be {allowed}",
@@ -101,6 +105,17 @@ def _arity_faults(call: OperatorCall) -> Faults:
                 minimum=low,
                 maximum=high,
             )
+
+
+def _may_be_absent(parameter: Parameter) -> bool:
+    # A list of a stated type, unlike one of `any`, takes its type from its first tensor.
+    return parameter.is_optional or (parameter.is_list and parameter.type == "any")
+
+
+def _range_in_words(low: int, high: int | None) -> str:
+    if high is None:
+        return f"at least {low}"
+    return str(low) if low == high else f"{low} to {high}"
 
 
 def _list_faults(call: OperatorCall) -> Faults:
@@ -120,17 +135,15 @@ def _list_faults(call: OperatorCall) -> Faults:
 
 def _category_faults(call: OperatorCall, arguments: Sequence[_Argument]) -> Faults:
     for role, position, parameter, operand in arguments:
-        if (parameter.type == SHAPE) != (operand.dtype == SHAPE):
-            is_shape = operand.dtype == SHAPE
-            problem = (
-                "a shape, but must be a tensor" if is_shape else "a tensor, but must be a shape"
-            )
-            yield GraphFinding(
-                kind=Kind.EXPECTED_TENSOR if is_shape else Kind.EXPECTED_SHAPE,
-                message=f"{call.label(role, position)} is {problem}",
-                role=role,
-                index=position,
-            )
+        is_shape = operand.dtype == SHAPE
+        if is_shape == (parameter.type == SHAPE):
+            continue
+        if is_shape:
+            kind, problem = Kind.EXPECTED_TENSOR, "a shape, but must be a tensor"
+        else:
+            kind, problem = Kind.EXPECTED_SHAPE, "a tensor, but must be a shape"
+        message = f"{call.label(role, position)} is {problem}"
+        yield GraphFinding(kind=kind, message=message, role=role, index=position)
 
 
 def _rank_faults(call: OperatorCall, arguments: Sequence[_Argument]) -> Faults:
@@ -176,14 +189,17 @@ def _zero_point_faults(call: OperatorCall, arguments: Sequence[_Argument]) -> Fa
         yield from call.expect("input", position, (1,))
         if operand.dtype == "i8" or operand.shape != (1,) or operand.numbers is None:
             continue
-        unsigned = call.attributes.get(parameter.name.replace("_zp", "_unsigned"))
-        middle = unsigned and operand.dtype == "i16"
-        if (actual := operand.numbers.item()) not in ((0, -32768) if middle else (0,)):
-            problem = f"must be 0{' or 32768 for unsigned' if middle else ' for'} {operand.dtype}"
+        is_unsigned = call.attributes.get(parameter.name.replace("_zp", "_unsigned"))
+        allowed, problem = [0], f"must be 0 for {operand.dtype}"
+        if is_unsigned and operand.dtype == "i16":
+            # 32768 has the bits of -32768.
+            allowed, problem = [0, -32768], "must be 0 or 32768 for unsigned i16"
+        if (actual := operand.numbers.item()) not in allowed:
             yield call.input_fault(position, problem, actual, Kind.INVALID_CONSTANT_DATA)
 
 
 def _type_faults(call: OperatorCall, arguments: Sequence[_Argument]) -> Faults:
+    # A capital in a signature is a type variable, which takes the type of its first operand.
     letters: dict[str, str] = {}
     reported: set[str] = set()
     for role, position, parameter, operand in arguments:

@@ -100,7 +100,8 @@ def _sign_faults(call: OperatorCall) -> Faults:
 
 
 def _range_faults(call: OperatorCall, index: int, low: int, high: int) -> Faults:
-    for actual in [n for n in call.inputs[index].extremes if not low <= n <= high][:1]:
+    outside = [number for number in call.inputs[index].extremes if not low <= number <= high]
+    if outside:
         allowed = low if low == high else f"{low} to {high}"
-        problem = f"holds {actual}, but must be {allowed}"
-        yield call.input_fault(index, problem, actual, Kind.INVALID_CONSTANT_DATA)
+        problem = f"holds {outside[0]}, but must be {allowed}"
+        yield call.input_fault(index, problem, outside[0], Kind.INVALID_CONSTANT_DATA)
