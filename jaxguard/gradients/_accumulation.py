@@ -27,7 +27,10 @@ from jaxguard._core.kinds import AccumulationKind
 from jaxguard._ir import primitives
 from jaxguard._ir.control import Scan, control_of
 from jaxguard._ir.evaluator import Evaluator, as_written
+from jaxguard._ir.graph import reach
+from jaxguard.gradients._devices import device_count
 from jaxguard.gradients._leaves import PyTree, checked_scalar, is_traced, scalar_problem, times
+from jaxguard.gradients._lookups import Patched, touched_rows, whole
 
 # Calls whose equations can as well stand in their caller.
 _INLINED = frozenset({"jit", "closed_call", "remat2"})
@@ -166,19 +169,29 @@ class _Sum:
 
     def add(self, part: Any) -> None:
         for dtype in self.casts:
-            part = jnp.asarray(part, dtype)
+            part = part.astype(dtype) if isinstance(part, Patched) else jnp.asarray(part, dtype)
         if self.viewer:
-            self.viewer.whole(part)
-        self.become(self.addition.add(self.total, part))
+            self.viewer.whole(whole(part))
+        if isinstance(part, Patched):
+            self.become(part.added_to(self.total, self.addition.add))
+        else:
+            self.become(self.addition.add(self.total, part))
 
     def become(self, total: jax.Array) -> None:
         """Take a total in which the earlier microbatches have been dealt with, once and for all."""
         self.total, self.addition = total, self.addition._replace(is_open=None, keep=None)
 
 
-def _run(body: Body, inputs: Sequence[Any], sums: Mapping[int, _Sum]) -> list[Any]:
-    """The results of `body`, with new totals in the places of those that go into `sums`."""
+def _run(
+    body: Body, inputs: Sequence[Any], sums: Mapping[int, _Sum], patchable: Sequence[int] = ()
+) -> list[Any]:
+    """The results of `body`, with new totals in the places of those that go into `sums`.
+
+    Those in the `patchable` places may come back `Patched`.
+    """
     flow, adder = _Flow(body.jaxpr), _Adder()
+    for place in patchable:
+        adder.patchable.update(flow.terms(body.jaxpr.outvars[place]))
     results_to_add = {}
     to_join: list[tuple[Viewer, list[jax.Array]]] = []
     for place, target in sums.items():
@@ -190,6 +203,8 @@ def _run(body: Body, inputs: Sequence[Any], sums: Mapping[int, _Sum]) -> list[An
         parts = list(flow.parts(var, adder.skipped, may_split=is_exact))
         for part, casts in parts:
             adder.parts[part] = target, casts
+            if device_count(target.total) == 1:  # Rows of other shards would have to be fetched.
+                adder.patchable.update(flow.terms(part))
         if target.viewer and len(parts) > 1:  # No part alone tells of their sum's range or norm.
             to_join.append((target.viewer, seen := []))
             target.viewer = Viewer(seen.append)
@@ -232,6 +247,16 @@ class _Flow:
             else:
                 yield var, casts
 
+    def terms(self, var: Any) -> list[Var]:
+        """`var`, and the values that are only cast and added on their way to it."""
+
+        def operands(later: Var) -> list[Any]:
+            eqn = self._makers[later]
+            is_term = versions.primitive_name(eqn) in ("add_any", primitives.CAST)
+            return list(filter(self.is_private, eqn.invars)) if is_term else []
+
+        return list(reach([var], operands)) if self.is_private(var) else []
+
     def scatters_into_zeros(self, eqn: JaxprEqn) -> bool:
         if versions.primitive_name(eqn) != "scatter-add":
             return False
@@ -248,7 +273,7 @@ class _Flow:
         if not self.is_private(var):
             return False
         parts = self.parts(var, set(), may_split=True)
-        return any(self.makes_piecemeal(part) for part, _ in parts)
+        return any(self.makes_piecemeal(term) for part, _ in parts for term in self.terms(part))
 
     def makes_piecemeal(self, var: Var) -> bool:
         eqn = self._makers[var]
@@ -269,6 +294,7 @@ class _Adder(Evaluator[Any]):
     def __init__(self) -> None:
         self.parts: dict[Var, tuple[_Sum, tuple[Any, ...]]] = {}
         self.skipped: set[Var] = set()
+        self.patchable: set[Var] = set()
 
     def equation(self, eqn: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
         if eqn.outvars and eqn.outvars[0] in self.skipped:
@@ -284,7 +310,10 @@ class _Adder(Evaluator[Any]):
                     owners[id(target)] = place
         results = self._piecemeal(eqn, operands, inside) if inside else None
         if results is None:
-            results, inside = list(self.primitive(eqn, operands)), {}
+            results, inside = (
+                self._patched(eqn, operands) or list(self.primitive(eqn, operands)),
+                {},
+            )
         for place in inside:
             self.parts[eqn.outvars[place]][0].become(results[place])
         for place, var in enumerate(eqn.outvars):
@@ -295,6 +324,26 @@ class _Adder(Evaluator[Any]):
                     part = part.astype(dtype)
                 target.add(part)
         return results
+
+    def _patched(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any] | None:
+        """The results of `eqn`, if it gives or takes a lookup's gradient as the rows it touches."""
+        if not self._patchable_places(eqn) and not any(isinstance(x, Patched) for x in operands):
+            return None
+        name = versions.primitive_name(eqn)
+        if name in _INLINED:
+            return self._piecemeal(eqn, operands, {})
+        if name == "scatter-add":
+            return None if (rows := touched_rows(eqn, operands)) is None else [rows]
+        if name == primitives.CAST:
+            return [operands[0].astype(eqn.params["new_dtype"])]
+        if name == "add_any":
+            first, second = operands if isinstance(operands[0], Patched) else reversed(operands)
+            return [first.plus(second)]
+        return None
+
+    def _patchable_places(self, eqn: JaxprEqn) -> list[int]:
+        places = (place for place, var in enumerate(eqn.outvars) if var in self.patchable)
+        return [place for place in places if self.flow.makes_piecemeal(eqn.outvars[place])]
 
     def _piecemeal(
         self, eqn: JaxprEqn, operands: list[Any], sums: Mapping[int, _Sum]
@@ -315,7 +364,8 @@ class _Adder(Evaluator[Any]):
                 return _scanned(control, operands, sums)
             if eqn.params.get("prevent_cse"):  # That is all that is left of a remat by now.
                 operands = lax.optimization_barrier(operands)
-            return _run(control.bodies[0], operands, sums)
+            patchable = [place for place in self._patchable_places(eqn) if place not in sums]
+            return _run(control.bodies[0], operands, sums, patchable)
 
 
 def _scanned(scan: Scan, operands: Sequence[Any], sums: Mapping[int, _Sum]) -> list[Any]:
