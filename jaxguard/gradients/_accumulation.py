@@ -27,7 +27,6 @@ from jaxguard._core.kinds import AccumulationKind
 from jaxguard._ir import primitives
 from jaxguard._ir.control import Scan, control_of
 from jaxguard._ir.evaluator import Evaluator, as_written
-from jaxguard._ir.graph import reach
 from jaxguard.gradients._devices import device_count
 from jaxguard.gradients._leaves import PyTree, checked_scalar, is_traced, scalar_problem, times
 from jaxguard.gradients._lookups import Patched, touched_rows, whole
@@ -189,7 +188,7 @@ def _run(
 
     Those in the `patchable` places may come back `Patched`.
     """
-    flow, adder = _Flow(body.jaxpr), _Adder()
+    flow, adder = _JaxprUses(body.jaxpr), _Adder()
     for place in patchable:
         adder.patchable.update(flow.terms(body.jaxpr.outvars[place]))
     results_to_add = {}
@@ -206,7 +205,8 @@ def _run(
             if device_count(target.total) == 1:  # Rows of other shards would have to be fetched.
                 adder.patchable.update(flow.terms(part))
         if target.viewer and len(parts) > 1:  # No part alone tells of their sum's range or norm.
-            to_join.append((target.viewer, seen := []))
+            seen: list[jax.Array] = []
+            to_join.append((target.viewer, seen))
             target.viewer = Viewer(seen.append)
     adder.flow = flow
     results = adder.run(body, inputs)
@@ -217,7 +217,7 @@ def _run(
     return [sums[place].total if place in sums else x for place, x in enumerate(results)]
 
 
-class _Flow:
+class _JaxprUses:
     """Where the values of one jaxpr come from, and how often they are read."""
 
     def __init__(self, jaxpr: Jaxpr) -> None:
@@ -249,13 +249,12 @@ class _Flow:
 
     def terms(self, var: Any) -> list[Var]:
         """`var`, and the values that are only cast and added on their way to it."""
-
-        def operands(later: Var) -> list[Any]:
-            eqn = self._makers[later]
-            is_term = versions.primitive_name(eqn) in ("add_any", primitives.CAST)
-            return list(filter(self.is_private, eqn.invars)) if is_term else []
-
-        return list(reach([var], operands)) if self.is_private(var) else []
+        terms = [var] if self.is_private(var) else []
+        for term in terms:
+            eqn = self._makers[term]
+            if versions.primitive_name(eqn) in ("add_any", primitives.CAST):
+                terms += filter(self.is_private, eqn.invars)
+        return terms
 
     def scatters_into_zeros(self, eqn: JaxprEqn) -> bool:
         if versions.primitive_name(eqn) != "scatter-add":
@@ -282,14 +281,14 @@ class _Flow:
             return place >= control.num_carry
         if control and versions.primitive_name(eqn) in _INLINED:
             jaxpr = control.bodies[0].jaxpr
-            return _Flow(jaxpr).gains(jaxpr.outvars[place])
+            return _JaxprUses(jaxpr).gains(jaxpr.outvars[place])
         return self.scatters_into_zeros(eqn)
 
 
 class _Adder(Evaluator[Any]):
     """Runs equations as they are, but for those that give a part of a gradient."""
 
-    flow: _Flow
+    flow: _JaxprUses
 
     def __init__(self) -> None:
         self.parts: dict[Var, tuple[_Sum, tuple[Any, ...]]] = {}

@@ -140,7 +140,7 @@ def model_of(
     return Model(params, args, kwargs)
 
 
-class _Slot:
+class _ObjectSlot:
     """Stands among the arguments for one of NNX's objects. It is a leaf, and no array."""
 
     def __init__(self, index: int) -> None:
@@ -158,7 +158,7 @@ class _NnxModel(Model):
             if not _is_object(x) and not _is_variable(x):
                 return x
             others.append(x)
-            return _Slot(len(others) - 1)
+            return _ObjectSlot(len(others) - 1)
 
         args, kwargs = jax.tree.map(slot, (args, kwargs), is_leaf=_is_mutable)
         self._is_plain = not has_objects(params)
@@ -190,7 +190,7 @@ class _NnxModel(Model):
         # NNX lets a variable be changed only under the transformation that made it.
         objects = nnx.merge(self._graphdef, nnx.from_flat_state(before), copy=True)
         args, kwargs = jax.tree.map(
-            lambda x: objects[1][x.index] if isinstance(x, _Slot) else x, (args, kwargs)
+            lambda x: objects[1][x.index] if isinstance(x, _ObjectSlot) else x, (args, kwargs)
         )
         result = fn(params if self._is_plain else objects[0], *args, **kwargs)
         after = nnx.to_flat_state(nnx.state(objects))

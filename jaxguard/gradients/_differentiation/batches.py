@@ -27,7 +27,7 @@ from jaxguard.gradients._differentiation.losses import Counter, counter
 from jaxguard.gradients._differentiation.objective import (
     Objective,
 )
-from jaxguard.gradients._differentiation.separability import Dependence, Form, Separability
+from jaxguard.gradients._differentiation.separability import BatchDependence, Form, Separability
 from jaxguard.gradients._leaves import PyTree, dtype_of
 from jaxguard.gradients._models import Variables
 
@@ -39,7 +39,7 @@ ROW_MEAN = "mean over rows"
 
 
 @dataclasses.dataclass(frozen=True)
-class Batch:
+class BatchArguments:
     """A call's arguments after the parameters, as leaves.
 
     Attributes:
@@ -56,7 +56,7 @@ class Batch:
     @classmethod
     def of(
         cls, args: tuple[PyTree, ...], kwargs: Mapping[str, Any], keys: Container[int] = ()
-    ) -> "Batch":
+    ) -> "BatchArguments":
         """`keys` are the places of positional arrays that are shared all the same."""
         leaves, treedef = jax.tree.flatten((args, kwargs))
         positional = named_leaves(args, "batch")
@@ -166,7 +166,7 @@ def _may_be_key(x: Any) -> bool:
     )
 
 
-def read_batch(objective: Objective, size: int) -> tuple[Batch, "Reading"]:
+def read_batch(objective: Objective, size: int) -> tuple[BatchArguments, "BatchReading"]:
     """The loss function's arguments as a batch. A raw key among them is known by its use."""
     args, kwargs = objective.model.args, objective.model.kwargs
     arrays = {i: x for i, x in enumerate(jax.tree.leaves(args)) if _has_rows(x)}
@@ -177,17 +177,17 @@ def read_batch(objective: Objective, size: int) -> tuple[Batch, "Reading"]:
     unclear = {i for i in raw - unlike if lengths and arrays[i].ndim == 1}
     keys = unlike
     if unclear:
-        whole = Batch.of(args, kwargs, unlike | unclear)
-        keys = unlike | (unclear - Reading(objective, whole, len(whole)).data_places)
+        whole = BatchArguments.of(args, kwargs, unlike | unclear)
+        keys = unlike | (unclear - BatchReading(objective, whole, len(whole)).data_places)
 
-    batch = Batch.of(args, kwargs, keys)
-    reading = Reading(objective, batch, min(size, len(batch)))
+    batch = BatchArguments.of(args, kwargs, keys)
+    reading = BatchReading(objective, batch, min(size, len(batch)))
     if data := unlike & reading.data_places:
-        Batch.of(args, kwargs, keys - data)  # It names the arrays whose lengths differ.
+        BatchArguments.of(args, kwargs, keys - data)  # It names the arrays whose lengths differ.
     return batch, reading
 
 
-class Reading:
+class BatchReading:
     """What the loss function's jaxpr says about cutting its batch.
 
     Attributes:
@@ -195,7 +195,7 @@ class Reading:
         data_places: The places of those that are used, but not as keys.
     """
 
-    def __init__(self, objective: Objective, batch: Batch, size: int) -> None:
+    def __init__(self, objective: Objective, batch: BatchArguments, size: int) -> None:
         self._objective, self._batch, self.size = objective, batch, size
         self._graph, self._aux = self._traced(size)
         keys = self._graph.inputs[: len(batch.key_places)]
@@ -231,10 +231,10 @@ class Reading:
         analysis = Separability.of(small, large)
         return None if analysis is None else (small, analysis)
 
-    def _result(self, place: int) -> tuple[Dependence, int]:
+    def _result(self, place: int) -> tuple[BatchDependence, int]:
         """How the loss, or a leaf of the aux after it, depends on the batch; and its axis."""
         if self._compared is None:
-            return Dependence(Form.OTHER), 0
+            return BatchDependence(Form.OTHER), 0
         graph, analysis = self._compared
         value = graph.outputs[place]
         return analysis[value], [*analysis.batch_axes(value), 0][0]

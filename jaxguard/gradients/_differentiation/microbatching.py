@@ -20,7 +20,7 @@ from jaxguard.gradients._accumulation import (
 from jaxguard.gradients._devices import axis_tuple, compiled_when_eager, true_along
 from jaxguard.gradients._differentiation.batches import (
     ROW_MEAN,
-    Batch,
+    BatchArguments,
     own_key,
     read_batch,
     stacked,
@@ -168,7 +168,7 @@ class _Loop(NamedTuple):
     """The pass over the microbatches."""
 
     objective: Objective
-    batch: Batch
+    batch: BatchArguments
     generators: Sequence[Any]
     weight_of: Callable[..., jax.Array]
 

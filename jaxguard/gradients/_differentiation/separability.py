@@ -72,7 +72,7 @@ _EXTREMES = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Dependence:
+class BatchDependence:
     """How a value depends on the batch.
 
     Attributes:
@@ -108,17 +108,17 @@ _COMBINATIONS = {
     (Form.MAX, 0): "max",
     (Form.MIN, 0): "min",
 }
-_OTHER = Dependence(Form.OTHER)
+_OTHER = BatchDependence(Form.OTHER)
 
 
-class Separability(Forward[Dependence]):
+class Separability(Forward[BatchDependence]):
     """Index it with a value of `small`. Use `of`, which checks that the graphs are alike."""
 
     def __init__(self, twins: dict[Value, Value]) -> None:
         super().__init__()
         self._twins = twins
         self.counts: dict[Hashable, Value] = {}
-        """The value behind each `Dependence.count` that has been found."""
+        """The value behind each `BatchDependence.count` that has been found."""
 
     @classmethod
     def of(cls, small: Graph, large: Graph) -> "Separability | None":
@@ -141,19 +141,21 @@ class Separability(Forward[Dependence]):
         """Whether it sums up what the rows hold."""
         return self[value].form not in (Form.ZERO, Form.SHARED, Form.ROWS)
 
-    def join(self, first: Dependence, second: Dependence) -> Dependence:
+    def join(self, first: BatchDependence, second: BatchDependence) -> BatchDependence:
         if Form.ROWS in (first.form, second.form):
             return _rows("add", [first, second])
         return _added([first, second])
 
-    def widen(self, earlier: Dependence, later: Dependence) -> Dependence:
-        return Dependence(Form.ROWS, mixes=True) if later.form is Form.ROWS else _OTHER
+    def widen(self, earlier: BatchDependence, later: BatchDependence) -> BatchDependence:
+        return BatchDependence(Form.ROWS, mixes=True) if later.form is Form.ROWS else _OTHER
 
-    def decided(self, fact: Dependence, predicate: Dependence) -> Dependence:
+    def decided(self, fact: BatchDependence, predicate: BatchDependence) -> BatchDependence:
         is_plain = predicate.form in (Form.ZERO, Form.SHARED) or fact.form is Form.ROWS
         return fact if is_plain else _OTHER
 
-    def transfer(self, operation: Operation, operands: Sequence[Dependence]) -> list[Dependence]:
+    def transfer(
+        self, operation: Operation, operands: Sequence[BatchDependence]
+    ) -> list[BatchDependence]:
         traits = functools.reduce(operator.or_, (each.traits for each in operands), Trait.NONE)
         results = []
         for value, fact in zip(
@@ -165,7 +167,7 @@ class Separability(Forward[Dependence]):
             results.append(dataclasses.replace(fact, mixes=mixes, traits=own))
         return results
 
-    def _traits(self, value: Value, operands: Sequence[Dependence], inherited: Trait) -> Trait:
+    def _traits(self, value: Value, operands: Sequence[BatchDependence], inherited: Trait) -> Trait:
         axes = self.batch_axes(value)
         if not axes:
             is_one_row = value.op == "scan_in" and operands[0].form is Form.ROWS
@@ -182,10 +184,12 @@ class Separability(Forward[Dependence]):
                 inherited |= Trait.INTERLEAVED
         return inherited & ~Trait.ONE_ROW
 
-    def primitive(self, operation: Operation, operands: Sequence[Dependence]) -> list[Dependence]:
+    def primitive(
+        self, operation: Operation, operands: Sequence[BatchDependence]
+    ) -> list[BatchDependence]:
         return [self._dependence(value, operands) for value in operation.results]
 
-    def _dependence(self, value: Value, operands: Sequence[Dependence]) -> Dependence:
+    def _dependence(self, value: Value, operands: Sequence[BatchDependence]) -> BatchDependence:
         if self.batch_axes(value):
             rows = _rows(value.op, operands)
             return (
@@ -201,11 +205,11 @@ class Separability(Forward[Dependence]):
             if self[count].form is Form.TOTAL and self[count].degree == operands[0].degree:
                 spelling = means.spelling(count)
                 self.counts[spelling] = count
-                return Dependence(Form.RATIO, count=spelling, mixes=True)
+                return BatchDependence(Form.RATIO, count=spelling, mixes=True)
         result = _combined(value, operands)
         return dataclasses.replace(result, mixes=any(each.mixes for each in operands))
 
-    def _mixes_rows(self, value: Value, operands: Sequence[Dependence]) -> bool:
+    def _mixes_rows(self, value: Value, operands: Sequence[BatchDependence]) -> bool:
         """Whether it pairs rows with each other, or moves them along the batch."""
         axis, *others = self.batch_axes(value)
         if others or self._twins[value].shape[axis] != 2 * value.shape[axis]:
@@ -242,20 +246,20 @@ def _operations(graph: Graph) -> Iterator[Operation]:
                 pending.append(operation.graph)
 
 
-def _constant(data: Any, twin: Any) -> Dependence:
+def _constant(data: Any, twin: Any) -> BatchDependence:
     if data is twin or isinstance(data, jax.Array) or np.ndim(data):
         is_zero = not isinstance(data, jax.Array) and not np.ndim(data) and data == 0
-        return Dependence(Form.ZERO if is_zero else Form.SHARED)
+        return BatchDependence(Form.ZERO if is_zero else Form.SHARED)
     if data == twin == 0:
-        return Dependence(Form.ZERO)
+        return BatchDependence(Form.ZERO)
     small, large = complex(data), complex(twin)
     for degree in (0, 1, -1):
         if np.isclose(small * 2.0**degree if degree else small, large, atol=0, equal_nan=True):
-            return Dependence(Form.SHARED, degree)
-    return Dependence(Form.OTHER, mixes=True)
+            return BatchDependence(Form.SHARED, degree)
+    return BatchDependence(Form.OTHER, mixes=True)
 
 
-def _rows(name: str, operands: Sequence[Dependence]) -> Dependence:
+def _rows(name: str, operands: Sequence[BatchDependence]) -> BatchDependence:
     """What an operation gives that keeps the batch axis."""
     # Taking off the largest of all entries only keeps an exponential in range.
     shifts = [x for x in operands if name == "sub" and x.form is Form.MAX and not x.is_rescaled]
@@ -265,20 +269,20 @@ def _rows(name: str, operands: Sequence[Dependence]) -> Dependence:
     if name == "div":
         # Weights that are normalized over the microbatch: `mask / mask.sum(0)`.
         mixes |= operands[1].form is Form.TOTAL and operands[1].degree == 0
-        return Dependence(Form.ROWS, degrees[0] - degrees[1], mixes=mixes)
+        return BatchDependence(Form.ROWS, degrees[0] - degrees[1], mixes=mixes)
     if name in _PRODUCTS:
-        return Dependence(Form.ROWS, sum(degrees), mixes=mixes)
+        return BatchDependence(Form.ROWS, sum(degrees), mixes=mixes)
     terms = zip(degrees, operands, strict=True)
     distinct = {degree for degree, each in terms if each.form is not Form.ZERO} or {0}
     if name in _LINEAR | {primitives.CAST} and len(distinct) == 1:
-        return Dependence(Form.ROWS, distinct.pop(), mixes=mixes)
+        return BatchDependence(Form.ROWS, distinct.pop(), mixes=mixes)
     # Indexing compares with the length and wraps round by it, which changes no row's result.
     if name in primitives.COMPARISONS | {"add", "select_n", "clamp", "min"}:
         distinct.discard(1)
-    return Dependence(Form.ROWS, mixes=mixes or any(distinct))
+    return BatchDependence(Form.ROWS, mixes=mixes or any(distinct))
 
 
-def _reduced(value: Value, operands: Sequence[Dependence]) -> Dependence:
+def _reduced(value: Value, operands: Sequence[BatchDependence]) -> BatchDependence:
     """What an operation gives that takes rows, and leaves no batch axis."""
     is_sum = value.op in ("reduce_sum", "dot_general")
     if value.op == "scatter-add" and operands[0].form is Form.ZERO:  # A histogram.
@@ -286,17 +290,17 @@ def _reduced(value: Value, operands: Sequence[Dependence]) -> Dependence:
     is_scalar_sum = is_sum and not value.shape
     is_mixed = any(each.mixes or Trait.POSITION in each.traits for each in operands)
     if is_mixed or any(each.form not in (Form.ROWS, Form.SHARED) for each in operands):
-        return Dependence(Form.OTHER, mixes=is_scalar_sum)
+        return BatchDependence(Form.OTHER, mixes=is_scalar_sum)
     degree = sum(each.degree for each in operands)
     if is_sum:
-        return Dependence(Form.TOTAL, degree, mixes=is_scalar_sum)
+        return BatchDependence(Form.TOTAL, degree, mixes=is_scalar_sum)
     forms = (form for form, names in _EXTREMES.items() if value.op in names and not degree)
-    return Dependence(
+    return BatchDependence(
         next(forms, Form.OTHER), mixes=not value.shape and value.op.startswith("reduce_")
     )
 
 
-def _combined(value: Value, operands: Sequence[Dependence]) -> Dependence:
+def _combined(value: Value, operands: Sequence[BatchDependence]) -> BatchDependence:
     """What an operation gives that has no batch axis, nor have its operands."""
     name, forms = value.op, {each.form for each in operands}
     if name == primitives.CAST:
@@ -309,17 +313,17 @@ def _combined(value: Value, operands: Sequence[Dependence]) -> Dependence:
         )
     for form, names in _EXTREMES.items():
         if forms == {form} and name in _MOVES.union(names):
-            return Dependence(form, is_rescaled=any(each.is_rescaled for each in operands))
+            return BatchDependence(form, is_rescaled=any(each.is_rescaled for each in operands))
     if not forms.isdisjoint(_EXTREMES):
         return _of_an_extreme(value, operands)
     if Form.ROOT in forms:
         return _of_a_root(value, operands)
     if name == "sqrt" and forms == {Form.TOTAL}:
-        return Dependence(Form.ROOT, operands[0].degree)
+        return BatchDependence(Form.ROOT, operands[0].degree)
     if name in _LINEAR:
         return _added(operands)
     if forms <= {Form.ZERO, Form.SHARED} and not any(each.degree for each in operands):
-        return Dependence(Form.SHARED)
+        return BatchDependence(Form.SHARED)
 
     is_shared = [each.form in (Form.ZERO, Form.SHARED) for each in operands]
     if name == "select_n" and is_shared[0]:
@@ -334,7 +338,7 @@ def _combined(value: Value, operands: Sequence[Dependence]) -> Dependence:
     return _OTHER
 
 
-def _of_an_extreme(value: Value, operands: Sequence[Dependence]) -> Dependence:
+def _of_an_extreme(value: Value, operands: Sequence[BatchDependence]) -> BatchDependence:
     """A rising function of a maximum is a maximum again, and a falling one is a minimum."""
     varying = [i for i, each in enumerate(operands) if each.form not in (Form.ZERO, Form.SHARED)]
     if len(varying) > 1 or any(each.degree for each in operands):
@@ -343,7 +347,7 @@ def _of_an_extreme(value: Value, operands: Sequence[Dependence]) -> Dependence:
     if not (slope := _slope(value, place)):
         return _OTHER
     is_maximum = (operands[place].form is Form.MAX) == (slope > 0)
-    return Dependence(Form.MAX if is_maximum else Form.MIN, is_rescaled=True)
+    return BatchDependence(Form.MAX if is_maximum else Form.MIN, is_rescaled=True)
 
 
 def _slope(value: Value, place: int) -> float:
@@ -362,7 +366,7 @@ def _slope(value: Value, place: int) -> float:
     return 0
 
 
-def _of_a_root(value: Value, operands: Sequence[Dependence]) -> Dependence:
+def _of_a_root(value: Value, operands: Sequence[BatchDependence]) -> BatchDependence:
     """Its square is a sum again, also after it was scaled."""
     name, root = value.op, next(each for each in operands if each.form is Form.ROOT)
     if name in primitives.IDENTITIES | {"broadcast_in_dim", "reshape", "squeeze", "abs"}:
@@ -370,15 +374,17 @@ def _of_a_root(value: Value, operands: Sequence[Dependence]) -> Dependence:
     exponent = literal(value.inputs[1]) if name == "pow" else value.params.get("y")
     is_product = name == "mul" and len(set(map(means.spelling, value.inputs))) == 1
     if name == "square" or exponent == 2 or is_product:
-        return Dependence(Form.TOTAL, root.degree)
+        return BatchDependence(Form.TOTAL, root.degree)
     if name == "mul" or (name == "div" and operands[0] is root):
         factor = operands[1] if operands[0] is root else operands[0]
         if factor.form is Form.SHARED:
-            return Dependence(Form.ROOT, root.degree + 2 * factor.degree * (-1) ** (name == "div"))
+            return BatchDependence(
+                Form.ROOT, root.degree + 2 * factor.degree * (-1) ** (name == "div")
+            )
     return _OTHER
 
 
-def _scaled(term: Dependence, degree: int) -> Dependence:
+def _scaled(term: BatchDependence, degree: int) -> BatchDependence:
     if term.form is Form.ZERO or (term.form is Form.RATIO and not degree):
         return term
     if term.form in (Form.SHARED, Form.TOTAL):
@@ -386,13 +392,15 @@ def _scaled(term: Dependence, degree: int) -> Dependence:
     return _OTHER
 
 
-def _added(terms: Sequence[Dependence]) -> Dependence:
+def _added(terms: Sequence[BatchDependence]) -> BatchDependence:
     mixes = any(each.mixes for each in terms)
     plain = [dataclasses.replace(each, mixes=False, traits=Trait.NONE) for each in terms]
-    return dataclasses.replace(functools.reduce(_sum_of, plain, Dependence(Form.ZERO)), mixes=mixes)
+    return dataclasses.replace(
+        functools.reduce(_sum_of, plain, BatchDependence(Form.ZERO)), mixes=mixes
+    )
 
 
-def _sum_of(first: Dependence, second: Dependence) -> Dependence:
+def _sum_of(first: BatchDependence, second: BatchDependence) -> BatchDependence:
     if first.form in (Form.ZERO, Form.SHARED) and second.form is not Form.ZERO:
         first, second = second, first
     if second.form is Form.ZERO or (first == second and first.form not in _EXTREMES):

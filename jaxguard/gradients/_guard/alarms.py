@@ -154,7 +154,7 @@ def _messages(vector: Any, names: Sequence[str]) -> Iterator[tuple[Hashable, str
     )
 
 
-class _Sighting(NamedTuple):
+class _SeenAlarm(NamedTuple):
     """A state's alarm and names, and the keys of what has been logged in its run.
 
     An array that only has an alarm's type has no `leaf_names`.
@@ -203,7 +203,7 @@ def _live_integers() -> Iterator[jax.Array]:
             yield x
 
 
-class _Watcher:
+class _AlarmWatcher:
     """Is shown every state that is built, and logs their alarms from a thread of its own.
 
     The next step may donate a state, and reading an array would stop that. So only copies are read.
@@ -216,10 +216,10 @@ class _Watcher:
     _LONGEST_WAIT_AT_EXIT = 2.0
 
     def __init__(self) -> None:
-        self._copies: collections.deque[_Sighting] = collections.deque()
-        self._passed_over: collections.deque[_Sighting] = collections.deque(maxlen=self._COPIES)
+        self._copies: collections.deque[_SeenAlarm] = collections.deque()
+        self._passed_over: collections.deque[_SeenAlarm] = collections.deque(maxlen=self._COPIES)
         # `nnx.jit` builds no state: it writes into the variables that hold one.
-        self._variables: collections.deque[_Sighting] = collections.deque(maxlen=16)
+        self._variables: collections.deque[_SeenAlarm] = collections.deque(maxlen=16)
         self._search = _Search()
         self._logged: set[Hashable] = set()
         self._allowance, self._period_end, self._last_seen = 0, 0.0, 0.0
@@ -241,7 +241,7 @@ class _Watcher:
     def see(self, state: GuardState) -> None:
         """Anything may stand for a state's parts here: tracers, shapes, specs or `None`."""
         alarm = getattr(state.history, "alarm", None)
-        sighting = _Sighting(alarm, state.leaf_names, self._logged)
+        sighting = _SeenAlarm(alarm, state.leaf_names, self._logged)
         if not is_concrete_array(alarm):
             if _holds_array(alarm) and not any(alarm is x.alarm for x in list(self._variables)):
                 self._variables.append(sighting)
@@ -298,13 +298,13 @@ class _Watcher:
     def _copy_what_is_found(self) -> float:
         """Search once, and give the seconds until the next search."""
         start = time.thread_time()
-        copied = [self._copy(_Sighting(x, None, self._logged)) for x in self._search.candidates()]
+        copied = [self._copy(_SeenAlarm(x, None, self._logged)) for x in self._search.candidates()]
         spent = time.thread_time() - start
         # While a donating step runs, its old alarm is gone and its new one is not there yet.
         has_succeeded = bool(copied) and all(copied)
         return max(self._PERIOD * has_succeeded, spent / self._LARGEST_SHARE_OF_SEARCHES)
 
-    def _copy(self, sighting: _Sighting) -> bool:
+    def _copy(self, sighting: _SeenAlarm) -> bool:
         """Start copying this process's part of the alarm. `False` if it has been donated."""
         arrays = jax.tree.leaves(sighting[:2])
         expected = 1 if sighting.leaf_names is None else 2
@@ -318,7 +318,7 @@ class _Watcher:
                 parts, own_names = jax.device_put((shards, own_names), may_alias=False)
         except (RuntimeError, ValueError):
             return False
-        self._copies.extend(_Sighting(part, own_names, sighting.logged) for part in parts)
+        self._copies.extend(_SeenAlarm(part, own_names, sighting.logged) for part in parts)
         return True
 
     def _log_what_is_ready(self) -> None:
@@ -328,7 +328,7 @@ class _Watcher:
                 self._log(self._copies[0])
             self._copies.popleft()
 
-    def _log(self, copy: _Sighting) -> None:
+    def _log(self, copy: _SeenAlarm) -> None:
         with jax.transfer_guard("allow"):
             alarm, leaf_names = jax.device_get((copy.alarm, copy.leaf_names))
         # Under vmap and pmap there is a row for each member.
@@ -351,7 +351,7 @@ def _holds_array(box: Any) -> bool:
     return hasattr(type(box), "get_value") and is_concrete_array(box.get_value())
 
 
-_watcher = _Watcher()
+_watcher = _AlarmWatcher()
 start_run, watch_leaves = _watcher.start_run, _watcher.look_for
 
 

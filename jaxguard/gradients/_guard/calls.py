@@ -59,7 +59,7 @@ _MOST_LAYOUTS = 8
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
+class CheckedCall:
     """One call, checked: its leaves, its optimizer, and the guard's own keywords.
 
     Attributes:
@@ -81,7 +81,7 @@ class Call:
         return jax.tree.map_with_path(new.get, params)
 
 
-class Guard:
+class GuardMethods:
     """The methods of one guard, on plain trees."""
 
     def __init__(self, settings: Settings, inner: Any, every: Any, param_specs: PyTree) -> None:
@@ -212,7 +212,7 @@ class Guard:
         applies: bool = True,
         has_params: bool = True,
         adds: bool = True,
-    ) -> Call:
+    ) -> CheckedCall:
         """Check a call that brings these float parameters. Unless it `adds`, it only closes."""
         settings, extra = self.settings, dict(keywords)
         if settings.warn:
@@ -237,7 +237,7 @@ class Guard:
             settings, plan, params, has_params, applies, self._shard_axes(state, plan, params)
         )
         every = self._every(state.history.applied_steps) if callable(self._every) else self._every
-        return Call(
+        return CheckedCall(
             frame=frame,
             optimizer=Optimizer(self._inner, extra, plan.takes_value),
             wanted=[role.is_trained for role in wanted.roles],
@@ -250,7 +250,7 @@ class Guard:
         )
 
     def _run(
-        self, call: Call, gradients: Gradients, state: GuardState, params: PyTree
+        self, call: CheckedCall, gradients: Gradients, state: GuardState, params: PyTree
     ) -> tuple[list[Any], GuardState]:
         paths = call.frame.plan.paths
         ScaleInUse.require_current(gradients.leaves.values(), state.scaling)

@@ -33,7 +33,7 @@ _WHOLE_BATCH = "Use every=1, and jaxguard.microbatched if the batch does not fit
 
 
 @dataclasses.dataclass(frozen=True)
-class Role:
+class LeafRole:
     """How the guard treats one float parameter.
 
     Attributes:
@@ -61,7 +61,7 @@ class Plan:
 
     treedef: Any
     paths: tuple[Keys, ...]
-    roles: tuple[Role, ...]
+    roles: tuple[LeafRole, ...]
     is_complete: bool
     takes_value: bool
 
@@ -89,7 +89,7 @@ class Plan:
         return jax.tree.unflatten(self.treedef, [hole if x is None else x for x in leaves])
 
 
-class _Source(Flag):
+class _UpdateSource(Flag):
     """What a value is computed from. One with no source is surely zero."""
 
     ZERO = 0
@@ -98,7 +98,7 @@ class _Source(Flag):
     GRADIENTS = auto()
 
 
-_DATA = _Source.PARAMETERS | _Source.GRADIENTS
+_DATA = _UpdateSource.PARAMETERS | _UpdateSource.GRADIENTS
 _KEEPING_ZEROS = (
     primitives.of_kind(primitives.Kind.IDENTITY, primitives.Kind.LAYOUT)
     | primitives.SUMS
@@ -106,34 +106,38 @@ _KEEPING_ZEROS = (
 )
 
 
-class _Sources(Forward[_Source]):
+class _UpdateSources(Forward[_UpdateSource]):
     """With `trusts_factors`, a gradient times a constant 0 is zero too."""
 
     def __init__(self, trusts_factors: bool) -> None:
         super().__init__()
         self._trusts_factors = trusts_factors
 
-    def primitive(self, operation: Operation, operands: Sequence[_Source]) -> list[_Source]:
+    def primitive(
+        self, operation: Operation, operands: Sequence[_UpdateSource]
+    ) -> list[_UpdateSource]:
         return [self._sources(operation, operands)] * len(operation.results)
 
-    def _sources(self, operation: Operation, operands: Sequence[_Source]) -> _Source:
-        name, joined = operation.name, functools.reduce(operator.or_, operands, _Source.ZERO)
+    def _sources(self, operation: Operation, operands: Sequence[_UpdateSource]) -> _UpdateSource:
+        name, joined = operation.name, functools.reduce(operator.or_, operands, _UpdateSource.ZERO)
         if name == "constant":
-            return _Source.ZERO if _uniform(operation.results[0]) == 0 else _Source.OTHER
+            return (
+                _UpdateSource.ZERO if _uniform(operation.results[0]) == 0 else _UpdateSource.OTHER
+            )
         if name in _KEEPING_ZEROS:
             return joined
         if name == "select_n" and (choice := _uniform(operation.inputs[0])) is not None:
             return operands[1 + int(choice)]
         if name == "select_n" and not any(operands[1:]):
-            return _Source.ZERO
+            return _UpdateSource.ZERO
         if name == "mul" and not all(operands) and (self._trusts_factors or not joined & _DATA):
-            return _Source.ZERO
-        return joined | _Source.OTHER
+            return _UpdateSource.ZERO
+        return joined | _UpdateSource.OTHER
 
-    def join(self, first: _Source, second: _Source) -> _Source:
+    def join(self, first: _UpdateSource, second: _UpdateSource) -> _UpdateSource:
         return first | second
 
-    def decided(self, fact: _Source, predicate: _Source) -> _Source:
+    def decided(self, fact: _UpdateSource, predicate: _UpdateSource) -> _UpdateSource:
         return fact | predicate if fact else fact
 
 
@@ -167,12 +171,12 @@ def plan_of(inner: Any, params: PyTree, dtype: Any, extra: Mapping[str, Any] | N
         sources = _update_sources(graph, len(flat), trusts_factors=False)
     roles = []
     for index, is_quantized in enumerate(quantized_leaves(params)):
-        source = _Source.ZERO if is_quantized else sources[index]
+        source = _UpdateSource.ZERO if is_quantized else sources[index]
         is_read = graph is None or graph.inputs[index].is_live
         own = dtype_of(flat[index][1])
         work = work_dtype(flat[index][1], dtype) if source & _DATA else own
-        is_trained = is_read and bool(source & _Source.GRADIENTS)
-        roles.append(Role(work, is_trained, bool(source), own.itemsize < work.itemsize))
+        is_trained = is_read and bool(source & _UpdateSource.GRADIENTS)
+        roles.append(LeafRole(work, is_trained, bool(source), own.itemsize < work.itemsize))
     paths = tuple(keys for keys, _ in flat)
     return Plan(treedef, paths, tuple(roles), graph is not None, takes_value)
 
@@ -213,15 +217,15 @@ def _traced_update(
         return None
 
 
-def _update_sources(graph: Graph, leaves: int, trusts_factors: bool) -> list[_Source]:
+def _update_sources(graph: Graph, leaves: int, trusts_factors: bool) -> list[_UpdateSource]:
     """What each update comes from, in this step or by way of the state in an earlier one."""
-    given = [_Source.GRADIENTS] * leaves + [_Source.PARAMETERS] * leaves
-    state = [_Source.OTHER] * (len(graph.outputs) - leaves)
-    keywords = [_Source.OTHER] * (len(graph.inputs) - len(given) - len(state))
+    given = [_UpdateSource.GRADIENTS] * leaves + [_UpdateSource.PARAMETERS] * leaves
+    state = [_UpdateSource.OTHER] * (len(graph.outputs) - leaves)
+    keywords = [_UpdateSource.OTHER] * (len(graph.inputs) - len(given) - len(state))
     if len(given) + len(state) > len(graph.inputs):  # The real call refuses a state that grows.
         return [_DATA] * leaves
     while True:
-        results = _Sources(trusts_factors).run(graph, [*given, *state, *keywords])
+        results = _UpdateSources(trusts_factors).run(graph, [*given, *state, *keywords])
         later = list(map(operator.or_, state, results[leaves:]))
         if later == state:
             return results[:leaves]

@@ -35,7 +35,7 @@ from jaxguard.gradients.state import HistoryState, LeafFault, LossScaleState, Ou
 _FAINT = 2.0**-10
 
 
-class Ledger(NamedTuple):
+class WindowLedger(NamedTuple):
     """The parts of the state that every closed window changes, applied or not."""
 
     history: HistoryState
@@ -43,7 +43,7 @@ class Ledger(NamedTuple):
     spikes: SpikeState | None
 
 
-class Totals(NamedTuple):
+class WindowTotals(NamedTuple):
     """What is known of a window besides its sums, over all devices.
 
     Attributes:
@@ -80,7 +80,12 @@ class Verdict(NamedTuple):
 
 
 def judged(
-    settings: Settings, plan: Plan, ledger: Ledger, totals: Totals, squares: Squares, entries: int
+    settings: Settings,
+    plan: Plan,
+    ledger: WindowLedger,
+    totals: WindowTotals,
+    squares: Squares,
+    entries: int,
 ) -> Verdict:
     """`squares` are those of the trained leaves' sums, which have this many `entries`."""
     dtype = squares.shrunk.dtype
@@ -131,11 +136,11 @@ def _may_have_underflowed(scaling: LossScaleState, norm: jax.Array, entries: int
 def recorded(
     settings: Settings,
     plan: Plan,
-    ledger: Ledger,
-    totals: Totals,
+    ledger: WindowLedger,
+    totals: WindowTotals,
     verdict: Verdict,
     withheld: jax.Array,
-) -> Ledger:
+) -> WindowLedger:
     """The ledger after this call. `withheld` has an entry for each leaf that moves."""
 
     def counted(count: jax.Array, happened: jax.Array) -> jax.Array:
@@ -157,11 +162,13 @@ def recorded(
         last_loss=_loss(ledger, totals),
     )
     scaling = ledger.scaling and _next_scaling(settings, ledger, totals, verdict)
-    closed = _chosen(totals.is_due, Ledger(history, scaling, verdict.spikes), ledger)
+    closed = _chosen(totals.is_due, WindowLedger(history, scaling, verdict.spikes), ledger)
     return with_alarm(settings, plan, closed, verdict.is_spike)
 
 
-def with_alarm(settings: Settings, plan: Plan, ledger: Ledger, is_spike: jax.Array) -> Ledger:
+def with_alarm(
+    settings: Settings, plan: Plan, ledger: WindowLedger, is_spike: jax.Array
+) -> WindowLedger:
     if not settings.warn:
         return ledger
     history = ledger.history
@@ -173,7 +180,7 @@ def with_alarm(settings: Settings, plan: Plan, ledger: Ledger, is_spike: jax.Arr
 
 
 def _next_scaling(
-    settings: Settings, ledger: Ledger, totals: Totals, verdict: Verdict
+    settings: Settings, ledger: WindowLedger, totals: WindowTotals, verdict: Verdict
 ) -> LossScaleState:
     scaling = ledger.scaling
     assert scaling is not None
@@ -191,7 +198,7 @@ def _next_scaling(
     return settings.dynamic_scale.adapt(scaling, evidence)
 
 
-def _loss(ledger: Ledger, totals: Totals) -> jax.Array:
+def _loss(ledger: WindowLedger, totals: WindowTotals) -> jax.Array:
     if totals.value is None:
         return jnp.zeros_like(ledger.history.last_loss)
     return lax.stop_gradient(jnp.where(totals.divisor == 0, 0, totals.value))

@@ -24,7 +24,7 @@ from jaxguard.gradients._differentiation.objective import (
     differentiable_leaves,
     require_loss_function,
 )
-from jaxguard.gradients._guard.calls import Call, Guard, overwrites, require_state
+from jaxguard.gradients._guard.calls import CheckedCall, GuardMethods, overwrites, require_state
 from jaxguard.gradients._guard.settings import (
     DynamicLossScale,
     Settings,
@@ -111,7 +111,7 @@ def guard(
         axis_names=axis_tuple(axis_name),
     )
     settings.require_usable()
-    methods = Guard(settings, optax.with_extra_args_support(inner), every, param_specs)
+    methods = GuardMethods(settings, optax.with_extra_args_support(inner), every, param_specs)
     return GuardedTransformation(methods.init, methods.update)
 
 
@@ -132,9 +132,9 @@ class GuardedTransformation(optax.GradientTransformationExtraArgs):  # type: ign
     """
 
     @property
-    def _guard(self) -> Guard:
+    def _guard(self) -> GuardMethods:
         # This is a pytree of two functions, and rebuilding it would lose any other attribute.
-        owner: Guard = self.update.__self__
+        owner: GuardMethods = self.update.__self__
         return owner
 
     def step(
@@ -243,7 +243,7 @@ class GuardedTransformation(optax.GradientTransformationExtraArgs):  # type: ign
 
 
 def trained_once(
-    guard: Guard,
+    guard: GuardMethods,
     loss_fn: Callable[..., Any],
     has_aux: bool,
     params: PyTree,
@@ -308,7 +308,7 @@ def _require_whole_gradients(objective: Objective) -> None:
 
 
 def _adding_afterwards(
-    call: Call, objective: Objective, paths: list[Keys], state: GuardState
+    call: CheckedCall, objective: Objective, paths: list[Keys], state: GuardState
 ) -> tuple[list[Any], GuardState, dict[Keys, Any], Evaluation]:
     model, plan = objective.model, call.frame.plan
     scaled, evaluation = objective.gradients(model.held, model.args, model.kwargs)
@@ -325,7 +325,7 @@ def _adding_afterwards(
 
 
 def _adding_inside(
-    call: Call, objective: Objective, paths: list[Keys], state: GuardState
+    call: CheckedCall, objective: Objective, paths: list[Keys], state: GuardState
 ) -> tuple[list[Any], GuardState, dict[Keys, Any], Evaluation]:
     frame, model, window = call.frame, objective.model, state.window
     assert window is not None
@@ -373,7 +373,7 @@ def _recorders_viewers(objective: Objective, paths: list[Keys]) -> list[Viewer]:
     return list(map(viewer, paths, objective.sum_dtypes))
 
 
-def _over_devices(call: Call, state: GuardState, loss: jax.Array) -> jax.Array:
+def _over_devices(call: CheckedCall, state: GuardState, loss: jax.Array) -> jax.Array:
     """The weighted mean of the devices' losses, or 0 if none has weight."""
     settings = call.frame.settings
     if not settings.axis_names:

@@ -29,7 +29,14 @@ from jaxguard.gradients._guard.optimizer import (
     withheld_leaves,
 )
 from jaxguard.gradients._guard.settings import Settings
-from jaxguard.gradients._guard.skipping import Ledger, Totals, Verdict, judged, recorded, with_alarm
+from jaxguard.gradients._guard.skipping import (
+    Verdict,
+    WindowLedger,
+    WindowTotals,
+    judged,
+    recorded,
+    with_alarm,
+)
 from jaxguard.gradients._leaves import real_dtype
 from jaxguard.gradients._norm import Squares, accelerator_squares, leaf_squares, stored_cpu_squares
 from jaxguard.gradients.state import GuardState, HistoryState, LeafFault, Outcome, WindowState
@@ -142,7 +149,7 @@ def stepped(
         return closed_if_due(frame, optimizer, state, closing)
 
     history, sums, totals = _window_of_one(frame, state.history, batch._replace(present=()))
-    ledger = Ledger(history, state.scaling, state.spikes)
+    ledger = WindowLedger(history, state.scaling, state.spikes)
     before = _before(frame, state, [None] * len(sums))
     ledger, after, is_sound = _closed(frame, optimizer, ledger, before, sums, batch.present, totals)
     return _results(frame, state, ledger, after, is_sound)
@@ -170,7 +177,7 @@ def closed_if_due(
     window, plan = state.window, frame.plan
     assert window is not None
     sums = plan.listed(window.window_sums)
-    ledger = Ledger(state.history, state.scaling, state.spikes)
+    ledger = WindowLedger(state.history, state.scaling, state.spikes)
     counts = window._replace(window_sums=None)
     totals, microbatches = _totals(frame, counts, flags(closing.present), *closing[2:4])
     totals = totals if closing.has_value else totals._replace(value=None)
@@ -209,7 +216,7 @@ def _added(
 @compiled_when_eager
 def _window_of_one(
     frame: Frame, history: HistoryState, batch: Microbatch
-) -> tuple[HistoryState, list[Any], Totals]:
+) -> tuple[HistoryState, list[Any], WindowTotals]:
     settings, weight = frame.settings, weighed(frame.settings, history, batch.weight)
     if settings.axis_names:
         addition = Addition.weighted(weight.own, jnp.zeros_like(weight.total), weight.total)
@@ -231,13 +238,13 @@ def _window_of_one(
     value = None
     if batch.value is not None:
         value = total(batch.value, divisor.dtype) / jnp.where(divisor == 0, 1, divisor)
-    return weight.history, sums, Totals(True, divisor, value, np.int8(LeafFault.NONE))
+    return weight.history, sums, WindowTotals(True, divisor, value, np.int8(LeafFault.NONE))
 
 
 @compiled_when_eager
 def _totals(
     frame: Frame, window: WindowState, present: Any, every: Any, flush: Any
-) -> tuple[Totals, jax.Array]:
+) -> tuple[WindowTotals, jax.Array]:
     """The window's totals, and how many microbatches it holds after this call."""
     count, divisor = window.window_microbatches, divisor_of(window.window_weight)
     is_full = count >= jnp.ceil(every).astype(count.dtype)
@@ -250,7 +257,7 @@ def _totals(
     is_foreign = _is_foreign(frame.settings, window.window_origin)
     faults = jnp.where(is_foreign, LeafFault.FOREIGN_SUM.value, faults).astype(jnp.int8)
     value = window.window_value / jnp.where(divisor == 0, 1, divisor)
-    return Totals(is_due, divisor, value, faults), jnp.where(is_due, 0, count)
+    return WindowTotals(is_due, divisor, value, faults), jnp.where(is_due, 0, count)
 
 
 def origins(weighted: bool, devices: int) -> np.ndarray[Any, Any]:
@@ -291,7 +298,7 @@ def _before(frame: Frame, state: GuardState, spare: Sequence[Any]) -> Optimized:
 
 
 def _results(
-    frame: Frame, state: GuardState, ledger: Ledger, after: Optimized, is_sound: jax.Array
+    frame: Frame, state: GuardState, ledger: WindowLedger, after: Optimized, is_sound: jax.Array
 ) -> tuple[list[Any], GuardState]:
     plan = frame.plan
     masters = None if state.master_params is None else plan.tree(after.masters)
@@ -314,12 +321,12 @@ def _results(
 def _closed(
     frame: Frame,
     optimizer: Optimizer,
-    ledger: Ledger,
+    ledger: WindowLedger,
     before: Optimized,
     sums: Sequence[Any],
     present: Sequence[Any],
-    totals: Totals,
-) -> tuple[Ledger, Optimized, jax.Array]:
+    totals: WindowTotals,
+) -> tuple[WindowLedger, Optimized, jax.Array]:
     """Close a window that is due. With no buffer for a branch to write to, selecting is faster."""
     verdict = _judged_now(frame, ledger, totals, sums)
     if not isinstance(verdict.is_sound, jax.core.Tracer):
@@ -334,13 +341,13 @@ def _closed(
 def _branched(
     frame: Frame,
     optimizer: Optimizer,
-    ledger: Ledger,
+    ledger: WindowLedger,
     before: Optimized,
     sums: Sequence[Any],
     present: Sequence[Any],
-    totals: Totals,
+    totals: WindowTotals,
     verdict: Verdict,
-) -> tuple[Ledger, Optimized]:
+) -> tuple[WindowLedger, Optimized]:
     """Run the optimizer only if the window is due and sound."""
 
     def optimize() -> tuple[Optimized, Any]:
@@ -358,8 +365,8 @@ def _branched(
 
 @compiled_when_eager
 def _recorded(
-    frame: Frame, ledger: Ledger, totals: Totals, verdict: Verdict, withheld: Any
-) -> Ledger:
+    frame: Frame, ledger: WindowLedger, totals: WindowTotals, verdict: Verdict, withheld: Any
+) -> WindowLedger:
     leaves = withheld_leaves(frame, withheld)
     return recorded(frame.settings, frame.plan, ledger, totals, verdict, leaves)
 
@@ -368,11 +375,11 @@ def _closed_over_devices(
     frame: Frame,
     optimizer: Optimizer,
     state: GuardState,
-    ledger: Ledger,
+    ledger: WindowLedger,
     sums: Sequence[Any],
     present: Sequence[Any],
-    totals: Totals,
-) -> tuple[Ledger, Optimized, jax.Array]:
+    totals: WindowTotals,
+) -> tuple[WindowLedger, Optimized, jax.Array]:
     """Each device has sums of its own, and they meet only when the window closes."""
     settings, before = frame.settings, _before(frame, state, [None] * len(sums))
 
@@ -380,11 +387,11 @@ def _closed_over_devices(
         # `flush` may be called after the loop, where an array holds the rows of all devices.
         return _over_devices(settings, x[0]) if are_bound(settings.axis_names) else x.sum(0)
 
-    def close() -> tuple[Ledger, Optimized, jax.Array]:
+    def close() -> tuple[WindowLedger, Optimized, jax.Array]:
         reduced, due = jax.tree.map(over_rows, sums), totals._replace(is_due=True)
         return _closed(frame, optimizer, ledger, before, reduced, present, due)
 
-    def wait() -> tuple[Ledger, Optimized, jax.Array]:
+    def wait() -> tuple[WindowLedger, Optimized, jax.Array]:
         no = jnp.zeros_like(totals.is_due)
         return with_alarm(settings, frame.plan, ledger, no), before, no
 
@@ -398,18 +405,22 @@ def _trained(frame: Frame, sums: Sequence[Any]) -> tuple[list[jax.Array], list[A
     return [sums[i] for i in frame.plan.trained], [frame.shard_axes[i] for i in frame.plan.trained]
 
 
-def _judged(frame: Frame, ledger: Ledger, totals: Totals, squares: Squares) -> Verdict:
+def _judged(frame: Frame, ledger: WindowLedger, totals: WindowTotals, squares: Squares) -> Verdict:
     entries = sum(known_size(frame.params[index]) for index in frame.plan.trained)
     return judged(frame.settings, frame.plan, ledger, totals, squares, entries)
 
 
 @compiled_when_eager
-def _judged_now(frame: Frame, ledger: Ledger, totals: Totals, sums: Sequence[Any]) -> Verdict:
+def _judged_now(
+    frame: Frame, ledger: WindowLedger, totals: WindowTotals, sums: Sequence[Any]
+) -> Verdict:
     return _judged(frame, ledger, totals, leaf_squares(*_trained(frame, sums)))
 
 
 @compiled_when_eager
-def _judged_when_due(frame: Frame, ledger: Ledger, totals: Totals, sums: Sequence[Any]) -> Verdict:
+def _judged_when_due(
+    frame: Frame, ledger: WindowLedger, totals: WindowTotals, sums: Sequence[Any]
+) -> Verdict:
     leaves, axes = _trained(frame, sums)
     squares = by_platform(
         cpu=lambda: _if_due(totals, leaves, lambda: stored_cpu_squares(leaves)),
@@ -420,7 +431,7 @@ def _judged_when_due(frame: Frame, ledger: Ledger, totals: Totals, sums: Sequenc
 
 @compiled_when_eager
 def _judged_with_additions(
-    frame: Frame, ledger: Ledger, totals: Totals, sums: Sequence[Any]
+    frame: Frame, ledger: WindowLedger, totals: WindowTotals, sums: Sequence[Any]
 ) -> Verdict:
     """A GPU takes the squares as it adds, which costs no pass of its own."""
     leaves, axes = _trained(frame, sums)
@@ -431,7 +442,9 @@ def _judged_with_additions(
     return _judged(frame, ledger, totals, squares)
 
 
-def _if_due(totals: Totals, leaves: list[jax.Array], measure: Callable[[], Squares]) -> Squares:
+def _if_due(
+    totals: WindowTotals, leaves: list[jax.Array], measure: Callable[[], Squares]
+) -> Squares:
     """The squares, or zeros while the window is open."""
     zeros = jnp.zeros_like(totals.divisor, real_dtype(leaves), shape=len(leaves))
     squares: Squares = lax.cond(totals.is_due, measure, lambda: Squares(zeros, zeros))
