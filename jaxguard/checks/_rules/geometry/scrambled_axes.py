@@ -5,11 +5,16 @@ wrong rows. So do heads or windows that are merged without the transpose back, a
 flattened in different orders, and a `tile` where a `repeat` belongs. The rule follows the factors
 of each merged axis to where they meet a residual, a label or a layer, or are pooled.
 
-Left alone: heads, patches, windows and pixel shuffles that are undone in order, minibatches that
-are cut alike from every array, all pairs made by `repeat` and `tile`, and any order of axes that
-are learned or random. Where two sizes are equal, a warning needs an axis that both arrays are known
-to share. Two separate square arguments that are flattened crosswise get a note, since one of them
-may be given transposed.
+Where two sizes are equal, the rule warns only if both arrays are known to share an axis. Two
+separate square arguments that are flattened crosswise get a note, since one of them may be given
+transposed.
+
+Left alone:
+
+- Heads, patches, windows and pixel shuffles that are undone in order.
+- Minibatches that are cut alike from every array.
+- All pairs of rows, made by a `repeat` and a `tile`.
+- Any order of axes that are learned or random.
 
 Bad:
 
@@ -33,7 +38,8 @@ report = jg.check(loss, jnp.ones((5, 4)), jnp.ones((8, 3, 5)), jnp.zeros(8, int)
 """
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from jaxguard._core.findings import Severity
 from jaxguard._ir.axes import runs
@@ -57,6 +63,18 @@ from jaxguard.checks._registry import RuleKind, Suspicion, rule
 _Sizes = tuple[int, ...]
 
 
+class _Grouping(NamedTuple):
+    """Sizes that are merged or split, and what they become.
+
+    Attributes:
+        neighbour: For a reshape, the size of the axis before them, if there is one. Otherwise 0.
+    """
+
+    before: _Sizes
+    after: _Sizes
+    neighbour: int = 0
+
+
 @rule(RuleKind.SCRAMBLED_AXES)
 def find(program: Program) -> Iterator[Suspicion]:
     merges = list(patches.untransposed(program))
@@ -67,11 +85,10 @@ def find(program: Program) -> Iterator[Suspicion]:
     for mismatch in Mismatches(program.orders, program.trained):
         if not is_judged(mismatch.at):
             continue
-        cause = _cause(mismatch)
+        history = _regroupings_before(mismatch)
         # Scrambled rows go on to meet many others, which are not to blame.
-        sides = [order.made_by for order in (mismatch.wrong, mismatch.expected) if order]
-        involved = {each.value for side in sides if side for each in _history(side)}
-        if explained.isdisjoint(involved):
+        if explained.isdisjoint(regrouping.value for regrouping in history):
+            cause = _cause(history)
             explained.add(cause.value)
             yield _finding(mismatch, cause, program)
 
@@ -80,65 +97,86 @@ def _has_rival_groupings(program: Program) -> bool:
     """Whether the sizes allow a fault at all. Following orders costs more than most rules do."""
     for stacked in program.graph.values("scan_out"):
         if stacked.shape[:1] == stacked.shape[1:2]:
-            return True
-    changes = collections.defaultdict(list)
-    for value in program.graph.values("reshape", "tile", "concatenate", "slice", "split"):
-        strides = value.params["strides"] if value.op == "slice" else None
-        changes[value.op, value.inputs[0].shape, value.shape, strides].append(value)
+            return True  # The steps of a scan can be taken for the next axis, of the same size.
 
     # For each size, the ways in which it is merged or split, and the operations that do so.
     ways: dict[int, set[_Sizes]] = collections.defaultdict(set)
     makers: dict[int, list[Value]] = collections.defaultdict(list)
+<<<<<<< ours
     merges, cuts_of_rows = set(), set()
     for values in changes.values():
+=======
+    merges = set()
+    for values in _equal_changes_of_shape(program):
+>>>>>>> theirs
         for before, after, neighbour in _groupings(values[0]):
-            is_merge = len(before) > 1
-            if is_merge and (len(after) > 1 or neighbour in before):
-                return True
-            (total,), parts = (after, before) if is_merge else (before, after)
+            if len(before) == 1:
+                (total,), parts = before, after
+            elif len(after) > 1:
+                return True  # As in `(2, 3)` to `(3, 2)`, which may stand in for a transpose.
+            elif neighbour in before:
+                return True  # A merged axis can have changed places with the one before it.
+            else:
+                (total,), parts = after, before
+                merges.add((total, parts))
             ways[total].add(parts)
             makers[total] += values
+<<<<<<< ours
             if is_merge:
                 merges.add((total, parts))
             elif values[0].op == "reshape" and not neighbour:
                 cuts_of_rows.add(parts)
+=======
+>>>>>>> theirs
 
     if any(parts[0] != parts[-1] and parts[::-1] in cuts_of_rows for parts in cuts_of_rows):
         return True
     for total, parts in merges:
         if len(ways[total]) > 1:
-            return True
+            return True  # As in 6 made of `(2, 3)` here, and of `(3, 2)` there.
         # Parts of one size can change places between two operations, and leave no trace.
-        if len(set(parts)) < len(parts) and sum(not each.is_backward for each in makers[total]) > 1:
+        has_equal_parts = len(set(parts)) < len(parts)
+        if has_equal_parts and sum(not each.is_backward for each in makers[total]) > 1:
             return True
     return False
 
 
-def _groupings(value: Value) -> Iterator[tuple[_Sizes, _Sizes, int]]:
-    """The sizes that are merged or split, what they become, and the size of the axis before."""
+def _equal_changes_of_shape(program: Program) -> Iterable[list[Value]]:
+    """The operations that can merge or split axes. Those that do the same are in one list."""
+    changes = collections.defaultdict(list)
+    for value in program.graph.values("reshape", "tile", "concatenate", "slice", "split"):
+        strides = value.params["strides"] if value.op == "slice" else None
+        changes[value.op, value.inputs[0].shape, value.shape, strides].append(value)
+    return changes.values()
+
+
+def _groupings(value: Value) -> Iterator[_Grouping]:
     old, new = value.inputs[0].shape, value.shape
     if not (ops.is_static(old) and ops.is_static(new)):
         return
     if value.op == "reshape":
         for sources, targets in runs(old, new):
-            if len(sources) + len(targets) > 2:
+            if len(sources) + len(targets) > 2:  # Otherwise the axis stays as it is.
                 neighbour = old[sources[0] - 1] if sources[0] else 0
-                yield tuple(old[i] for i in sources), tuple(new[i] for i in targets), neighbour
+                merged, made = tuple(old[i] for i in sources), tuple(new[i] for i in targets)
+                yield _Grouping(merged, made, neighbour)
         return
     strides = value.params.get("strides") or (1,) * len(new)
     for before, after, stride in zip(old, new, strides, strict=True):
         part, total = sorted((before, after))
         if not 1 < part < total or total % part:
             continue
-        blocks = (total // part, part)
+        count = total // part
         if after > before:
-            yield blocks, (total,), 0
-        else:  # A slice takes one of several blocks, or with a stride one of several strands.
-            yield (total,), blocks if stride == 1 else blocks[::-1], 0
+            yield _Grouping((count, part), (total,))  # As in `tile(x, count)`.
+        elif stride == 1:
+            yield _Grouping((total,), (count, part))  # As in `x[:part]`.
+        else:
+            yield _Grouping((total,), (part, count))  # As in `x[::count]`.
 
 
 def _history(last: Regrouping) -> list[Regrouping]:
-    """It, and the regroupings that led to it."""
+    """`last`, and the regroupings that led to it."""
     history, seen = [last], {last}
     for later in history:
         search.spend(1)
@@ -147,10 +185,17 @@ def _history(last: Regrouping) -> list[Regrouping]:
     return history
 
 
-def _cause(mismatch: OrderMismatch) -> Regrouping:
+def _regroupings_before(mismatch: OrderMismatch) -> list[Regrouping]:
+    """The history of the wrong order, and then that of the order which it meets."""
+    history = []
+    for order in (mismatch.wrong, mismatch.expected):
+        if order and order.made_by:
+            history += _history(order.made_by)
+    return history
+
+
+def _cause(history: list[Regrouping]) -> Regrouping:
     """The first reshape on the way that imitates a transpose, or else the last regrouping."""
-    sides = [order.made_by for order in (mismatch.wrong, mismatch.expected) if order]
-    history = [each for side in sides if side for each in _history(side)]
     imitations = [each for each in history if each.imitates_a_transpose]
     return min(imitations, key=lambda each: each.value.order, default=history[0])
 
@@ -218,7 +263,7 @@ def _remedy(cause: Regrouping) -> str:
         return "move the axes with `swapaxes`: a reshape leaves two of one size where they are"
     if cause.moves_a_border:
         return "split or merge the axes in the order that they have, and move them with `transpose`"
-    if has_copies(factors) and factors[0].dimension is None:
+    if has_copies(factors) and factors[0].dimension is None:  # The copies come first, as in a tile.
         return "use `jnp.repeat`, which keeps the copies of each row together"
     if has_copies(factors):
         return "use `jnp.tile`, which copies the whole array"
@@ -231,6 +276,7 @@ def _spelt(factors: Factors, program: Program) -> str:
 
 
 def _name(factor: Factor, program: Program) -> str:
+    """What a message calls one factor of a merged axis."""
     dimension = factor.dimension
     if dimension is None:
         return f"{factor.size} copies"

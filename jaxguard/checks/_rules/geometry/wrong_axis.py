@@ -1,13 +1,23 @@
 """A softmax runs along one axis, and its labels or its weighted sum run along another.
 
 The classes of an example, or the weights of a query, then do not add up to 1, and examples compete
+<<<<<<< ours
 with each other. A softmax over a single entry is 1 whatever its logits, and gives them no gradient.
 That is also so of a router that keeps its best logit and then normalises it. A square
 `e / e.sum(-1)` without `keepdims` divides each column by a row's sum.
+=======
+with each other.
+>>>>>>> theirs
 
-Left alone: logits that are normalised along both axes, as in a contrastive loss or Sinkhorn's
-iteration; weights that are normalised again, as in slot attention; soft assignments to learned
-clusters or capsules; transition matrices; and attention or a mixture that has only one entry.
+The rule also finds a softmax over a single entry, which is 1 whatever its logits and gives them no
+gradient. A router that keeps its best logit and then normalises it has this fault.
+
+Left alone:
+
+- Logits that are normalised along both axes, as in a contrastive loss or Sinkhorn's iteration.
+- Weights that are normalised again, as in slot attention.
+- Soft assignments to learned clusters or capsules, and transition matrices.
+- Attention or a mixture that happens to have only one entry.
 
 Bad:
 
@@ -30,7 +40,7 @@ report = jg.check(loss, jnp.ones((5, 3)), jnp.ones((6, 9, 5)), jnp.zeros((6, 9),
 ```
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from jaxguard._ir.nodes import Value
@@ -61,7 +71,14 @@ _READINGS = {
 
 
 class _Logits(NamedTuple):
-    """The dimensions of each axis of the logits, of the softmax's `own`, and of those `read`."""
+    """What the axes of a softmax's logits are made of.
+
+    Attributes:
+        layout: The dimensions that were merged into each axis.
+        own: The dimensions along which the softmax runs.
+        read: The dimensions along which labels choose, or a weighted sum runs.
+        are_similarities: Whether the logits are a product of activations, as in `q @ k.T`.
+    """
 
     layout: list[list[Dimension]]
     own: list[Dimension]
@@ -74,18 +91,23 @@ def find(program: Program) -> Iterator[Suspicion]:
     softmaxes = list(losses.softmaxes(program.graph))
     surroundings = Surroundings(softmaxes, program.graph.outputs)
     for softmax in softmaxes:
+<<<<<<< ours
         if is_misaligned(softmax) and is_judged(softmax.result) and _is_lopsided(softmax.logits):
             yield _misaligned_finding(softmax)
             continue
         readings = Readings(softmax, surroundings)
         strays = _unless_proper(readings)
+=======
+        readings = Readings(softmax, outputs)
+        strays = _stray_readings(readings)
+>>>>>>> theirs
         if readings.is_single and _starves_a_router(softmax):
             yield _top_one_finding(softmax)
             continue
         if not strays or not is_judged(softmax.result):
             continue
         if readings.is_single:
-            faults = [each for each in strays if _needs_entries(softmax, each, program)]
+            faults = [each for each in strays if _needs_more_entries(softmax, each, program)]
         elif _is_normalised_both_ways(softmax, softmaxes):
             continue
         else:
@@ -94,8 +116,8 @@ def find(program: Program) -> Iterator[Suspicion]:
             yield _finding(softmax, faults[0], readings.is_single)
 
 
-def _unless_proper(readings: Readings) -> list[Reading]:
-    """All the readings, unless one shows that the axis is meant."""
+def _stray_readings(readings: Readings) -> list[Reading]:
+    """The uses of a softmax along other axes. There are none if one use is along its own."""
     strays = []
     for reading in readings:
         if reading.role is SoftmaxUse.PROPER:
@@ -111,7 +133,7 @@ def _is_lopsided(logits: Value) -> bool:
 
 
 def _starves_a_router(softmax: Softmax) -> bool:
-    """Whether its one entry is the best of several logits, which nothing else trains."""
+    """Whether the softmax is of the best logit alone, and nothing else trains the logits."""
     best = ops.original(softmax.logits)
     if best.op != "top_k" or not best.is_forward:
         return False
@@ -121,25 +143,25 @@ def _starves_a_router(softmax: Softmax) -> bool:
     # A loss that balances the load would read them too, or the probabilities that they are.
     if any(use.is_forward and use.op != "top_k" for use in search.uses(scores)):
         return False
-    return _product(scores) is not None
+    return _matmul_behind(scores) is not None
 
 
-def _needs_entries(softmax: Softmax, reading: Reading, program: Program) -> bool:
-    """Whether one entry is a mistake, and no short sequence or small batch."""
+def _needs_more_entries(softmax: Softmax, reading: Reading, program: Program) -> bool:
+    """Whether the softmax's single entry is a mistake, and no short sequence or small batch."""
     if reading.role is SoftmaxUse.WEIGHTS:
-        return True
-    product = _product(softmax.logits)
+        return True  # It weighs a sum along another axis, which it should have run along.
+    product = _matmul_behind(softmax.logits)
     if product is None:
         return reading.role is not SoftmaxUse.RESULT
     weights = program.orders.layers.get(product)
-    return (
-        weights is not None
-        and 1 in weights.shape
-        and 1 not in ops.other_operand(product, weights).shape
-    )
+    if weights is None:
+        return False  # As in attention to one key.
+    # The axis of length 1 must come from a layer with one output, and not from the data.
+    return 1 in weights.shape and 1 not in ops.other_operand(product, weights).shape
 
 
 def _is_normalised_both_ways(softmax: Softmax, softmaxes: Sequence[Softmax]) -> bool:
+    """Whether another softmax has given these logits, or runs along their other axis."""
     ours = set(search.chain(softmax.logits))
     earlier = set(search.upstream(softmax.logits, _SHIFTS))
     for other in softmaxes:
@@ -147,18 +169,22 @@ def _is_normalised_both_ways(softmax: Softmax, softmaxes: Sequence[Softmax]) -> 
         if other.total is softmax.total:
             continue
         if other.result in earlier:
-            return True
+            return True  # As in Sinkhorn's `log_softmax(log_softmax(x, 1), 0)`.
         theirs = set(search.chain(other.logits))
-        is_turned = any(value.op == "transpose" for value in ours ^ theirs)
-        if ours & theirs and (is_turned or other.axes != softmax.axes):
+        if ours.isdisjoint(theirs):
+            continue
+        # A contrastive loss takes `softmax(x, 1)`, and `softmax(x, 0)` or `softmax(x.T, 1)`.
+        is_transposed = any(value.op == "transpose" for value in ours ^ theirs)
+        if is_transposed or other.axes != softmax.axes:
             return True
     return False
 
 
 def _is_fault(softmax: Softmax, reading: Reading, program: Program) -> bool:
+    """Whether it is a mistake that a softmax of several entries is read along another axis."""
     if reading.role is SoftmaxUse.RESULT:
-        return False
-    product = _product(softmax.logits)
+        return False  # Returning it says nothing of which axis was meant.
+    product = _matmul_behind(softmax.logits)
     terms = program.orders[softmax.total.inputs[0]]
     layout = [dimensions(order.factors) for order in terms]
     logits = _Logits(
@@ -184,7 +210,7 @@ def _weighs_wrongly(softmax: Softmax, reading: Reading, logits: _Logits, program
     if _is_self_attention(logits, reading, program) or _is_expectation(logits, reading):
         return True
     if not all(_is_data(each, program) for each in logits.own):
-        return False
+        return False  # It assigns to clusters or capsules.
     if reading.along_own:  # Each example has its own values, as in pooling or a gate of experts.
         return bool(program.trained) or all(each.is_rows for each in logits.own)
     # Along the last axis it assigns each row softly, to prototypes that may be data too.
@@ -195,21 +221,30 @@ def _weighs_wrongly(softmax: Softmax, reading: Reading, logits: _Logits, program
 def _is_scored_wrongly(
     softmax: Softmax, reading: Reading, logits: _Logits, program: Program
 ) -> bool:
+    """Whether labels or targets take their classes along another axis than the softmax's."""
     shape = softmax.total.inputs[0].shape
     # The positives of a contrastive loss lie on the diagonal, whichever axis picks them.
     if logits.are_similarities and shape[softmax.axes[0]] == shape[min(reading.axes)]:
         return False
     if reading.role is SoftmaxUse.LABELS:
         # An index that is broadcast along the softmax's axis takes a whole distribution.
-        labels = program.orders[reading.other] if reading.other else ()
-        copied = [order.factors[0].size for order in labels if order.factors and is_blank(order)]
-        return all(shape[axis] not in copied for axis in softmax.axes)
-    is_last = reading.axes == {len(shape) - 1}
-    is_classes = is_last or all(each.is_features for each in logits.read)
-    return is_classes and not any(each.is_features for each in logits.own)
+        broadcast = _broadcast_lengths(reading, program)
+        return all(shape[axis] not in broadcast for axis in softmax.axes)
+    if any(each.is_features for each in logits.own):
+        return False  # The softmax runs along a layer's outputs, so those are the classes.
+    is_last_axis = reading.axes == {len(shape) - 1}
+    return is_last_axis or all(each.is_features for each in logits.read)
 
 
-def _product(logits: Value) -> Value | None:
+def _broadcast_lengths(reading: Reading, program: Program) -> list[int]:
+    """The lengths of the axes along which the labels are only copied."""
+    if reading.other is None:
+        return []
+    orders = program.orders[reading.other]
+    return [order.factors[0].size for order in orders if order.factors and is_blank(order)]
+
+
+def _matmul_behind(logits: Value) -> Value | None:
     """The matmul whose result the logits are, once scaled, masked or given a bias."""
     for value in search.upstream(logits, _SHIFTS | {"tanh"}):
         if value.op in ops.MATMULS:
@@ -218,13 +253,24 @@ def _product(logits: Value) -> Value | None:
 
 
 def _is_self_attention(logits: _Logits, reading: Reading, program: Program) -> bool:
-    """Whether tokens weigh the features of the same tokens. A Markov chain weighs no features."""
+    """Whether tokens weigh the features of the same tokens."""
     keys = logits.read[-1].identity
-    axes = [axis for axis in logits.layout if keys in [each.identity for each in axis]]
-    if not keys.is_rows or len(axes) < 2:
+    token_axes = [axis for axis in logits.layout if keys in _identities(axis)]
+    if not keys.is_rows or len(token_axes) < 2:
         return False
-    values = program.orders[reading.other] if reading.other else ()
-    return any(each.is_features for order in values for each in dimensions(order.factors))
+    if reading.other is None:
+        return False
+    # A Markov chain also has the same things along two axes, but it weighs no features.
+    return any(each.is_features for each in _dimensions_of(reading.other, program))
+
+
+def _identities(axis: Iterable[Dimension]) -> set[Dimension]:
+    return {dimension.identity for dimension in axis}
+
+
+def _dimensions_of(value: Value, program: Program) -> Iterator[Dimension]:
+    for order in program.orders[value]:
+        yield from dimensions(order.factors)
 
 
 def _is_expectation(logits: _Logits, reading: Reading) -> bool:
@@ -240,30 +286,32 @@ def _is_expectation(logits: _Logits, reading: Reading) -> bool:
 
 
 def _is_data(dimension: Dimension, program: Program) -> bool:
-    """Whether it lists examples or tokens, and not slots or clusters that are learned or drawn."""
+    """Whether `dimension` lists examples or tokens, and no learned or drawn slots or clusters."""
     return dimension.origin is Origin.DATA and dimension.source not in program.trained
 
 
 def _are_queries(logits: _Logits, program: Program) -> bool:
-    """Where nothing is trained, only an axis of examples tells queries from learned slots."""
+    """Whether the softmax runs along the queries of an attention, and not along learned slots."""
     if program.trained:
-        return True
+        return True  # Learned slots would be among what is trained, and these are data.
+    # Otherwise only another axis that they share with the logits, such as the batch's, tells.
     queries = logits.own[0]
-    others = {each.identity for axis in logits.layout for each in axis} - {queries.identity}
-    source = program.orders[queries.source]
-    return any(each.identity in others for order in source for each in dimensions(order.factors))
+    others = set().union(*map(_identities, logits.layout)) - {queries.identity}
+    return not others.isdisjoint(_identities(_dimensions_of(queries.source, program)))
 
 
 def _finding(softmax: Softmax, reading: Reading, is_single: bool) -> Suspicion:
-    terms, where = softmax.total.inputs[0], reading.at.source or written_at(reading.at)
-    subject = f"this softmax runs along {_spelt(softmax.axes)} of {terms}"
+    subject = f"this softmax runs along {_spelt(softmax.axes)} of {softmax.total.inputs[0]}"
     others = sorted(reading.axes - set(softmax.axes) if is_single else reading.axes)
-    notes = [f"at {where} {_READINGS[reading.role]} along {_spelt(others)}"] if others else []
-    remedy = f"normalise along {_spelt(others)}"
+    notes, remedy = [], f"normalise along {_spelt(others)}"
+    if others:
+        where = reading.at.source or written_at(reading.at)
+        notes.append(f"at {where} {_READINGS[reading.role]} along {_spelt(others)}")
     if is_single:
         message = f"{subject}, which has one entry"
         notes.insert(0, "it is 1 whatever the logits are, so they get no gradient")
-        remedy = remedy if others else "use a sigmoid for one logit, or give each class its own"
+        if not others:
+            remedy = "use a sigmoid for one logit, or give each class its own"
     else:
         message = f"{subject}, and is read along {_spelt(others)}"
         notes.append("the entries along that axis do not add up to 1")
