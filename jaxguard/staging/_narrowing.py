@@ -20,7 +20,7 @@ ENABLE_X64 = "turn on 64-bit types with jax.config.update('jax_enable_x64', True
 _FINFO: Any = jnp.finfo  # These know JAX's small types too, and have no annotations.
 _IINFO: Any = jnp.iinfo
 _BLOCK = 1 << 16  # Elements at a time, so that the check reads what the cast left in the cache.
-_GLANCE = 16  # Elements in which a leaf of measurements is sure enough to show a fraction.
+_GLANCE = 16  # A leaf of measurements nearly always has a fraction among this many elements.
 _WIDEST = {np.dtype(np.longdouble): np.float64, np.dtype(np.clongdouble): np.complex128}
 
 
@@ -68,8 +68,10 @@ def _family(dtype: DType) -> str | None:
         "float": (jnp.floating,),
         "complex": (jnp.complexfloating,),
     }
-    found = (name for name, of in families.items() if any(jnp.issubdtype(dtype, t) for t in of))
-    return next(found, None)
+    for name, members in families.items():
+        if any(jnp.issubdtype(dtype, member) for member in members):
+            return name
+    return None
 
 
 def cast_into(out: Array, source: Array, *, exact: bool) -> None:
@@ -100,12 +102,14 @@ def _blocks(out: Array, source: Array) -> Iterator[tuple[Array, Array]]:
 def _cast_integers(out: Array, source: Array) -> None:
     low, high = _whole_range(out.dtype)
     # Read as unsigned, a negative number is huge. Until one comes, one pass tests both ends.
-    unsigned, limit = source.dtype.str.replace("i", "u"), min(high, _whole_range(source.dtype)[1])
-    is_natural = True
+    unsigned = source.dtype.str.replace("i", "u")
+    limit = min(high, _whole_range(source.dtype)[1])
+    is_one_pass_enough = True
     for staged, block in _blocks(out, source):
         staged[...] = block
-        if is_natural := is_natural and _largest(block.view(unsigned)) <= limit:
+        if is_one_pass_enough and _largest(block.view(unsigned)) <= limit:
             continue
+        is_one_pass_enough = False
         least, most = _extremes(block)
         if least < low or most > high:
             raise _lost(staged, block, staged != block, "does not fit")
@@ -141,12 +145,17 @@ def _cast_numbers(out: Array, source: Array, *, exact: bool) -> None:
             raise _lost(staged, block, changed, "has no exact equal in")
         if (overflowed := changed & _overflowed(staged, block)).any():
             raise _lost(staged, block, overflowed, "overflows")
-        if not (has_fraction := has_fraction or _has_fraction(source)):
+        # Measurements may be rounded. A leaf with no fraction anywhere may hold ids.
+        has_fraction = has_fraction or _has_fraction(source)
+        if not has_fraction:
             raise _lost(staged, block, changed, "is one of a leaf of whole numbers, and changes in")
 
 
 def _extremes(values: Array) -> tuple[Any, Any]:
-    """NaN if there is one. On a small array this takes a third of the time of `min` and `max`."""
+    """The least and greatest value, or NaN if there is one.
+
+    On a small array this takes a third of the time of `min` and `max`.
+    """
     return values.item(values.argmin()), _largest(values)
 
 

@@ -23,9 +23,11 @@ class _Window(NamedTuple):
 
     @property
     def reach(self) -> int:
+        """How many entries the dilated window spans."""
         return (self.size - 1) * self.dilation + 1
 
     def travel(self, length: int) -> int:
+        """How far the window can move along a spread and padded axis of this length."""
         return (length - 1) * self.spacing + 1 + sum(self.padding) - self.reach
 
     def steps(self, length: int) -> int:
@@ -67,10 +69,11 @@ def _dot(
     elif len(x) == 1 and are_constant[0]:
         product = _fully_connected(y[0].T, x[0], zero_points[::-1]).T
     elif is_float(x) or x.dtype == np.int8:
-        sizes, wide = (*x.shape[:2], y.shape[2]), np.float32 if is_float(x) else np.int32
+        sizes = (*x.shape[:2], y.shape[2])
+        wide = np.float32 if is_float(x) else np.int32
         zeros = _as_operands(zero_points, x.dtype)
         product = operator("MATMUL", x, y, *zeros, shape=sizes, dtype=wide)
-    else:
+    else:  # MATMUL takes no other integers.
         product = (x[..., None].astype(np.int32) * y[:, None].astype(np.int32)).sum(2, np.int32)
     return product.astype(result).reshape(shape)
 
@@ -94,7 +97,10 @@ def _convolution(x: Array, kernel: Array, *, dimension_numbers: Any, **params: A
         raise NotLowerableError("convolution in groups of the batch, or over more than 3 axes")
     if not is_float(x) and x.dtype != np.int8:
         raise NotLowerableError(f"convolution of {x.dtype}")
-    x_order, kernel_order, result_order = ((a, *rest, b) for a, b, *rest in dimension_numbers)
+    # JAX lists the features second, and TOSA has them last.
+    x_order, kernel_order, result_order = (
+        (first, *spatial, features) for first, features, *spatial in dimension_numbers
+    )
     x, kernel = x.transpose(x_order), kernel.transpose(kernel_order)
     settings = (params[k] for k in ("window_strides", "padding", "lhs_dilation", "rhs_dilation"))
     windows = list(map(_Window, kernel.shape[1:-1], *settings))
@@ -160,11 +166,15 @@ def _fit(
     """
     config, fitted = [(0, 0, 0)], []
     for window, length in zip(windows, x.shape[1:-1], strict=True):
-        low, high = window.padding[0], window.padding[1] - window.travel(length) % window.stride
+        low, high = window.padding
+        high -= window.travel(length) % window.stride  # No window reaches these entries.
         window = window._replace(padding=(low, high))
-        is_own = min(low, high) >= 0 and can_pad(window)
-        config.append((*((0, 0) if is_own else (low, high)), window.spacing - 1))
-        fitted.append(window._replace(padding=(low, high) if is_own else (0, 0), spacing=1))
+        if min(low, high) >= 0 and can_pad(window):
+            beforehand, by_operator = (0, 0), (low, high)
+        else:
+            beforehand, by_operator = (low, high), (0, 0)
+        config.append((*beforehand, window.spacing - 1))
+        fitted.append(window._replace(padding=by_operator, spacing=1))
     return lax.pad(x, np.asarray(fill, x.dtype), [*config, (0, 0, 0)]), fitted
 
 
@@ -187,12 +197,19 @@ def _pooling(pool: Callable[[Array, list[_Window]], Array]) -> Rewrite:
 
 
 def _max_pool(x: Array, windows: list[_Window]) -> Array:
-    lowest = -np.inf if is_float(x) else x.dtype != bool and jnp.iinfo(x.dtype).min
-    if not (is_float(x) or x.dtype == np.int8) or any(w.dilation > 1 for w in windows):
+    lowest = _lowest_value(x)
+    has_operator = is_float(x) or x.dtype == np.int8
+    if not has_operator or any(window.dilation > 1 for window in windows):
         return _pool_by_slices(x, windows, lax.max, lowest)
     x, windows = _fit(x, windows, lowest, lambda window: max(window.padding) < window.size)
     kernel = tuple(int(window.size) for window in windows)
     return operator("MAX_POOL2D", x, kernel=kernel, **_sliding(x, windows, x.shape[-1]))
+
+
+def _lowest_value(x: Array) -> float:
+    if is_float(x):
+        return -np.inf
+    return False if x.dtype == bool else int(jnp.iinfo(x.dtype).min)
 
 
 def _min_pool(x: Array, windows: list[_Window]) -> Array:
@@ -242,7 +259,8 @@ def _pool_by_slices(
             taps = [lax.index_in_dim(rows, at, 2) for at in range(window.size)]
             x = functools.reduce(combine, taps).reshape(*x.shape[:axis], -1, *x.shape[axis + 1 :])
             continue
-        span, starts = window.travel(x.shape[axis]) + 1, range(0, window.reach, window.dilation)
+        span = window.travel(x.shape[axis]) + 1
+        starts = range(0, window.reach, window.dilation)
         taps = [lax.slice_in_dim(x, at, at + span, window.stride, axis) for at in starts]
         x = functools.reduce(combine, taps)
     return x

@@ -3,7 +3,7 @@
 import collections
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -42,7 +42,7 @@ def _with_transposes_last(block: Block) -> Block:
     values = {value.name: value for value in block.values}
     operators: list[Operator] = []
     transposed: dict[str, tuple[str, tuple[int, ...]]] = {}  # Its source, and the order of axes.
-    same: dict[str, str] = {}
+    same: dict[str, str] = {}  # The source of each value whose transposes have cancelled.
 
     def transpose(source: str, order: tuple[int, ...], like: Operator) -> None:
         if order == tuple(sorted(order)):
@@ -76,6 +76,17 @@ def _field(operator: Operator, name: str) -> Any:
     return dict(operator.attributes.fields).get(name)
 
 
+class _ConvolutionResult(NamedTuple):
+    """An `int32` result of a convolution, perhaps reshaped or transposed since.
+
+    `producer` and `convolution` are places in the list of operators.
+    """
+
+    producer: int
+    convolution: int
+    channel_axis: int
+
+
 class _BiasFuser:
     """An NPU adds a bias for nothing. An ADD of its own would store every sum in 32 bits."""
 
@@ -85,9 +96,7 @@ class _BiasFuser:
         self.readers = collections.Counter(name for op in block.operators for name in op.inputs)
         self.operators: list[Operator] = []
         self.biases: list[Operator] = []
-        # For a convolution's result, also once reshaped: where the operator that gives it and the
-        # convolution stand, and the axis of the channels.
-        self.sums: dict[str, tuple[int, int, int]] = {}
+        self.sums: dict[str, _ConvolutionResult] = {}
 
     def fused(self) -> Block:
         for operator in self.block.operators:
@@ -98,27 +107,30 @@ class _BiasFuser:
         return self.block._replace(values=list(self.values.values()), operators=operators)
 
     def _follow(self, operator: Operator) -> None:
+        """Record the operator's result in `sums`, if it is a convolution's or only moves one."""
         result, here = self.values[operator.outputs[0]], len(self.operators)
         if result.dtype != "i32":
             return
         if operator.name in _CONVOLUTIONS:
-            self.sums[result.name] = here, here, len(result.shape) - 1
+            self.sums[result.name] = _ConvolutionResult(here, here, len(result.shape) - 1)
         if operator.name not in ("RESHAPE", "TRANSPOSE") or not self._is_sum(operator.inputs[0]):
             return
         _, convolution, axis = self.sums[operator.inputs[0]]
         if operator.name == "TRANSPOSE":
-            self.sums[result.name] = here, convolution, _field(operator, "perms").index(axis)
+            new = _field(operator, "perms").index(axis)
+            self.sums[result.name] = _ConvolutionResult(here, convolution, new)
             return
         # A reshape keeps an axis if it keeps its size and its stride.
         before = self.values[operator.inputs[0]].shape
         for new, size in enumerate(result.shape):
             if size == before[axis] and math.prod(result.shape[new:]) == math.prod(before[axis:]):
-                self.sums[result.name] = here, convolution, new
+                self.sums[result.name] = _ConvolutionResult(here, convolution, new)
 
     def _is_sum(self, name: str) -> bool:
         return name in self.sums and self.readers[name] == 1
 
     def _joins_convolution(self, operator: Operator) -> bool:
+        """Make the operator part of a convolution's bias, if it adds a constant by channel."""
         if operator.name not in ("ADD", "SUB"):
             return False
         total, addend = (self.values[name] for name in operator.inputs)
@@ -126,20 +138,19 @@ class _BiasFuser:
             total, addend = addend, total
         if not self._is_sum(total.name) or not addend.data:
             return False
-        last, first, axis = self.sums[total.name]
+        producer, convolution, axis = self.sums[total.name]
         is_by_channel = math.prod(addend.shape) == addend.shape[axis]
         if not is_by_channel or self.values[operator.outputs[0]].shape != total.shape:
             return False
 
-        inputs = list(self.operators[first].inputs)
+        inputs = list(self.operators[convolution].inputs)
         combine = np.add if operator.name == "ADD" else np.subtract
-        bias = combine(
-            *(np.frombuffer(x.data, "<i4") for x in (self.values[inputs[_BIAS]], addend))
-        )
+        old_bias = np.frombuffer(self.values[inputs[_BIAS]].data, "<i4")
+        bias = combine(old_bias, np.frombuffer(addend.data, "<i4"))
         name = inputs[_BIAS] = f"bias-{operator.outputs[0]}"
         self.values[name] = TosaValue(name, "i32", bias.shape, bias.tobytes())
         self.biases.append(Operator("CONST", (), (name,), Attributes("CONST"), operator.location))
-        self.operators[first] = self.operators[first]._replace(inputs=tuple(inputs))
-        self.operators[last] = self.operators[last]._replace(outputs=operator.outputs)
-        self.sums[operator.outputs[0]] = last, first, axis
+        self.operators[convolution] = self.operators[convolution]._replace(inputs=tuple(inputs))
+        self.operators[producer] = self.operators[producer]._replace(outputs=operator.outputs)
+        self.sums[operator.outputs[0]] = self.sums[total.name]
         return True

@@ -1,5 +1,9 @@
-"""Activations: any function of one value, the same for each entry, as tables."""
+"""Activations as tables.
 
+A curve is any function of one value that is the same for each entry, and its root is that value.
+"""
+
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -27,7 +31,7 @@ def evaluate(node: Node, points: Any, root: Node | None = None) -> Any:
     assert root
     # Each length would compile JAX's operations anew, so there are only two.
     length = len(CODES) if points.size <= len(CODES) else _SAMPLES
-    runs = np.resize(points, (-(-points.size // length), length)).astype(root.dtype)
+    runs = np.resize(points, (math.ceil(points.size / length), length)).astype(root.dtype)
     values = np.concatenate([_evaluate(node, {root: run}) for run in runs])
     return values[: points.size].reshape(points.shape).astype(np.float64)
 
@@ -75,7 +79,9 @@ def quantized(form: Scaled, root: Fixed, index_of: Callable[[Scaled, float], Arr
         if count == 1:
             return parts[0]
         # The tables before the right one give their last entry, and those after it their first.
-        total: Any = sum((part.astype(np.int32) for part in parts), -int(entries[255:-1:255].sum()))
+        # Those are the entries at the seams, each once.
+        seams = int(entries[255:-1:255].sum())
+        total: Any = sum((part.astype(np.int32) for part in parts), -seams)
         return jnp.asarray(total, np.int8)
     raise NoIntegerFormError("this function is too steep for tables to follow within one step")
 
@@ -83,6 +89,7 @@ def quantized(form: Scaled, root: Fixed, index_of: Callable[[Scaled, float], Arr
 def _where_it_changes(
     steps: Callable[[Any], Any], least: float, most: float
 ) -> tuple[float, float]:
+    """The part of the range outside which the rounded result is constant."""
     # The worst input's range is far wider than an activation's bend, which lies near 0.
     near_zero = np.geomspace(1e-6, max(-least, most, 1.0), _SAMPLES // 2)
     points = np.concatenate([np.linspace(least, most, _SAMPLES), near_zero, -near_zero])
