@@ -295,3 +295,18 @@ def test_probing_finds_a_fault_and_leaves_the_run_alone(run, transform, devices)
     assert [probed["function"] for probed in report["probes"]] == ["step"]
     its_own = [line for line in err.splitlines() if not line.startswith("jaxguard: ")]
     assert sorted(its_own) == sorted(run(script, "--json")[2].splitlines())
+
+
+WITH_A_RULE = """
+cube = jax.custom_jvp(lambda x: x**3)
+cube.defjvp(lambda xs, dxs: (xs[0] ** 3, 3 * xs[0] ** 2 * dxs[0]))
+layer = jax.jit(lambda w: cube(w).sum())
+jax.jit(lambda w: w - 0.01 * jax.grad(layer)(w))(jnp.ones(3))
+"""
+
+
+def test_probing_checks_no_jit_inside_a_step_by_itself(run):
+    plain, probed = (json.loads(run(WITH_A_RULE, "--json", *more)[1]) for more in ([], ["--probe"]))
+    outcomes = {each["kind"]: each["outcome"] for each in probed["probes"][0]["experiments"]}
+    assert outcomes["wrong_gradient"] == "passed"
+    assert (probed["traces"], probed["findings"]) == (plain["traces"], plain["findings"])
