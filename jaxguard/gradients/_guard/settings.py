@@ -61,8 +61,8 @@ class DynamicLossScale:
     - Only failures in a row lower the scale that it returns to. After scattered ones it tries a
       step higher, up to `initial`. If the fall was needed, that try costs about six windows.
     - A finite window at such a fallen scale is skipped if the root mean square of its scaled
-      gradient is below 2^-10, since float16 may have lost a part of it. After 16 skips in a row each
-      such window halves the scale to return to, so that training goes on if the fall was needed.
+      gradient is below 2^-10, since float16 may have lost a part of it. After 16 skips in a row,
+      each such window halves the scale to return to, so training goes on if the fall was needed.
 
     Attributes:
         initial: The scale of the first window.

@@ -102,16 +102,13 @@ def _has_rival_groupings(program: Program) -> bool:
     # For each size, the ways in which it is merged or split, and the operations that do so.
     ways: dict[int, set[_Sizes]] = collections.defaultdict(set)
     makers: dict[int, list[Value]] = collections.defaultdict(list)
-<<<<<<< ours
     merges, cuts_of_rows = set(), set()
-    for values in changes.values():
-=======
-    merges = set()
     for values in _equal_changes_of_shape(program):
->>>>>>> theirs
         for before, after, neighbour in _groupings(values[0]):
             if len(before) == 1:
                 (total,), parts = before, after
+                if values[0].op == "reshape" and not neighbour:
+                    cuts_of_rows.add(parts)
             elif len(after) > 1:
                 return True  # As in `(2, 3)` to `(3, 2)`, which may stand in for a transpose.
             elif neighbour in before:
@@ -121,16 +118,9 @@ def _has_rival_groupings(program: Program) -> bool:
                 merges.add((total, parts))
             ways[total].add(parts)
             makers[total] += values
-<<<<<<< ours
-            if is_merge:
-                merges.add((total, parts))
-            elif values[0].op == "reshape" and not neighbour:
-                cuts_of_rows.add(parts)
-=======
->>>>>>> theirs
 
     if any(parts[0] != parts[-1] and parts[::-1] in cuts_of_rows for parts in cuts_of_rows):
-        return True
+        return True  # As in inputs cut into `(2, 3)`, and their labels into `(3, 2)`.
     for total, parts in merges:
         if len(ways[total]) > 1:
             return True  # As in 6 made of `(2, 3)` here, and of `(3, 2)` there.

@@ -1,13 +1,7 @@
 """A softmax runs along one axis, and its labels or its weighted sum run along another.
 
 The classes of an example, or the weights of a query, then do not add up to 1, and examples compete
-<<<<<<< ours
-with each other. A softmax over a single entry is 1 whatever its logits, and gives them no gradient.
-That is also so of a router that keeps its best logit and then normalises it. A square
-`e / e.sum(-1)` without `keepdims` divides each column by a row's sum.
-=======
-with each other.
->>>>>>> theirs
+with each other. A square `e / e.sum(-1)` without `keepdims` divides each column by a row's sum.
 
 The rule also finds a softmax over a single entry, which is 1 whatever its logits and gives them no
 gradient. A router that keeps its best logit and then normalises it has this fault.
@@ -91,16 +85,11 @@ def find(program: Program) -> Iterator[Suspicion]:
     softmaxes = list(losses.softmaxes(program.graph))
     surroundings = Surroundings(softmaxes, program.graph.outputs)
     for softmax in softmaxes:
-<<<<<<< ours
         if is_misaligned(softmax) and is_judged(softmax.result) and _is_lopsided(softmax.logits):
             yield _misaligned_finding(softmax)
             continue
         readings = Readings(softmax, surroundings)
-        strays = _unless_proper(readings)
-=======
-        readings = Readings(softmax, outputs)
         strays = _stray_readings(readings)
->>>>>>> theirs
         if readings.is_single and _starves_a_router(softmax):
             yield _top_one_finding(softmax)
             continue
