@@ -117,7 +117,7 @@ def _stray_readings(readings: Readings) -> list[Reading]:
 
 def _is_lopsided(logits: Value) -> bool:
     """Whether they are a product of two different arrays. A kernel's rows sum as its columns do."""
-    product = _product(logits)
+    product = _matmul_behind(logits)
     return product is not None and not search.are_twins(*map(ops.original, product.inputs[:2]))
 
 
