@@ -157,7 +157,8 @@ def _stored_orders(jaxpr: Any) -> dict[Var, list[int]]:
         if eqn.primitive.name == "transpose":
             orders[eqn.outvars[0]] = np.argsort(eqn.params["permutation"]).tolist()
         elif eqn.primitive.name in KEEP_AXES:
-            arrays = [x for x in eqn.invars if isinstance(x, Var) and getattr(x.aval, "ndim", 0)]
+            variables = [x for x in eqn.invars if isinstance(x, Var)]
+            arrays = [x for x in variables if getattr(x.aval, "ndim", 0) > 0]
             if len(arrays) == 1 and arrays[0] in orders:
                 orders[eqn.outvars[0]] = orders[arrays[0]]
     return orders
