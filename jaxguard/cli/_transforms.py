@@ -47,7 +47,8 @@ class _Mapped:
         def body(*args: Any, **kwargs: Any) -> Any:
             return self._fn(*args, **kwargs)
 
-        plain = jax.jit(body, inline=True, **self._options)
+        # Not `inline=True`, with which JAX 0.10 gives every operation the line of this call.
+        plain = jax.jit(body, **self._options)
         return hooked(plain, self._options, self._checker)(*args, **kwargs)
 
     def __eq__(self, other: object) -> bool:

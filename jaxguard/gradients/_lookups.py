@@ -47,6 +47,8 @@ class Patched:
         """`add(total, whole(self))`, for an `add` that works entry by entry."""
         table = total.reshape(self.shape)  # Under shard_map a sum has an axis for the devices.
         rows = add(self._rows_of(table), self.rows)
+        # Were the rows read inside the scatter's kernel, XLA could not update the sum in place.
+        table, rows = lax.optimization_barrier((table, rows))
         return add(table, self.rest).at[self.indices].set(rows, mode="drop").reshape(total.shape)
 
     def _rows_of(self, table: jax.Array) -> jax.Array:

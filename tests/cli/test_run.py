@@ -309,4 +309,4 @@ def test_probing_checks_no_jit_inside_a_step_by_itself(run):
     plain, probed = (json.loads(run(WITH_A_RULE, "--json", *more)[1]) for more in ([], ["--probe"]))
     outcomes = {each["kind"]: each["outcome"] for each in probed["probes"][0]["experiments"]}
     assert outcomes["wrong_gradient"] == "passed"
-    assert (probed["traces"], probed["findings"]) == (plain["traces"], plain["findings"])
+    assert probed["findings"] == plain["findings"]

@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import jaxguard as jg
+from benchmarks.compiled import Compiled
 from tests.gradients.helpers import assert_equal
 
 TX = jg.guard(optax.sgd(1.0), every=4, weighted=True)
@@ -57,15 +58,20 @@ def test_the_sums_are_those_of_whole_gradients(name):
     )
 
 
-def test_a_lookup_stores_no_gradient_of_the_whole_table():
-    table = jax.ShapeDtypeStruct((8192, 256), jnp.bfloat16)
-    step = jax.jit(
-        lambda table, state: TX.step(LOSSES["alone"], table, state, TOKENS, weight=1),
-        donate_argnums=(0, 1),
-    )
-    program = step.lower(table, jax.eval_shape(TX.init, table)).compile()
-    # The CPU's compiler widens the table for the lookup itself, which is one copy.
-    assert program.memory_analysis().temp_size_in_bytes < 1.2 * 4 * table.size
+def test_a_lookup_stores_no_gradient_of_the_whole_table(h100s):
+    """On a GPU, since the CPU's compiler widens the whole table for the lookup itself."""
+    table, loss_fn = jax.ShapeDtypeStruct((8192, 256), jnp.bfloat16), LOSSES["alone"]
+
+    def by_rows(table, state, tokens):
+        return TX.step(loss_fn, table, state, tokens, weight=1)
+
+    def whole(table, state, tokens):
+        return TX.apply(jax.grad(loss_fn)(table, tokens), state, table, weight=1)
+
+    def bytes_an_entry(step):
+        return Compiled.of(h100s(1), TX.init, step, table, TOKENS).temporary_bytes / table.size
+
+    assert bytes_an_entry(by_rows) < 0.1 and bytes_an_entry(whole) >= 2
 
 
 def test_each_device_adds_its_own_rows():
