@@ -91,11 +91,16 @@ def listening(*tag_types: type[Tag], key: Hashable = None) -> AbstractContextMan
 
     Traces made under another `key` are not reused, for a listener that must see them being made.
     """
+    expect_listeners()
+    return cast(AbstractContextManager[None], _listeners(_listeners.value | {*tag_types, key}))
+
+
+def expect_listeners() -> None:
+    """Change JAX's cache key now, so that traces made from here on outlast the first listener."""
     global _listeners
     with _listeners_lock:
         if _listeners is None:
             _listeners = jax.make_user_context(frozenset())
-    return cast(AbstractContextManager[None], _listeners(_listeners.value | {*tag_types, key}))
 
 
 def is_listening(tag_type: type[Tag]) -> bool:

@@ -142,6 +142,8 @@ class Interception:
             def listen(jitting: ModuleType) -> None:
                 jitting.commands.append(self)
                 undo.callback(jitting.commands.pop)
+                if self.prober:
+                    importlib.import_module("jaxguard._core.markers").expect_listeners()
 
             undo.callback(self._stop_watching)
             undo.enter_context(after_import("jax", replace_transforms))

@@ -10,6 +10,7 @@ import textwrap
 import jax
 import pytest
 
+from jaxguard.cli._interception import Interception
 from jaxguard.cli.main import main
 
 STEP = """
@@ -305,8 +306,18 @@ jax.jit(lambda w: w - 0.01 * jax.grad(layer)(w))(jnp.ones(3))
 """
 
 
-def test_probing_checks_no_jit_inside_a_step_by_itself(run):
-    plain, probed = (json.loads(run(WITH_A_RULE, "--json", *more)[1]) for more in ([], ["--probe"]))
-    outcomes = {each["kind"]: each["outcome"] for each in probed["probes"][0]["experiments"]}
+def test_probing_checks_no_jit_inside_a_step_by_itself(run, monkeypatch):
+    checked = []
+    monkeypatch.setattr(Interception, "hear", lambda self, call, _: checked.append(call))
+    (probe,) = json.loads(run(WITH_A_RULE, "--json", "--probe")[1])["probes"]
+    outcomes = {each["kind"]: each["outcome"] for each in probe["experiments"]}
     assert outcomes["wrong_gradient"] == "passed"
-    assert probed["findings"] == plain["findings"]
+    assert len(checked) == 1
+
+
+def test_the_first_probe_of_a_process_leaves_the_steps_own_trace_cached(tmp_path):
+    counted = WITH_A_RULE.replace("lambda w: w -", "lambda w: print('traced') or w -")
+    (script := tmp_path / "train.py").write_text(STEP + counted)
+    command = [sys.executable, "-m", "jaxguard", "run", "--probe", str(script)]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert done.stdout.count("traced") == 2  # For the call, and to catch the rule.

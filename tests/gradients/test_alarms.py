@@ -58,8 +58,25 @@ def test_it_is_logged_while_a_fast_donating_loop_still_runs(caplog, log):
     assert caplog.records
 
 
-@pytest.mark.parametrize("donated", [(), (0,)])
-def test_a_loop_over_flat_leaves_is_logged_while_it_runs(donated, caplog, log):
+@pytest.fixture
+def one_slow_search(monkeypatch):
+    """The first search finds nothing, and takes as long as a collection of a large heap."""
+    live_arrays = jax.live_arrays
+
+    def slow():
+        monkeypatch.setattr(jax, "live_arrays", live_arrays)
+        end = time.thread_time() + 0.2
+        while time.thread_time() < end:
+            pass
+        return []
+
+    return lambda: monkeypatch.setattr(jax, "live_arrays", slow)
+
+
+@pytest.mark.parametrize(("donated", "is_slow"), [((), False), ((0,), False), ((), True)])
+def test_a_loop_over_flat_leaves_is_logged_while_it_runs(
+    donated, is_slow, one_slow_search, caplog, log
+):
     tx = jg.guard(optax.sgd(1.0))
     leaves, treedef = jax.tree.flatten((jax.tree.map(jnp.array, ONES), tx.init(ONES)))
     lookalike = jnp.full(9, 4, jnp.int32)  # It has the alarm's type, and no stamp.
@@ -69,6 +86,8 @@ def test_a_loop_over_flat_leaves_is_logged_while_it_runs(donated, caplog, log):
         params, state = treedef.unflatten(leaves)
         return jax.tree.leaves(tx.apply(POISON, state, params))
 
+    if is_slow:
+        one_slow_search()
     deadline = time.monotonic() + 20
     while not caplog.records and time.monotonic() < deadline:
         leaves = step(leaves)

@@ -212,7 +212,7 @@ class _AlarmWatcher:
     # A few states in a row are copied each period, so that all guards of a step are seen.
     _COPIES, _PERIOD = 8, 0.5
     _POLL = 0.05
-    _LARGEST_SHARE_OF_SEARCHES = 0.005
+    _LARGEST_SHARE_OF_SEARCHES, _LONGEST_PAUSE = 0.005, 4.0
     _LONGEST_WAIT_AT_EXIT = 2.0
 
     def __init__(self) -> None:
@@ -302,7 +302,9 @@ class _AlarmWatcher:
         spent = time.thread_time() - start
         # While a donating step runs, its old alarm is gone and its new one is not there yet.
         has_succeeded = bool(copied) and all(copied)
-        return max(self._PERIOD * has_succeeded, spent / self._LARGEST_SHARE_OF_SEARCHES)
+        # A search can set off Python's collector, whose time must not silence the log for minutes.
+        pause = min(spent / self._LARGEST_SHARE_OF_SEARCHES, self._LONGEST_PAUSE)
+        return max(self._PERIOD * has_succeeded, pause)
 
     def _copy(self, sighting: _SeenAlarm) -> bool:
         """Start copying this process's part of the alarm. `False` if it has been donated."""
