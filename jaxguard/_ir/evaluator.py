@@ -83,7 +83,8 @@ class Evaluator(Generic[V]):
                 case Cond():
                     return self.cond(control, operands)
                 case Scan():
-                    return self.scan(control, operands)
+                    with versions.scans_with_carries():
+                        return self.scan(control, operands)
                 case While():
                     return self.while_loop(control, operands)
         finally:

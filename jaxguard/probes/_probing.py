@@ -5,8 +5,6 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-import jax
-
 from jaxguard._core import versions
 from jaxguard._core.findings import Finding, Severity
 from jaxguard._core.kinds import ProbeKind
@@ -20,6 +18,7 @@ from jaxguard.checks._silencing import raise_invalid_setting
 from jaxguard.probes._experiments import EXPERIMENTS
 from jaxguard.probes._findings import Experiment, ExperimentOutcome, NotApplicableError, ProbeReport
 from jaxguard.probes._subject import Subject
+from jaxguard.probes._tapping import experimenting
 
 Progress: TypeAlias = Callable[[str], None]
 
@@ -80,14 +79,7 @@ def _run(subject: Subject, settings: CheckSettings, shows_progress: bool) -> Pro
         if shows_progress:
             print(f"jaxguard: probe {number}/{len(EXPERIMENTS)}, {kind}", file=sys.stderr)
         try:
-            # Experiments make NaNs and move data on purpose, whatever the step itself may do.
-            with (
-                jax.debug_nans(False),
-                jax.debug_infs(False),
-                jax.transfer_guard("allow"),
-                jax.numpy_rank_promotion("allow"),
-                jax.numpy_dtype_promotion("standard"),
-            ):
+            with experimenting():
                 detail, found = run(subject)
         except NotApplicableError as reason:
             experiments.append(Experiment(kind, ExperimentOutcome.NOT_APPLICABLE, str(reason)))

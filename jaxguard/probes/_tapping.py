@@ -4,8 +4,9 @@ A tap is an array that a hook keeps. It leaves loops, branches and shard_maps as
 so it needs no callback, and XLA drops whatever no tap or result needs.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
@@ -32,6 +33,19 @@ CALLBACKS = frozenset({"pure_callback", "io_callback", "buffer_callback"})
 _UNHEARD = CALLBACKS | {"debug_callback", "debug_print", "inspect_sharding", "check"}
 # The graph gives these other operands and results than their equations have.
 _REWIRED = primitives.of_kind(Kind.REFERENCE) | {"input", "constant"}
+
+
+@contextlib.contextmanager
+def experimenting() -> Iterator[None]:
+    """Experiments make NaNs and move data on purpose, whatever the function itself may do."""
+    with (
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.transfer_guard("allow"),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
+        yield
 
 
 def site_of(operation: Operation) -> Site:

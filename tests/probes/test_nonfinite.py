@@ -19,6 +19,18 @@ def origin(fn, *args, **options):
     return finding
 
 
+def test_a_carry_is_followed_under_jax_scan3():
+    def total(xs):
+        return lax.scan(lambda so_far, x: (so_far + jnp.log(x), None), 0.0, xs)[0]
+
+    jax.config.update("jax_scan3", True)
+    try:
+        found = origin(total, X)
+    finally:
+        jax.config.update("jax_scan3", False)
+    assert (found.operation, found.turns) == ("log", (2,))
+
+
 def attention(x, mask=MASK, bias=lambda: 0):
     scores = jnp.where(mask, x[:, None] * x, -jnp.inf)
     return jax.nn.softmax(scores + bias()) @ x

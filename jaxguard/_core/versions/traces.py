@@ -1,11 +1,13 @@
 """The transformations that are running now, and their tracers."""
 
+import contextlib
 import inspect
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
+import jax
 from jax import api_util
 from jax.extend import linear_util, source_info_util
 from jax.extend.core import (
@@ -31,6 +33,19 @@ def call_on_tracers(fn: Callable[[list[Any]], Result], avals: Sequence[Any]) -> 
     info = api_util.debug_info("jaxguard", traced, avals, {})
     partial_eval.trace_to_jaxpr_dynamic(linear_util.wrap_init(traced, debug_info=info), avals)
     return results[0]
+
+
+@contextlib.contextmanager
+def scans_with_carries() -> Iterator[None]:
+    """Turns `jax_scan3` off. Its scan has no effect on record, so jit drops one with no outputs."""
+    if not getattr(jax.config, "jax_scan3", False):
+        yield
+        return
+    jax.config.update("jax_scan3", False)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_scan3", True)
 
 
 def keep_when_split(trace: Any, operands: Sequence[Any], result: Any) -> None:

@@ -30,6 +30,7 @@ from jaxguard.probes._nonfinite.measuring import (
 )
 from jaxguard.probes._nonfinite.stamping import FOREIGN_REFERENCE, Stamping
 from jaxguard.probes._nonfinite.timing import END_OF_TIME, Moment, Timetable
+from jaxguard.probes._tapping import experimenting
 
 is_inspecting = contextvars.ContextVar("is_inspecting", default=False)
 """Whether a watched function is traced on purpose now, so that needs no warning."""
@@ -132,14 +133,7 @@ def first_origin(
 
     `targets` names the results of `body`, or else some of its markers, by their equations' `id`.
     """
-    # The search makes NaNs and moves data on purpose, whatever the function itself may do.
-    with (
-        jax.debug_nans(False),
-        jax.debug_infs(False),
-        jax.transfer_guard("allow"),
-        jax.numpy_rank_promotion("allow"),
-        jax.numpy_dtype_promotion("standard"),
-    ):
+    with experimenting():
         return _OriginSearch(body, inputs, targets).origin(paths)
 
 
