@@ -170,6 +170,6 @@ def test_an_evaluator_gives_the_same_results_and_its_hooks_compile(flags):
 
     xs = jnp.arange(1.0, 5.0)
     body = Body.of(jax.make_jaxpr(fn)(xs))
-    *expected, _ = jax.jit(fn)(xs)
+    *expected, _ = fn(xs)  # Under `jax_scan3`, jit drops a scan that only has a carry.
     found = jax.jit(lambda xs: WithoutSine().run(body, [xs]))(xs)
     jax.tree.map(np.testing.assert_array_equal, found, [*expected, xs])
