@@ -15,7 +15,7 @@ import jaxguard as jg
 from jaxguard._core import markers
 from jaxguard._core.body import Body
 from jaxguard.recording._capture.harvest import harvest
-from jaxguard.recording._capture.observing import Measured, Site
+from jaxguard.recording._capture.observing import Site, ToMeasure
 from jaxguard.recording._store.trace_files import TraceWriter
 from tests.recording.helpers import assert_describes, audit_of, both_axis_types, cpu_mesh, on
 
@@ -121,7 +121,7 @@ def test_a_constant_gradient_is_hidden_from_the_compilers_folding():
     def step(x):
         return jg.observe([x, jnp.zeros(3)], "g", gradient=True)
 
-    with markers.listening(Site, Measured):
+    with markers.listening(Site, ToMeasure):
         body = Body.of(jax.make_jaxpr(step)(X))
     measured = jax.make_jaxpr(lambda x: harvest(body, [x])[2])(X)
     assert str(measured).count("optimization_barrier") == 1
@@ -132,7 +132,7 @@ def test_a_transposed_gradient_is_read_as_it_is_stored():
         return jg.observe(2 * x.transpose(1, 2, 0), "g", gradient=True)
 
     x = np.ones((10, 20, 30), np.float32)
-    with markers.listening(Site, Measured):
+    with markers.listening(Site, ToMeasure):
         body = Body.of(jax.make_jaxpr(step)(x))
     measured = jax.make_jaxpr(lambda x: harvest(body, [x])[2])(x)
     [call] = [eqn for eqn in measured.eqns if eqn.params.get("name") == "measure"]

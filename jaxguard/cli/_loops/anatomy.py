@@ -24,7 +24,7 @@ _MOST_ROOTS = 4
 _MOST_DRAWS = 3  # NNX gives each layer a stream of its own, and they all fare alike.
 
 
-class LeafRole(StrEnum):
+class LeafUse(StrEnum):
     PARAMETERS = "parameters"
     OPTIMIZER = "optimizer state"
     AVERAGES = "running averages"
@@ -41,7 +41,7 @@ class Part:
     """
 
     path: str
-    role: LeafRole
+    role: LeafUse
     places: tuple[tuple[int, int], ...]
     forgets: bool = False
 
@@ -86,7 +86,7 @@ def anatomy_of(program: Program, gradients: Collection[int] = ()) -> Anatomy | N
         return None
     learned = set(reach(seeds, lambda value: value.users))
     parts = _updated_parts(program, learned)
-    updates = any(part.role is LeafRole.PARAMETERS for part in parts)
+    updates = any(part.role is LeafUse.PARAMETERS for part in parts)
     if not updates:
         parts = _differentiated_parts(program, learned)
     if not parts:
@@ -120,7 +120,7 @@ def _operands(value: Value) -> Sequence[Value]:
 def _behind(program: Program, parts: Sequence[Part]) -> set[Value]:
     """All that the new parameters, or the gradients, are computed from."""
     outputs = program.graph.outputs
-    trained = [part for part in parts if part.role is LeafRole.PARAMETERS]
+    trained = [part for part in parts if part.role is LeafUse.PARAMETERS]
     return set(reach([outputs[new] for part in trained for _, new in part.places], _operands))
 
 
@@ -139,16 +139,16 @@ def _updated_parts(program: Program, learned: set[Value]) -> list[Part]:
 
     steering = set(reach([slot.new for slot in trained.values()], operands))
 
-    def role_of(slot: Slot) -> LeafRole | None:
+    def role_of(slot: Slot) -> LeafUse | None:
         if slot.old in trained:
-            return LeafRole.PARAMETERS
+            return LeafUse.PARAMETERS
         if slot.old not in steering:
-            return LeafRole.AVERAGES if _forgets(slot) else None
+            return LeafUse.AVERAGES if _forgets(slot) else None
         # What else steers the update, such as a recurrent carry, is not the optimizer's.
         is_count = ops.is_integer(slot.old.dtype) and ops.size(slot.old.shape) == 1
-        return LeafRole.OPTIMIZER if slot.new in learned or is_count else None
+        return LeafUse.OPTIMIZER if slot.new in learned or is_count else None
 
-    groups: dict[tuple[int, LeafRole], list[tuple[int, int]]] = collections.defaultdict(list)
+    groups: dict[tuple[int, LeafUse], list[tuple[int, int]]] = collections.defaultdict(list)
     for number, subtree in enumerate(program.subtrees):
         for places, slot in subtree.slots.items():
             if places in updated and (role := role_of(slot)):
@@ -202,7 +202,7 @@ def _differentiated_parts(program: Program, learned: set[Value]) -> list[Part]:
             found[free[0]] = new
     if not found:
         return []
-    return [Part(_common_path(program, list(found)), LeafRole.PARAMETERS, tuple(found.items()))]
+    return [Part(_common_path(program, list(found)), LeafUse.PARAMETERS, tuple(found.items()))]
 
 
 def _common_path(program: Program, inputs: Sequence[int]) -> str:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxguard.cli._loops.anatomy import LeafRole, Part
+from jaxguard.cli._loops.anatomy import LeafUse, Part
 from jaxguard.cli._loops.batches import Batches
 from jaxguard.cli._loops.calls import CallSite, Route, RunningCall, TrainingStep, follow
 from jaxguard.cli._loops.keys import STRIDE, Keys
@@ -99,7 +99,7 @@ class CallChain:
     """
 
     is_beside: bool = False
-    tracks: dict[tuple[str, LeafRole], Track] = dataclasses.field(default_factory=dict)
+    tracks: dict[tuple[str, LeafUse], Track] = dataclasses.field(default_factory=dict)
     keys: Keys = dataclasses.field(default_factory=Keys)
     batches: Batches = dataclasses.field(default_factory=Batches)
     calls: int = 0
@@ -123,7 +123,7 @@ class CallChain:
     @property
     def trains(self) -> bool:
         """Whether its parameters change from call to call."""
-        tracks = [track for track in self.tracks.values() if track.part.role is LeafRole.PARAMETERS]
+        tracks = [track for track in self.tracks.values() if track.part.role is LeafUse.PARAMETERS]
         stands_still = any(track.given.is_constant(3) and not track.has_streak for track in tracks)
         return 2 * self.trainings > self.calls and not stands_still
 
@@ -215,14 +215,14 @@ class Runs:
         of_parameters = [
             move
             for part, move in zip(anatomy.parts, moves, strict=True)
-            if part.role is LeafRole.PARAMETERS
+            if part.role is LeafUse.PARAMETERS
         ]
         run.is_chained = StateSource.FED_BACK in moves or self._is_applied()
         entry = EnteredCall(call, run, [])
         for part, track, leaf, move in zip(anatomy.parts, tracks, leaves, moves, strict=True):
             if track.last_output and anatomy.updates:
                 _note_move(entry, part, track, move, of_parameters)
-            elif run.calls == 1 and part.role is LeafRole.PARAMETERS:
+            elif run.calls == 1 and part.role is LeafUse.PARAMETERS:
                 track.first = call.reader.read([leaf], _MOST_STATE_BYTES)
             track.handed_on = None
             track.last_input = weakref.ref(leaf) if isinstance(leaf, jax.Array) else None
@@ -297,7 +297,7 @@ def _note_move(
     if move is StateSource.FED_BACK:
         track.has_streak |= before is StateSource.FED_BACK
         return
-    is_parameters = part.role is LeafRole.PARAMETERS
+    is_parameters = part.role is LeafUse.PARAMETERS
     if move is StateSource.OTHER and before is StateSource.FED_BACK:
         # A new head may get a new optimizer, while the backbone goes on.
         track.restarts += set(of_parameters) == {
@@ -342,7 +342,7 @@ def _note_fate(call: RunningCall, run: CallChain, earlier: CallChain) -> None:
     is_known = is_complete(run.start) and is_complete(earlier.start)
     if is_known and digests(run.start) != digests(earlier.start):
         return
-    part = next(part for part in call.step.anatomy.parts if part.role is LeafRole.PARAMETERS)
+    part = next(part for part in call.step.anatomy.parts if part.role is LeafUse.PARAMETERS)
     if run.calls > 1:
         run.fate = fate_of(call.input(part.places[0][0]))
         return

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from jaxguard._core.findings import Finding, Severity
 from jaxguard._core.kinds import LoopKind
 from jaxguard.checks._registry import Suspicion
-from jaxguard.cli._loops.anatomy import LeafRole
+from jaxguard.cli._loops.anatomy import LeafUse
 from jaxguard.cli._loops.calls import CallSite
 from jaxguard.cli._loops.readings import digests
 from jaxguard.cli._loops.runs import CallChain, StateSource, Track
@@ -16,9 +16,9 @@ from jaxguard.cli._loops.variables import Fate
 _LEAST_CALLS = 8
 _LEAST_RESTARTS = 2
 _COSTS = {
-    LeafRole.PARAMETERS: "what the step learns is lost",
-    LeafRole.OPTIMIZER: "the optimizer loses its moments, and its schedule its place",
-    LeafRole.AVERAGES: "the averages keep their first values",
+    LeafUse.PARAMETERS: "what the step learns is lost",
+    LeafUse.OPTIMIZER: "the optimizer loses its moments, and its schedule its place",
+    LeafUse.AVERAGES: "the averages keep their first values",
 }
 _FEED_IT_BACK = "assign the step's result to the variable that the next call gets"
 _KEEP_IT = "hand the state that an epoch ends with to the next epoch"
@@ -57,7 +57,7 @@ def _finding(
 
 
 def _by_role(tracks: Sequence[Track]) -> list[Track]:
-    return sorted(tracks, key=lambda track: list(LeafRole).index(track.part.role))
+    return sorted(tracks, key=lambda track: list(LeafUse).index(track.part.role))
 
 
 def _roles(tracks: Sequence[Track]) -> str:
@@ -84,7 +84,7 @@ def _never_fed_back(name: str, run: CallChain, tracks: Sequence[Track]) -> Itera
     if not any(track.moves[StateSource.FED_BACK] for track in run.tracks.values()):
         if run.results_kept or run.results_used >= _LEAST_CALLS // 2:
             return  # One model is adapted to many tasks, or many clients each take a step.
-        if stale[0].part.role is LeafRole.PARAMETERS:
+        if stale[0].part.role is LeafUse.PARAMETERS:
             # A benchmark reads a clock, or else repeats one call and does not look at the loss.
             is_sure = (has_new_data or stale[0].is_watched) and not site.is_timed
     message = f"all {run.calls} calls of {name} start from the same {_roles(stale)}"
@@ -99,7 +99,7 @@ def _is_stale(track: Track) -> bool:
 
 def _fed_back_once_an_epoch(name: str, run: CallChain) -> Iterator[Finding]:
     """The assignment stands after the inner loop, so only the last batch of each epoch counts."""
-    tracks = [track for track in run.tracks.values() if track.part.role is LeafRole.PARAMETERS]
+    tracks = [track for track in run.tracks.values() if track.part.role is LeafUse.PARAMETERS]
     for track in tracks:
         fed_back, same = track.moves[StateSource.FED_BACK], track.moves[StateSource.SAME]
         if fed_back < 2 or same < 3 * fed_back or track.moves[StateSource.OTHER]:
@@ -117,9 +117,9 @@ def _restarted_parts(name: str, run: CallChain) -> Iterator[Finding]:
     least = _LEAST_RESTARTS + (run.trace_changes >= _LEAST_RESTARTS)
     for track in run.tracks.values():
         part = track.part
-        if part.role is LeafRole.AVERAGES or (part.role is LeafRole.OPTIMIZER and not part.forgets):
+        if part.role is LeafUse.AVERAGES or (part.role is LeafUse.OPTIMIZER and not part.forgets):
             continue
-        if part.role is LeafRole.PARAMETERS and digests(track.given.first[:1]) != digests(
+        if part.role is LeafUse.PARAMETERS and digests(track.given.first[:1]) != digests(
             track.first
         ):
             continue  # The loop goes back to the best ones so far.

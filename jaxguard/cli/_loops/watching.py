@@ -19,7 +19,7 @@ from jaxguard.checks._calls import JittedCall
 from jaxguard.checks._hooking import Callee
 from jaxguard.checks._registry import RuleKind
 from jaxguard.cli._loops import batches, state
-from jaxguard.cli._loops.anatomy import LeafRole
+from jaxguard.cli._loops.anatomy import LeafUse
 from jaxguard.cli._loops.calls import Route, RunningCall, follow, split_arguments
 from jaxguard.cli._loops.compiles import Compiles, CompilingCall
 from jaxguard.cli._loops.readings import LeafReader
@@ -261,7 +261,7 @@ class LoopWatcher:
         run, anatomy = entry.run, entry.call.step.anatomy
         if anatomy.updates and (run.is_chained or run.calls > _STEPS_LOOKED_AFTER):
             return
-        trained = next(part for part in anatomy.parts if part.role is LeafRole.PARAMETERS)
+        trained = next(part for part in anatomy.parts if part.role is LeafUse.PARAMETERS)
         result = weakref.ref(entry.call.output(trained.places[0][1]))
         if anatomy.updates:
             self._awaited = _Awaited(result, run, loop)

@@ -9,11 +9,11 @@ from jax.extend.core import JaxprEqn
 
 from jaxguard._core import markers
 from jaxguard._ir.control import walk
-from jaxguard.recording._capture.observing import Measured
+from jaxguard.recording._capture.observing import ToMeasure
 from jaxguard.recording._capture.statistics import is_measurable
 from jaxguard.recording._store.records import Column, Role
 
-PROBES = (Measured, markers.Gradient)
+PROBES = (ToMeasure, markers.Gradient)
 """The tags that are bound only to be measured."""
 
 
@@ -27,7 +27,7 @@ def assign_columns(jaxpr: Any) -> tuple[dict[int, Column], list[Column]]:
     received, missing = _received_gradients(probes)
     # Observed parameters would count twice if a transform receives their gradients too.
     taken = {column.id for column in (*received.values(), *missing)}
-    observed = [eqn for eqn in probes if isinstance(eqn.params["tag"], Measured)]
+    observed = [eqn for eqn in probes if isinstance(eqn.params["tag"], ToMeasure)]
     columns = {}
     for eqn in observed:
         column, phase = eqn.params["tag"].column, eqn.params["phase"]

@@ -22,7 +22,7 @@ from jaxguard.recording._capture.columns import is_probe
 from jaxguard.recording._capture.flow import Fact
 from jaxguard.recording._capture.layout import Layout
 from jaxguard.recording._capture.statistics import measure, merge
-from jaxguard.recording._store.records import EMPTY_ROWS, Column, Lineage
+from jaxguard.recording._store.records import EMPTY_ROWS, Column, Makeup
 
 # Below this size, starting a kernel costs more than copying the tensor next to its peers.
 _LARGEST_STACKED = 2**12
@@ -38,7 +38,7 @@ class Legend(NamedTuple):
     """What the rows of a compiled step stand for, and the inputs that its gradients depend on."""
 
     columns: tuple[Column, ...] = ()
-    lineages: tuple[tuple[str, Lineage], ...] = ()
+    lineages: tuple[tuple[str, Makeup], ...] = ()
     differentiated: tuple[int, ...] = ()
 
 

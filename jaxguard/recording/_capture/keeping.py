@@ -108,7 +108,7 @@ class KeptCall:
     step: int = 0
 
 
-class Kept(NamedTuple):
+class KeptCalls(NamedTuple):
     """The last calls, oldest first, and by path the state as the latest one left it."""
 
     calls: tuple[KeptCall, ...]
@@ -164,7 +164,7 @@ class Keeper:
         inputs.is_whole = inputs.is_derived or len(chosen) == len(arrays)
         return inputs
 
-    def after(self, marked: MarkedStep, inputs: Inputs, results: Sequence[Any]) -> Kept:
+    def after(self, marked: MarkedStep, inputs: Inputs, results: Sequence[Any]) -> KeptCalls:
         self._calls.append(KeptCall(marked, inputs))
         self._chain = self._chain + 1 if inputs.is_whole and marked.is_pure else 0
         self._fed_back = FedBack(results)
@@ -172,7 +172,7 @@ class Keeper:
         for path, place in zip(marked.paths, inputs.places, strict=True):
             if place is not None and place < len(results):
                 left[path] = results[place]
-        return Kept(tuple(self._calls), left)
+        return KeptCalls(tuple(self._calls), left)
 
     def _can_extend_chain(self, needed: int) -> bool:
         if not 0 < self._chain < _LONGEST_CHAIN:

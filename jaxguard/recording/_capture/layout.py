@@ -11,8 +11,8 @@ from jaxguard._ir.control import Scan, control_of, inner_jaxprs, walk
 from jaxguard.recording._capture.columns import assign_columns, is_probe
 from jaxguard.recording._capture.flow import KEEP_AXES, Fact, Flow, input_fact
 from jaxguard.recording._capture.loops import training_loop
-from jaxguard.recording._capture.observing import Measured
-from jaxguard.recording._store.records import Column, Lineage, Role
+from jaxguard.recording._capture.observing import ToMeasure
+from jaxguard.recording._store.records import Column, Makeup, Role
 
 MOST_LAYERS, MOST_MEMBERS = 96, 32
 """Longer scans and wider vmaps are measured only as a whole."""
@@ -128,7 +128,7 @@ class Layout:
                 positions.append(position)
         return positions
 
-    def _lineages(self, probes: Iterable[Any]) -> tuple[tuple[str, Lineage], ...]:
+    def _lineages(self, probes: Iterable[Any]) -> tuple[tuple[str, Makeup], ...]:
         if not self._flow.differentiated:
             return ()
         lineages, may_be_the_loss, has_loss = {}, [], False
@@ -137,16 +137,16 @@ class Layout:
             if column.role != Role.VALUE:
                 continue
             if facts & Fact.BACKWARD:
-                lineages[column.id] = Lineage.BACKWARD
+                lineages[column.id] = Makeup.BACKWARD
             elif facts & Fact.FORWARD:
-                lineages[column.id] = Lineage.FORWARD
+                lineages[column.id] = Makeup.FORWARD
                 has_loss |= _is_vector_result(probe) or not probe.invars[0].aval.shape
             else:
-                lineages[column.id] = Lineage.NEITHER
+                lineages[column.id] = Makeup.NEITHER
                 if facts & Fact.SOURCE:  # It comes from arrays, as no counter does.
                     may_be_the_loss.append(column.id)
         if not has_loss:  # The step may compute its loss apart from the gradient.
-            lineages |= dict.fromkeys(may_be_the_loss, Lineage.FORWARD)
+            lineages |= dict.fromkeys(may_be_the_loss, Makeup.FORWARD)
         return tuple(lineages.items())
 
 
@@ -171,4 +171,4 @@ def _is_layer(probe: JaxprEqn) -> bool:
 
 def _is_vector_result(probe: JaxprEqn) -> bool:
     tag = probe.params["tag"]
-    return isinstance(tag, Measured) and tag.only_if_scalars
+    return isinstance(tag, ToMeasure) and tag.only_if_scalars

@@ -23,8 +23,8 @@ from jaxguard._core.versions import (
 )
 from jaxguard.recording._capture.columns import PROBES
 from jaxguard.recording._capture.harvest import Legend, harvest, specified
-from jaxguard.recording._capture.keeping import Keeper, Kept, MarkedStep
-from jaxguard.recording._capture.observing import ARRAYS, NUMBERS, Measured
+from jaxguard.recording._capture.keeping import Keeper, KeptCalls, MarkedStep
+from jaxguard.recording._capture.observing import ARRAYS, NUMBERS, ToMeasure
 from jaxguard.recording._capture.signatures import Convention, unboxed
 from jaxguard.recording._capture.updates import Sample, UpdateMeter
 from jaxguard.recording._store.records import Column, Role
@@ -40,7 +40,7 @@ class Measurements(NamedTuple):
 
     rows: jax.Array
     legend: Legend
-    kept: Kept | None = None
+    kept: KeptCalls | None = None
     sample: Sample | None = None
 
 
@@ -323,7 +323,7 @@ def _mark_guards(before: Sequence[gradients.Status], after: Mapping[str, gradien
         return
     statuses = list(after.values())
     for path, status in after.items():
-        markers.mark(status.loss_scale.max(), Measured(Column(path, Role.LOSS_SCALE)))
+        markers.mark(status.loss_scale.max(), ToMeasure(Column(path, Role.LOSS_SCALE)))
     if len(before) == len(after):
         skipped, applied = skips(statuses) - skips(before), updates(statuses) - updates(before)
     else:  # A state that was no argument tells only of its last update.
@@ -335,7 +335,7 @@ def _mark_guards(before: Sequence[gradients.Status], after: Mapping[str, gradien
         Role.APPLIED: applied,
         Role.PENDING: pending,
     }.items():
-        markers.mark(count, Measured(Column(next(iter(after)), role)))
+        markers.mark(count, ToMeasure(Column(next(iter(after)), role)))
 
 
 def _mark_values(leaves: Named, *, every: bool) -> None:
@@ -345,9 +345,9 @@ def _mark_values(leaves: Named, *, every: bool) -> None:
             continue
         column = Column(path, Role.VALUE)
         if every:
-            markers.mark(leaf, Measured(column))
+            markers.mark(leaf, ToMeasure(column))
         elif leaf.ndim <= 1 and jnp.issubdtype(leaf.dtype, jnp.floating):
-            markers.mark(leaf, Measured(column, only_if_scalars=leaf.ndim == 1))
+            markers.mark(leaf, ToMeasure(column, only_if_scalars=leaf.ndim == 1))
 
 
 def _jit_options(jaxpr: Any) -> dict[str, Any]:

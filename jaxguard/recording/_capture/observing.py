@@ -38,7 +38,7 @@ class Site(markers.Tag):
 
 
 @dataclasses.dataclass(frozen=True)
-class Measured(markers.Tag):
+class ToMeasure(markers.Tag):
     """A value whose statistics are wanted, and `tree`, the name of the pytree that it is in.
 
     With `only_if_scalars` it is a vector, wanted only if it holds a scalar of each step or member.
@@ -80,7 +80,7 @@ def observe(x: Tree, name: str, *, gradient: bool = False) -> Tree:
         if markers.is_listening(Site):
             sightings.get({})[site] = set()
         marked = markers.mark(leaf, markers.Named(site.name))
-        marked = markers.mark(marked, Measured(Column(site.name, role), tree=name))
+        marked = markers.mark(marked, ToMeasure(Column(site.name, role), tree=name))
         # A number or a NumPy array may yet be used where a tracer would not do.
         return markers.mark(marked, site) if isinstance(leaf, jax.Array) else leaf
 

@@ -15,8 +15,8 @@ from jaxguard._ir.control import walk
 from jaxguard.probes._nonfinite.finding import NonfiniteOrigin, first_origin
 from jaxguard.recording._capture.columns import assign_columns
 from jaxguard.recording._capture.harvest import Legend
-from jaxguard.recording._capture.keeping import Kept, KeptCall
-from jaxguard.recording._store.records import Column, Explanation, Lineage, Role, Statistic
+from jaxguard.recording._capture.keeping import KeptCall, KeptCalls
+from jaxguard.recording._store.records import Column, Explanation, Makeup, Role, Statistic
 
 
 @dataclasses.dataclass
@@ -37,7 +37,7 @@ class Explainer:
         self._latest: dict[str, tuple[Any, Legend]] = {}
 
     def explain(
-        self, track: str, first_step: int, table: Any, legend: Legend, kept: Kept
+        self, track: str, first_step: int, table: Any, legend: Legend, kept: KeptCalls
     ) -> Explanation | None:
         """Look at the latest of the `kept` calls, whose statistics by step are in `table`."""
         kept.calls[-1].step = first_step
@@ -51,7 +51,7 @@ class Explainer:
         return None
 
     def _explanation(
-        self, step: int, track: str, kept: Kept, spoiled: set[Column], window: int
+        self, step: int, track: str, kept: KeptCalls, spoiled: set[Column], window: int
     ) -> Explanation:
         try:
             trail = self._followed(kept, spoiled)
@@ -67,7 +67,7 @@ class Explainer:
         all_notes = found, *origin.notes, *notes
         return Explanation(step, track, all_notes, origin.operation, origin.source, origin.help)
 
-    def _followed(self, kept: Kept, spoiled: set[Column]) -> _Trail:
+    def _followed(self, kept: KeptCalls, spoiled: set[Column]) -> _Trail:
         """Replay the latest call. While its state was spoiled already, go to the call before."""
         call = kept.calls[-1]
         assigned, _ = assign_columns(call.marked.body.jaxpr)
@@ -92,7 +92,11 @@ class Explainer:
         return trail
 
     def _replayed(
-        self, call: KeptCall, kept: Kept, body: Body, targets: Sequence[str] | Mapping[int, str]
+        self,
+        call: KeptCall,
+        kept: KeptCalls,
+        body: Body,
+        targets: Sequence[str] | Mapping[int, str],
     ) -> tuple[NonfiniteOrigin | None, list[str]]:
         """The origin within one call, and a note if later state had to stand in for its own."""
         if any(eqn.primitive.name == "io_callback" for eqn, _ in walk(body.jaxpr)):
@@ -113,7 +117,7 @@ class Explainer:
             return origin, []
         return origin, [f"the replay took {listed(late)} as step {kept.calls[-1].step} left them"]
 
-    def _saved(self, kept: Kept, count: int) -> list[str]:
+    def _saved(self, kept: KeptCalls, count: int) -> list[str]:
         """Write the inputs of the last calls to the folder, if there is one, and say so."""
         if self._folder is None:
             return []
@@ -158,7 +162,7 @@ def _pending(table: Any, legend: Legend) -> int:
 def _fault(rows: Any, legend: Legend) -> tuple[str, set[Column]]:
     """What kind of fault one step has, and in which tensors. An infinite value may be a mask."""
     values, gradients, scale = set(), set(), 1.0
-    derived = {id_ for id_, lineage in legend.lineages if lineage == Lineage.BACKWARD}
+    derived = {id_ for id_, lineage in legend.lineages if lineage == Makeup.BACKWARD}
     for column, row in zip(legend.columns, rows.tolist(), strict=True):
         whole = column._replace(part=())
         if column.role == Role.LOSS_SCALE:

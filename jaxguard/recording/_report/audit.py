@@ -10,7 +10,7 @@ from jaxguard._core.rendering import listed
 from jaxguard.recording._kinds import RunKind
 from jaxguard.recording._report.onsets import Onset, explained, finest, names
 from jaxguard.recording._report.timeline import Timeline
-from jaxguard.recording._store.records import Column, Lineage, Role
+from jaxguard.recording._store.records import Column, Makeup, Role
 from jaxguard.recording._store.summaries import ValueSummary
 
 _STEPS_TO_DIE = 10
@@ -140,7 +140,7 @@ def _nonfinite(
     values: dict[Column, ValueSummary] = {}
     gradients: dict[Column, int | None] = {}
     for column, summary in tensors.items():
-        is_derived = is_scaled and timeline.lineages.get(column.id) == Lineage.BACKWARD
+        is_derived = is_scaled and timeline.lineages.get(column.id) == Makeup.BACKWARD
         if column.role == Role.GRADIENT or is_derived:
             gradients[column] = summary.first_nonfinite_step
         else:

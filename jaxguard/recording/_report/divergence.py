@@ -11,7 +11,7 @@ from jaxguard._core.findings import Severity
 from jaxguard._core.rendering import listed
 from jaxguard.recording._kinds import RunKind
 from jaxguard.recording._report.onsets import Onset, finest, names
-from jaxguard.recording._store.records import Column, Lineage, Role, Statistic
+from jaxguard.recording._store.records import Column, Makeup, Role, Statistic
 
 _GROWTH = np.log(30)
 _GROWTH_THAT_SETTLES = np.log(100)
@@ -42,7 +42,7 @@ class _Rise:
 
 
 def divergence(
-    starts: Any, table: Any, columns: Sequence[Column], lineages: Mapping[str, Lineage]
+    starts: Any, table: Any, columns: Sequence[Column], lineages: Mapping[str, Makeup]
 ) -> tuple[Onset, int] | None:
     """The one finding for all tensors that diverge, and the step up to which they do."""
     magnitudes = np.maximum(-table[..., Statistic.MIN], table[..., Statistic.MAX])
@@ -50,7 +50,7 @@ def divergence(
     rises = []
     for position in np.flatnonzero(magnitudes.max(0, initial=0) > np.exp(_ORDINARY)).tolist():
         column = columns[position]
-        is_bystander = lineages.get(column.id) == Lineage.NEITHER and column.role == Role.VALUE
+        is_bystander = lineages.get(column.id) == Makeup.NEITHER and column.role == Role.VALUE
         is_scalar = table[:, position, Statistic.SIZE].max() == 1
         if is_bystander and is_scalar:
             continue  # A count of tokens grows for ever, and a return should.
@@ -128,12 +128,12 @@ def _steady_rise(column: Column, steps: Any, logs: Any) -> _Rise | None:
     return _Rise(column, int(steps[start]), int(steps[-1]), before, after, may_be_learning=True)
 
 
-def _losses(table: Any, columns: Sequence[Column], lineages: Mapping[str, Lineage]) -> Any:
+def _losses(table: Any, columns: Sequence[Column], lineages: Mapping[str, Makeup]) -> Any:
     """By bucket, each scalar that a differentiated function made. NaN where it has no value."""
     positions = [
         position
         for position, column in enumerate(columns)
-        if column.role == Role.VALUE and lineages.get(column.id) == Lineage.FORWARD
+        if column.role == Role.VALUE and lineages.get(column.id) == Makeup.FORWARD
     ]
     rows = table[:, positions]
     is_number = (rows[..., Statistic.SIZE] == 1) & (rows[..., Statistic.NONFINITE] == 0)

@@ -16,7 +16,7 @@ from jaxguard._core.rendering import printable
 from jaxguard.recording._report.onsets import Onset, finest
 from jaxguard.recording._report.spikes import parameter_gradients, total_norm
 from jaxguard.recording._report.timeline import Timeline
-from jaxguard.recording._store.records import Lineage, Recompile, Role, Statistic
+from jaxguard.recording._store.records import Makeup, Recompile, Role, Statistic
 
 _MOST_ROWS, _LONGEST_LABEL = 48, 44
 _MOST_CURVES, _MOST_LABELS = 8, 6
@@ -76,7 +76,7 @@ def curves(
 
     def importance(position: int) -> tuple[bool, bool]:
         name = columns[position].id
-        is_loss = is_scalar[position] and timeline.lineages.get(name) != Lineage.NEITHER
+        is_loss = is_scalar[position] and timeline.lineages.get(name) != Makeup.NEITHER
         return not is_loss, name not in blamed
 
     wholes = sorted((i for i in values if not columns[i].part), key=importance)

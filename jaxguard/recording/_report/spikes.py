@@ -16,7 +16,7 @@ from jaxguard._core.rendering import listed
 from jaxguard.recording._kinds import RunKind
 from jaxguard.recording._report.onsets import Onset, finest, names
 from jaxguard.recording._store.history import widened
-from jaxguard.recording._store.records import Column, Lineage, Role, Statistic
+from jaxguard.recording._store.records import Column, Makeup, Role, Statistic
 
 _WINDOW, _SHORTEST_WINDOW = 32, 8
 _RISE = 4  # A spike may take this many steps to build up, so the window ends before them.
@@ -71,17 +71,17 @@ class SpikeWatch:
         self._past = np.empty((_PAST, 0, len(Statistic)), np.float32)
         self._past_steps = np.zeros(_PAST, np.int64)
 
-    def describe(self, columns: Sequence[Column], lineages: Mapping[str, Lineage]) -> None:
+    def describe(self, columns: Sequence[Column], lineages: Mapping[str, Makeup]) -> None:
         """Learn the columns. Later calls only add to them."""
         self._columns = list(columns)
         self._gradients = parameter_gradients(columns)
         self._values = []
         factors = []
         for position, column in enumerate(columns):
-            lineage = lineages.get(column.id, Lineage.FORWARD)
-            if column.role == Role.VALUE and lineage != Lineage.NEITHER:
+            lineage = lineages.get(column.id, Makeup.FORWARD)
+            if column.role == Role.VALUE and lineage != Makeup.NEITHER:
                 self._values.append(position)
-                factors.append(_LOSS_FACTOR if lineage == Lineage.FORWARD else _GRADIENT_FACTOR)
+                factors.append(_LOSS_FACTOR if lineage == Makeup.FORWARD else _GRADIENT_FACTOR)
         self._factors = np.array([*factors, _GRADIENT_FACTOR])
         self._opening = widened(self._opening, len(columns))
         self._past = widened(self._past, len(columns))

@@ -14,7 +14,7 @@ from jaxguard.recording._store.records import (
     Column,
     Columns,
     Explanation,
-    Lineage,
+    Makeup,
     Role,
     Statistic,
 )
@@ -28,7 +28,7 @@ class Timeline:
 
     def __init__(self) -> None:
         self.positions: dict[Column, int] = {}
-        self.lineages: dict[str, Lineage] = {}
+        self.lineages: dict[str, Makeup] = {}
         self.explanations: list[Explanation] = []
         self.history = History()
         self.stalls = StallWatch()
@@ -120,7 +120,7 @@ class Timeline:
         if stop is None:
             return []
         for column, summary in summaries.items():
-            is_loss = summary.size == 1 and self.lineages.get(column.id) == Lineage.FORWARD
+            is_loss = summary.size == 1 and self.lineages.get(column.id) == Makeup.FORWARD
             last = summary.last_nonzero_step
             if is_loss and column.role == Role.VALUE and last is not None and last <= stop.step:
                 return []

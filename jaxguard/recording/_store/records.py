@@ -135,7 +135,7 @@ class Column(NamedTuple):
         return self.name
 
 
-class Lineage(StrEnum):
+class Makeup(StrEnum):
     """What a value is made of, in a step that differentiates."""
 
     FORWARD = auto()  # The differentiated function: a loss, an activation.
@@ -149,7 +149,7 @@ class Columns(_Record, frozen=True):
     number: Count
     columns: tuple[Column, ...]
     track: str = ""
-    lineages: tuple[tuple[str, Lineage], ...] = ()
+    lineages: tuple[tuple[str, Makeup], ...] = ()
 
 
 class Statistic(IntEnum):
