@@ -9,7 +9,7 @@ import contextlib
 import dataclasses
 import re
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -109,20 +109,10 @@ def _lower(step: TracedStep, machine: Machine) -> Any:
         keep_unused=step.keep_unused,
     )
     inputs = list(map(_abstract, step.inputs))
-    with machine.libraries(), _whole_tracebacks():
+    # People turn these off for the sake of the compilation cache. Lines in loops need them.
+    whole_tracebacks = versions.configured("jax_include_full_tracebacks_in_locations", True)
+    with machine.libraries(), whole_tracebacks:
         return versions.lower_for(jitted.trace(*inputs), machine.platform, callbacks, stand_ins)
-
-
-@contextlib.contextmanager
-def _whole_tracebacks() -> Iterator[None]:
-    """People turn these off for the sake of the compilation cache. Lines in loops need them."""
-    option = "jax_include_full_tracebacks_in_locations"
-    before = getattr(jax.config, option)
-    jax.config.update(option, True)
-    try:
-        yield
-    finally:
-        jax.config.update(option, before)
 
 
 def _abstract(leaf: Leaf) -> jax.ShapeDtypeStruct:

@@ -6,6 +6,7 @@ import pytest
 from jax import lax
 
 import jaxguard as jg
+from jaxguard._core import versions
 from tests.recording.helpers import both_axis_types, cpu_mesh, line_of, on
 
 X = np.array([2.0, 0.0, -1.0, 4.0], np.float32)
@@ -23,11 +24,8 @@ def test_a_carry_is_followed_under_jax_scan3():
     def total(xs):
         return lax.scan(lambda so_far, x: (so_far + jnp.log(x), None), 0.0, xs)[0]
 
-    jax.config.update("jax_scan3", True)
-    try:
+    with versions.configured("jax_scan3", True):
         found = origin(total, X)
-    finally:
-        jax.config.update("jax_scan3", False)
     assert (found.operation, found.turns) == ("log", (2,))
 
 

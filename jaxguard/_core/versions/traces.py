@@ -36,16 +36,21 @@ def call_on_tracers(fn: Callable[[list[Any]], Result], avals: Sequence[Any]) -> 
 
 
 @contextlib.contextmanager
-def scans_with_carries() -> Iterator[None]:
-    """Turns `jax_scan3` off. Its scan has no effect on record, so jit drops one with no outputs."""
-    if not getattr(jax.config, "jax_scan3", False):
+def configured(option: str, value: bool) -> Iterator[None]:
+    """Set an option for which JAX has no public context. One that this JAX lacks is passed over."""
+    if getattr(jax.config, option, value) == value:
         yield
         return
-    jax.config.update("jax_scan3", False)
+    jax.config.update(option, value)
     try:
         yield
     finally:
-        jax.config.update("jax_scan3", True)
+        jax.config.update(option, not value)
+
+
+def scans_with_carries() -> contextlib.AbstractContextManager[None]:
+    """Turns `jax_scan3` off. Its scan has no effect on record, so jit drops one with no outputs."""
+    return configured("jax_scan3", False)
 
 
 def keep_when_split(trace: Any, operands: Sequence[Any], result: Any) -> None:
