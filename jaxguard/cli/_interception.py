@@ -43,6 +43,7 @@ class Interception:
         target: The name of a target to check for too.
         ignore: Kinds to leave out.
         on_trace: Each is called with every new trace, before its call runs. None may raise.
+        on_finding: Each is called with the first finding of every cause.
         prober: What probes each training step, if anything does.
         traces: How many were checked.
     """
@@ -51,6 +52,7 @@ class Interception:
     target: str | None = None
     ignore: Iterable[str] = ()
     on_trace: list[Callable[["JittedCall"], None]] = dataclasses.field(default_factory=list)
+    on_finding: list[Callable[[Finding], None]] = dataclasses.field(default_factory=list)
     prober: "Prober | None" = None
     traces: int = 0
     _found: dict[tuple[Any, ...], Finding] = dataclasses.field(default_factory=dict)
@@ -112,7 +114,10 @@ class Interception:
 
         self.traces += traces
         for finding in findings:
-            self._found.setdefault(cause(finding), finding)
+            if cause(finding) not in self._found:
+                self._found[cause(finding)] = finding
+                for listener in self.on_finding:
+                    listener(finding)
 
     def report(self) -> Report:
         from jaxguard.checks import RuleKind

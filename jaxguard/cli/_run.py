@@ -11,6 +11,7 @@ from typing import TextIO
 from jaxguard._core.errors import GuardError
 from jaxguard.cli import _scripts
 from jaxguard.cli._costs import CostListener
+from jaxguard.cli._early import EarlyWarnings
 from jaxguard.cli._interception import Interception, kinds
 from jaxguard.cli._output import UNUSABLE, complain, conclude
 from jaxguard.cli._probes import Prober
@@ -71,7 +72,7 @@ def run(arguments: argparse.Namespace) -> int:
         wants_cost = arguments.cost or arguments.on is not None
         if wants_cost:
             interception.on_trace.append(listener)
-        with interception.active():
+        with interception.active(), _warning_early(interception):
             try:
                 failure = _scripts.execute(script, script_arguments, is_module=is_module)
             except _scripts.NoScriptError as error:
@@ -96,6 +97,16 @@ def run(arguments: argparse.Namespace) -> int:
                 complain("--probe: no jitted function that differentiates was called")
         with contextlib.redirect_stdout(stream):
             return conclude(report, as_json=arguments.json, failure=exit_code, **more)
+
+
+@contextlib.contextmanager
+def _warning_early(interception: Interception) -> Iterator[None]:
+    with contextlib.closing(EarlyWarnings(sys.stderr)) as warnings:
+        interception.on_finding.append(warnings.hear)
+        try:
+            yield
+        finally:
+            interception.on_finding.remove(warnings.hear)
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import threading
 
 import jax
 import pytest
@@ -53,6 +54,26 @@ def run(tmp_path, capsys, monkeypatch):
 
     yield run
     signal.signal(signal.SIGTERM, on_sigterm)
+
+
+def test_a_script_that_goes_on_is_told_before_it_ends(run, monkeypatch):
+    monkeypatch.setattr("jaxguard.cli._early.PATIENCE", 0)
+    code, out, err = run("""
+        import threading
+        train(True)
+        for thread in threading.enumerate():
+            if isinstance(thread, threading.Timer):
+                thread.join()
+        print("the end", file=sys.stderr)
+    """)
+    assert code == 1 and out.count("warning[outer_broadcast]") == 1
+    assert err.count("warning[outer_broadcast]") == 1 and err.endswith("1 warning\nthe end\n")
+
+
+def test_a_script_that_ends_soon_gets_only_its_report(run):
+    _, out, err = run("train(True)")
+    assert "warning[outer_broadcast]" in out and err == ""
+    assert not any(isinstance(thread, threading.Timer) for thread in threading.enumerate())
 
 
 def test_one_report_follows_the_scripts_output(run):
