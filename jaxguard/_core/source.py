@@ -31,9 +31,14 @@ def equation_stack(*chain: "JaxprEqn") -> Iterator[Source]:
 
 
 def caller_source() -> Source | None:
-    """The innermost line of the user's code that is running now."""
+    """The innermost line of the user's code that is running now.
+
+    There is none while a library is being imported: an `import` is never the line at fault.
+    """
     for frame, line in traceback.walk_stack(inspect.currentframe()):
         code = frame.f_code
+        if code.co_filename.startswith("<frozen importlib"):
+            return None
         is_dataclass_init = (code.co_filename, code.co_name) == ("<string>", "__init__")
         if is_user_file(code.co_filename) and not is_dataclass_init:
             return Source(code.co_filename, line, code.co_name)

@@ -35,7 +35,7 @@ class JittedCall:
     Attributes:
         jitted: The function, as plain `jax.jit` gives it.
         traced: What `jitted.trace(*args, **kwargs)` gave.
-        jitted_at: The user's line that jitted it.
+        jitted_at: The user's line that jitted it or, if a library did, the line of this call.
     """
 
     jitted: Any

@@ -27,7 +27,7 @@ from jaxguard.checks._analyses.source import rounding
 from jaxguard.checks._calls import JittedCall, is_cacheable
 from jaxguard.checks._checking import CheckSettings, is_observed, observing
 from jaxguard.checks._hooking import Callee, hooked, relayed
-from jaxguard.checks._registry import RULES, RuleKind
+from jaxguard.checks._registry import RULES, RuleKind, line_at_fault
 from jaxguard.checks.targets import Target
 
 Function: TypeAlias = Callable[..., Any]
@@ -108,7 +108,7 @@ def through_command(callee: Callee, args: tuple[Any, ...], kwargs: dict[str, Any
 
 def cause(finding: Finding) -> tuple[Any, ...]:
     """What stays the same when one fault is met in another trace, with other shapes."""
-    return finding.kind, finding.source or finding.message, finding.path
+    return finding.kind, line_at_fault(finding) or finding.message, finding.path
 
 
 class Checker(abc.ABC):
@@ -141,7 +141,7 @@ class Checker(abc.ABC):
             return report, None
         with observing(shapes.noting_bounds(), is_drop_in=True) as (bounds, signals):
             traced = jitted.trace(*args, **kwargs)
-        call = JittedCall(jitted, args, kwargs, traced, self.jitted_at)
+        call = JittedCall(jitted, args, kwargs, traced, self.jitted_at or caller_source())
         if traced.jaxpr not in self._checked:
             self._checked[traced.jaxpr] = report = self._report(call, bounds, signals)
             for command in commands:

@@ -131,16 +131,20 @@ def _unfinished(failed: Rule, reason: str, program: Program) -> Finding:
     )
 
 
+def line_at_fault(finding: Finding) -> Source | None:
+    """The line that must change, which may lie in a library."""
+    library = finding.library if isinstance(finding, Suspicion) else None
+    # What goes wrong inside a layer or an optimizer is mended where that is called.
+    if library and (finding.source is None or not framework_of(library.file)):
+        return library
+    return finding.source
+
+
 def _by_cause(findings: Iterable[Finding], per_leaf: bool) -> Iterable[list[Finding]]:
     """One line is one cause, however many layers or leaves repeat it."""
     causes: dict[Hashable, list[Finding]] = collections.defaultdict(list)
     for finding in findings:
-        line = finding.source
-        library = finding.library if isinstance(finding, Suspicion) else None
-        # What goes wrong inside a layer or an optimizer is mended where that is called.
-        if library and (line is None or not framework_of(library.file)):
-            line = library
-        leaf = finding.path if per_leaf else None
+        line, leaf = line_at_fault(finding), finding.path if per_leaf else None
         causes[finding.kind, finding.severity, line or finding.message, leaf].append(finding)
     return causes.values()
 

@@ -342,3 +342,25 @@ def test_the_first_probe_of_a_process_leaves_the_steps_own_trace_cached(tmp_path
     command = [sys.executable, "-m", "jaxguard", "run", "--probe", str(script)]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert done.stdout.count("traced") == 2  # For the call, and to catch the rule.
+
+
+def test_faults_that_a_library_has_jitted_are_placed_at_the_call_and_told_once(run, tmp_path):
+    (installed := tmp_path / "site-packages").mkdir()
+    (installed / "jitted_at_import.py").write_text(
+        "import jax\n"
+        "first = jax.jit(lambda x: (x[:, None] - x[::-1] * 2)[9])\n"
+        "second = jax.jit(lambda x: x[7])\n"
+        "both = lambda x: (first(x), second(x))\n"
+    )
+    script = f"""
+        sys.path.append({str(installed)!r})
+        import jitted_at_import
+        jitted_at_import.both(jnp.ones(3))
+        jitted_at_import.both(jnp.ones(4))
+        del sys.modules["jitted_at_import"]
+    """
+    found = json.loads(run(script, "--json")[1])["findings"]
+    found = [each for each in found if each["kind"] == "index_out_of_bounds"]
+    first_call = len(STEP.splitlines()) + 4
+    assert [each["source"]["line"] for each in found] == [first_call, first_call]
+    assert [each["library"]["line"] for each in found] == [2, 3]

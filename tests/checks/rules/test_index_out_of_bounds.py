@@ -234,3 +234,14 @@ def test_a_read_that_nothing_uses(bug):
 @pair(KIND, index=8)
 def test_a_winning_class_but_not_the_square_after_a_match(bug):
     return (lambda x, names: names[x.argmax()] if bug else x[x.argmax() + 1]), f32(9), f32(8)
+
+
+@pair(KIND, index=5, size=4)
+def test_one_index_that_is_too_large_for_several_arrays(bug):
+    def nearest(distances, xs, ys):
+        index = (distances if bug else distances[:4]).argmin()
+        x = xs[index]  # here
+        y = ys[index]
+        return x, y
+
+    return nearest, f32(6), f32(4), f32(4)

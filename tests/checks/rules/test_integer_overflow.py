@@ -250,3 +250,17 @@ def test_an_environment_with_narrow_state():
         return state | {"left": left, "time": time}, time >= 100
 
     return move, {"left": i16(4), "demand": i16(4), "time": i16()}
+
+
+@pair(KIND, severity="note")
+def test_int8_arguments_may_be_spins(bug):
+    return (lambda rows, columns: (rows if bug else rows.astype(float)) + columns), i8(4), i8(4)
+
+
+@pair(KIND, severity="warning")
+def test_a_residual_sum_of_quantised_numbers(bug):
+    def residual(x, skip):
+        q = jnp.clip(jnp.round(x), -127, 127).astype(jnp.int8)
+        return (q if bug else q.astype(jnp.int32)) + skip  # here
+
+    return residual, f32(4), i8(4)

@@ -421,3 +421,38 @@ def test_a_solver_that_takes_increments_of_one_path(bug):
         return lax.map(lambda t: path(key, t + 1) - (0 if bug else path(key, t)), times)
 
     return solve, KEY, f32(4)
+
+
+@clean
+def test_a_layer_that_is_initialised_under_vmap():
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            plain, orthogonal = nn.Dense(4), nn.Dense(4, kernel_init=nn.initializers.orthogonal())
+            return jax.vmap(orthogonal)(jax.vmap(plain)(x))
+
+    return Model().init, KEY, f32(8, 4)
+
+
+@pair(KIND)
+def test_noise_that_each_row_reduces_to_one_number(bug):
+    def score(key, x):
+        return x @ random.normal(key, (16,))  # here
+
+    def scores(key, xs):
+        if bug:
+            return jax.vmap(score, (None, 0))(key, xs)
+        return jax.vmap(score)(random.split(key, 2), xs)
+
+    return scores, KEY, f32(2, 16)
+
+
+@pair(KIND)
+def test_estimates_that_are_all_the_same(bug):
+    def estimates(key):
+        def estimate(own):
+            return random.normal(key if bug else own, (100,)).mean()  # here
+
+        return jax.vmap(estimate)(random.split(key, 4))
+
+    return estimates, KEY

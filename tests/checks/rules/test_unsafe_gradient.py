@@ -325,3 +325,13 @@ def test_cube_root(bug):
     return _grad(
         lambda x: jnp.where(x != 0, jnp.cbrt(x), 0 if bug else -jnp.inf * jnp.ones(4))
     ), f32(4)
+
+
+@pair(KIND, operation="sqrt")
+def test_a_distance_is_left_alone_if_the_value_has_a_pole_there(bug):
+    def energy(x, y):
+        r = jnp.linalg.norm(x - y, axis=-1)  # here
+        s = jnp.linalg.norm(x + y, axis=-1)
+        return (r**3 if bug else 4 / r**6) + s**-2
+
+    return _grad(energy), f32(4, 3), f32(4, 3)

@@ -30,6 +30,7 @@ report = jg.check(differences, jnp.ones(8))
 ```
 """
 
+import collections
 import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -65,6 +66,19 @@ class _IndexedSpan(NamedTuple):
 
 @rule(RuleKind.INDEX_OUT_OF_BOUNDS)
 def find(program: Program) -> Iterator[Suspicion]:
+    by_cause = collections.defaultdict(list)
+    for number, (index, finding) in enumerate(_overruns(program)):
+        # One index that is too large for several arrays of one length is one mistake.
+        varies_with = program.ranges[index].sources
+        by_cause[varies_with or number, finding.index, finding.size].append(finding)
+    for first, *others in by_cause.values():
+        lines = {each.source for each in others if each.source} - {first.source}
+        notes = [f"the same index is out of range at {line}" for line in sorted(lines)]
+        yield dataclasses.replace(first, notes=(*first.notes, *notes))
+
+
+def _overruns(program: Program) -> Iterator[tuple[Value, IndexOutOfBounds]]:
+    """Each index that is out of range, with the finding for that one access."""
     for access in program.values(*_READS, "dynamic_update_slice", *ops.SCATTERS):
         function, array = intent.jax_function(access), access.inputs[0]
         if access.is_backward:
@@ -76,7 +90,7 @@ def find(program: Program) -> Iterator[Suspicion]:
             worst = _worst_index(span, size, program)
             if worst is None or _is_handled(access, span.start):
                 continue
-            yield IndexOutOfBounds(
+            finding = IndexOutOfBounds(
                 kind=RuleKind.INDEX_OUT_OF_BOUNDS,
                 message=f"index {worst} is out of range for axis {span.axis} of {array}",
                 path=program.path(array),
@@ -91,6 +105,7 @@ def find(program: Program) -> Iterator[Suspicion]:
                 size=size,
                 **place(access),
             )
+            yield span.start, finding
 
 
 def _worst_index(span: _IndexedSpan, size: Any, program: Program) -> int | None:

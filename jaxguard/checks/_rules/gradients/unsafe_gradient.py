@@ -9,7 +9,7 @@ Left alone:
 - Inputs that were made safe first, by an inner `where`, a clip or an epsilon.
 - Operations that no cotangent passes through.
 - A `where` that gives an infinity or NaN instead, as a density does outside its support.
-- A norm that is only a divisor.
+- A norm that is a divisor, or whose power is one.
 - The root of a whole batch's mean, the norm of a prediction's error, and the standard deviation of
   a layer's weights.
 
@@ -233,19 +233,25 @@ def _can_be_root_of_zero(root: Value, operand: Value, ranges: Ranges) -> bool:
     if any(0 < floor <= _LARGEST_EPSILON for floor in floors):
         # Whoever writes `norm(x) + 1e-6` expects a zero.
         return not _is_spread_of_weights(root, operand)
-    if any(_divides_by(user, root) for user in users):
-        return False  # At zero the value is NaN too, which nobody overlooks.
+    if _is_a_divisor(root):
+        return False  # At zero the value is not finite either, which nobody overlooks.
     if any(map(_is_prediction_error, singularities.factors(operand, ranges))):
         return False  # As in `norm(x @ w - y)`. No fit is exact.
     # A whole batch's mean error, or a whole model's norm, is never exactly zero.
     return not _is_overall_figure(root, operand)
 
 
-def _divides_by(user: Value, root: Value) -> bool:
-    if user.op != "div" or ops.original(user.inputs[1]) is not root:
-        return False
-    # The derivative of the root divides by it too, in the same expression.
-    return intent.call_site(user) != intent.call_site(root)
+def _is_a_divisor(root: Value) -> bool:
+    """Whether something is divided by it or by a power of it, as in the potential `1 / r**6`."""
+    for power in search.downstream(root, ops.COPIES | {"integer_pow", "square"}):
+        for user in power.users:
+            divides = user.op == "div" and user.inputs[1] is power
+            inverts = user.op == "integer_pow" and user.params["y"] < 0
+            # The derivative of the root divides by it too, in the same expression.
+            is_written = user.is_forward and intent.call_site(user) != intent.call_site(root)
+            if (divides or inverts) and is_written:
+                return True
+    return False
 
 
 def _is_overall_figure(root: Value, operand: Value) -> bool:

@@ -2,7 +2,8 @@
 
 The rule looks at:
 
-- Arithmetic on 8-bit and 16-bit data.
+- Arithmetic on 8-bit and 16-bit data. A sum or product of `int8` arguments is a note, since they
+  are often spins, boards or labels.
 - Positions and sums that pass 2^31.
 - Shifts by the dtype's width or more.
 - Histograms whose average bin overflows.
@@ -44,6 +45,7 @@ import jax
 import numpy as np
 
 from jaxguard._core import versions
+from jaxguard._core.findings import Severity
 from jaxguard._ir.nodes import Value
 from jaxguard.checks._analyses import ops, search
 from jaxguard.checks._analyses.numerics import intervals
@@ -103,9 +105,26 @@ def _finding(
         path=path,
         notes=("a large number comes out small or negative, with no error",),
         help=remedy,
+        severity=Severity.NOTE if _may_be_signs(value, bounds) else Severity.WARNING,
         step=step,
         **place(_operation(value)),
     )
+
+
+def _may_be_signs(value: Value, bounds: Range) -> bool:
+    """Whether it combines int8 arguments entry by entry, just as they came.
+
+    Spins, boards and labels are kept in int8 because they are small, and only values would tell
+    them from quantised numbers.
+    """
+    if value.dtype != np.int8 or value.op not in ("add", "sub", "mul") or _counter(bounds):
+        return False
+    origins = search.upstream(value, ops.COPIES | ops.PICKS | ops.JOINS | {value.op})
+    scaled = value.op == "mul" and any(map(ops.is_scalar, value.inputs))
+    is_quantised = any(
+        each.op == ops.CAST and ops.is_float(each.inputs[0].dtype) for each in origins
+    )
+    return not (bounds.is_proven or scaled or is_quantised)
 
 
 def _operation(value: Value) -> Value:

@@ -10,6 +10,7 @@ Left alone:
 
 - `fold_in` with different data.
 - Draws in branches that exclude each other, and draws that nothing uses.
+- Weights that are initialised under a `vmap`, and leave it as one array.
 - One shuffle, choice or flip for several arrays.
 - The difference of one random function at two points, such as a Brownian increment.
 - One key on all shards, for a sample that meets replicated values or that a whole batch shares.
@@ -52,7 +53,7 @@ from jaxguard.checks._analyses.randomness.keys import (
     earliest,
 )
 from jaxguard.checks._analyses.source import intent, places
-from jaxguard.checks._program import Program
+from jaxguard.checks._program import Program, is_judged
 from jaxguard.checks._registry import RuleKind, Suspicion, rule
 
 _REPLICATING = ops.SHARD_SUMS | {"pmax", "pmin", "all_gather", "all_gather_invariant"}
@@ -243,7 +244,33 @@ def _is_shared_by_rows(draw: KeyUse) -> bool:
     if draw.key.shape and not keys.has_duplicates(draw.key):
         return False  # Each row has its own.
     # A Jacobian also uses `vmap`, but over directions at one point, which rightly share a key.
-    return not intent.is_in_jacobian(draw.value)
+    if intent.is_in_jacobian(draw.value):
+        return False
+    return bool(draw.key.shape) or _meets_rows(draw)
+
+
+def _meets_rows(draw: KeyUse) -> bool:
+    """Whether a sample under `vmap` meets other data there, or is repeated for each row.
+
+    If not, it leaves as one array, as a layer's weights do when it is initialised under a `vmap`.
+    """
+
+    def later(value: Value) -> list[Value]:
+        if not value.is_mapped:
+            return []
+        return [user for user in value.users if is_judged(user) and not user.is_backward]
+
+    made = set(search.reach(draw.results, later))
+    entries = max(ops.size(result.shape) for result in draw.results)
+    for value in made:
+        # `vmap` broadcasts each result that is the same for all rows, as it returns.
+        is_last = not any(user.is_mapped for user in value.users)
+        if (is_last and value.op == "broadcast_in_dim") or ops.size(value.shape) > entries:
+            return True
+    operands = [x for value in made if value.is_mapped for x in value.inputs if x not in made]
+    from_the_key = set(keys.derivation(draw.key))
+    earlier = search.reach(operands, lambda each: () if each in from_the_key else each.inputs)
+    return any(each.op == "input" and each not in from_the_key for each in earlier)
 
 
 def _meets_shards(draw: KeyUse) -> bool:
