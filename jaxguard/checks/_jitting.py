@@ -11,7 +11,7 @@ import functools
 import warnings
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, Protocol, TypeAlias, overload
+from typing import Any, TypeAlias, overload
 
 import jax
 import numpy as np
@@ -19,6 +19,7 @@ from jax.stages import Traced
 
 from jaxguard import shapes
 from jaxguard._core import versions
+from jaxguard._core.commands import commands
 from jaxguard._core.errors import GuardWarning
 from jaxguard._core.findings import Finding, Severity, Source
 from jaxguard._core.report import Report
@@ -31,26 +32,6 @@ from jaxguard.checks._registry import RULES, RuleKind, line_at_fault
 from jaxguard.checks.targets import Target
 
 Function: TypeAlias = Callable[..., Any]
-
-
-class Command(Protocol):
-    """`jaxguard run` or the pytest plugin, while it checks all that is jitted."""
-
-    def settings(self) -> CheckSettings: ...
-
-    def add(self, findings: Iterable[Finding]) -> None: ...
-
-    def hear(self, call: JittedCall, report: Report) -> None:
-        """Called for each new trace, before its call runs."""
-
-    def meet(self, call: JittedCall) -> None:
-        """Called after that, and whenever else a call leaves jit's fast path."""
-
-    def run(self, callee: Callee, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Make a call of a function that was jitted under a command."""
-
-
-commands: list[Command] = []
 
 # The reports on each jaxpr that JAX still has, by all else that a report depends on.
 _reports: weakref.WeakKeyDictionary[Any, dict[Any, Report]] = weakref.WeakKeyDictionary()

@@ -1,7 +1,7 @@
-"""Checking every `jax.jit` and `jax.pmap` of code that knows nothing of jaxguard.
+"""Checking every `jax.jit`, `jax.pmap` and bare `lax.scan` of code that knows nothing of jaxguard.
 
 That code may set JAX's environment variables before it imports JAX. So nothing here imports JAX:
-the two functions are replaced at the moment that the code does.
+the functions are replaced at the moment that the code does.
 """
 
 import argparse
@@ -15,6 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from jaxguard._core.commands import commands
 from jaxguard._core.findings import Finding, Severity
 from jaxguard._core.report import Report
 from jaxguard.cli._imports import after_import
@@ -119,6 +120,14 @@ class Interception:
                 for listener in self.on_finding:
                     listener(finding)
 
+    def add_at_new_lines(self, findings: Iterable[Finding]) -> None:
+        from jaxguard.checks._registry import line_at_fault
+
+        known = {(each.kind, line_at_fault(each)) for each in self._found.values()}
+        faults = self.settings().faults
+        new = (each for each in findings if (each.kind, line_at_fault(each)) not in known)
+        self.add(finding for finding in new if finding not in faults)
+
     def report(self) -> Report:
         from jaxguard.checks import RuleKind
 
@@ -139,24 +148,21 @@ class Interception:
             def replace_transforms(jax: ModuleType) -> None:
                 # Loading this can change JAX's cache key, so it must precede the first trace.
                 importlib.import_module("jax.extend")
-                for name in ("jit", "pmap"):
-                    real = getattr(jax, name)
-                    setattr(jax, name, _replacement(name, real))
-                    undo.callback(setattr, jax, name, real)
-
-            def listen(jitting: ModuleType) -> None:
-                jitting.commands.append(self)
-                undo.callback(jitting.commands.pop)
                 if self.prober:
                     importlib.import_module("jaxguard._core.markers").expect_listeners()
+                for module, name in ((jax, "jit"), (jax, "pmap"), (jax.lax, "scan")):
+                    real = getattr(module, name)
+                    setattr(module, name, _replacement(module, name, real))
+                    undo.callback(setattr, module, name, real)
 
+            commands.append(self)
+            undo.callback(commands.pop)
             undo.callback(self._stop_watching)
             undo.enter_context(after_import("jax", replace_transforms))
-            undo.enter_context(after_import("jaxguard.checks._jitting", listen))
             yield
 
 
-def _replacement(name: str, real: Callable[..., Any]) -> Callable[..., Any]:
+def _replacement(module: ModuleType, name: str, real: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(real)
     def replacement(*args: Any, **options: Any) -> Any:
         __tracebackhide__ = True
@@ -166,5 +172,5 @@ def _replacement(name: str, real: Callable[..., Any]) -> Callable[..., Any]:
         transforms = importlib.import_module("jaxguard.cli._transforms")
         return getattr(transforms, name)(real, *args, **options)
 
-    replacement.__module__ = "jax"  # Where pickle looks it up.
+    replacement.__module__ = module.__name__  # Where pickle looks it up.
     return replacement

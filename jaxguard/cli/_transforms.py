@@ -1,5 +1,6 @@
-"""`jax.jit` and `jax.pmap` as an interception hands them out."""
+"""`jax.jit`, `jax.pmap` and `lax.scan` as an interception hands them out."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -8,6 +9,7 @@ import jax
 
 from jaxguard.checks._hooking import hooked, relayed, relayed_pmap
 from jaxguard.checks._jitting import Checker, CommandChecker, through_command
+from jaxguard.cli._scans import check_scan
 
 
 def jit(real: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
@@ -25,6 +27,13 @@ def pmap(real: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
     jit_options = {"static_argnums": static, "donate_argnums": options.get("donate_argnums", ())}
     mapped = real(_Mapped(fn, jit_options, CommandChecker()), *others, **options)
     return relayed_pmap(mapped, fn, static, through_command)
+
+
+def scan(real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    with contextlib.suppress(Exception):  # The real call raises it again, in JAX's own words.
+        check_scan(real, *args, **kwargs)
+    return real(*args, **kwargs)
 
 
 class _Mapped:

@@ -364,3 +364,54 @@ def test_faults_that_a_library_has_jitted_are_placed_at_the_call_and_told_once(r
     first_call = len(STEP.splitlines()) + 4
     assert [each["source"]["line"] for each in found] == [first_call, first_call]
     assert [each["library"]["line"] for each in found] == [2, 3]
+
+
+BARE_SCAN = """
+    traces, compiles = [], []
+    jax.monitoring.register_event_duration_secs_listener(
+        listener := lambda event, *_, **__: compiles.append("backend_compile" in event)
+    )
+    key, table, xs = jax.random.key(0), jnp.ones((1024, 1024)), jnp.arange(4.0)
+    compiles.clear()
+
+    def body(total, x):
+        traces.append(x)
+        return total + jax.random.normal({key}) * table[0, 0], x
+
+    totals = [float(jax.lax.scan(body, 0.0, xs, unroll=2)[0]) for _ in range(3)]
+    jax.monitoring.unregister_event_duration_listener(listener)
+    print(totals, len(traces), sum(compiles))
+"""
+
+
+def test_a_scan_outside_any_jit_is_checked_and_runs_as_it_would(run, tmp_path):
+    code, out, _ = run(BARE_SCAN.format(key="key"))
+    plain = subprocess.run(
+        [sys.executable, tmp_path / "train.py"], capture_output=True, text=True, check=True
+    )
+    assert code == 1 and out.startswith(plain.stdout + "warning[key_reuse]: every turn")
+    assert out.endswith("\n1 warning\n")
+
+    code, out, _ = run(BARE_SCAN.format(key="jax.random.fold_in(key, x.astype(int))"))
+    assert code == 0 and out.endswith("\nno findings\n")
+
+
+def test_a_jitted_step_in_a_bare_scan_is_reported_once(run):
+    _, out, _ = run("""
+        step = jax.jit(lambda total, row: (total + row[5], None))
+        jax.lax.scan(step, jnp.float32(0), jnp.ones((4, 3)))
+    """)
+    assert "leaf: row" in out and out.endswith("\n1 warning\n")
+
+
+def test_a_bare_scan_fails_in_jaxs_own_words(run):
+    code, _, err = run("jax.lax.scan(lambda c, x: (x, x), 0.0, jnp.ones((4, 3)))")
+    assert code == 1 and "carry input and carry output must have equal types" in err
+
+
+def test_pytest_as_the_module_that_is_run(tmp_path):
+    """pytest puts an import hook of its own first, which loads the modules of its plugins."""
+    (tmp_path / "test_it.py").write_text(f"{STEP}\ndef test_it(): train(True)")
+    command = [sys.executable, "-m", "jaxguard", "run", "-m", "pytest", "-q", "test_it.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert done.returncode == 1 and "warning[outer_broadcast]" in done.stdout
