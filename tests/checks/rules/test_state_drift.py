@@ -349,3 +349,15 @@ def test_a_sum_of_two_trees_is_a_new_version_of_the_declared_one(bug):
         return {"q": weights["q"] + deltas["q"]}
 
     return step, {"q": bf16(4) if bug else f32(4)}, {"q": f32(4)}
+
+
+@pair(KIND, path="a['rows']", attribute="shape")
+def test_a_history_that_grows_but_not_the_blocks_of_a_larger_matrix(bug):
+    def combine(a, b):
+        rows = jnp.concatenate([a["rows"], 2 * b["rows"]])  # here
+        zeros = jnp.zeros_like(a["core"])
+        blocks = jnp.block([[a["core"], zeros], [zeros, 2 * b["core"]]])
+        return {"rows": rows, "core": a["core"] + 2 * b["core"] if bug else blocks}
+
+    operand = {"rows": f32(4, 3), "core": f32(2, 2)}
+    return combine, operand, operand

@@ -17,6 +17,7 @@ Left alone (see [state and data](checks.md#state-and-data)):
 
 - Results that are no updates of an argument, such as a loss to which a setting is added.
 - A batch that comes back prepared.
+- Operands that come back within a larger tree of their kind, as the blocks of a matrix do.
 
 Bad:
 
@@ -85,6 +86,8 @@ class _LeafChange(NamedTuple):
 def find(program: Program) -> Iterator[Suspicion]:
     settling, asked_for = [], _constraints(program)
     for subtree in program.subtrees:
+        if _is_a_construction(subtree):
+            continue
         for (argument, result), slot in subtree.slots.items():
             if not _is_state(slot, subtree):
                 continue
@@ -122,6 +125,20 @@ def _drift(
         after=str(after),
         **place(cause),
     )
+
+
+def _is_a_construction(subtree: Subtree) -> bool:
+    """Whether a tree that only looks like state is a part of a larger one, as in a block matrix.
+
+    State that grows, as a cache or a history does, is appended to along one axis.
+    """
+    if subtree.fed_back is not Feedback.LIKELY:
+        return False
+    for old, new, _ in subtree.slots.values():
+        changed = sum(before != after for before, after in zip(old.shape, new.shape, strict=False))
+        if len(old.shape) == len(new.shape) and changed > 1:
+            return True
+    return False
 
 
 def _is_state(slot: Slot, subtree: Subtree) -> bool:
