@@ -427,3 +427,20 @@ def test_value_and_grad_reused_for_a_validation_batch():
         return descend(params, grads), validation
 
     return step, PARAMS, X, X
+
+
+@pair(KIND, result="gradient")
+def test_one_function_that_trains_in_only_one_branch(bug):
+    def update(params, x, learns):
+        value, grads = jax.value_and_grad(loss)(params, x)
+        return descend(params, grads) if learns else params, value
+
+    def forgetful(params, x):
+        value, _ = jax.value_and_grad(loss)(params, -x)  # here
+        return params, 2 * value
+
+    def step(params, x):
+        explore = forgetful if bug else lambda *args: update(*args, False)
+        return lax.cond(x[0, 0] > 0, lambda *args: update(*args, True), explore, params, x)
+
+    return step, PARAMS, X

@@ -264,3 +264,12 @@ def test_a_residual_sum_of_quantised_numbers(bug):
         return (q if bug else q.astype(jnp.int32)) + skip  # here
 
     return residual, f32(4), i8(4)
+
+
+@pair(KIND)
+def test_an_unsigned_difference_that_is_read_as_signed(bug):
+    def left_of(key):
+        left = random.randint(key, (2,), 0, 9, jnp.uint32) - 2  # here
+        return left.astype(float if bug else jnp.int32)
+
+    return left_of, u32(2)

@@ -361,3 +361,16 @@ def test_a_history_that_grows_but_not_the_blocks_of_a_larger_matrix(bug):
 
     operand = {"rows": f32(4, 3), "core": f32(2, 2)}
     return combine, operand, operand
+
+
+@clean
+def test_the_first_point_of_a_trajectory_that_a_training_step_returns():
+    def loss(rate, start):
+        _, later = lax.scan(lambda u, _: (jnp.sin(rate * u),) * 2, start["u"], length=5)
+        return later[-1], {"u": jnp.concatenate([start["u"][None], later])}
+
+    def step(rate, start):
+        gradient, solution = jax.grad(loss, has_aux=True)(rate, start)
+        return rate - 0.1 * gradient, solution
+
+    return step, f32(), {"u": f32()}

@@ -34,7 +34,9 @@ def dead_gradients(
             continue
         forward = _forward_pass(operations, span)
         leaf = _differentiated_state(forward, dead, program, training)
-        if leaf and not _is_validation(forward, leaf, program):
+        if not leaf or _is_validation(forward, leaf, program):
+            continue
+        if not _trains_in_another_branch(dead[-1], program):
             yield Dropped(LostResult.GRADIENT, dead[-1], leaf)
 
 
@@ -67,6 +69,18 @@ def _is_validation(forward: Sequence[Value], leaf: Value, program: Program) -> b
     ours = {_calls_inside_grad(reader) for reader in readers if reader in own}
     theirs = {_calls_inside_grad(reader) for reader in readers if reader not in own}
     return bool(ours) and ours == theirs
+
+
+def _trains_in_another_branch(dead: Value, program: Program) -> bool:
+    """Whether one function serves two branches of a `cond`, and is told to train in only one."""
+    call = intent.gradient_call(dead)[-1:]
+    ours = {id(scope.operands): scope for scope in dead.scope.chain if scope.primitive == "cond"}
+    for other in program.values(dead.op) if ours else ():
+        # The branches of one `cond` are different scopes that share their operands.
+        is_elsewhere = any(ours.get(id(s.operands), s) is not s for s in other.scope.chain)
+        if is_elsewhere and other.is_backward and intent.gradient_call(other)[-1:] == call:
+            return True
+    return False
 
 
 def _calls_inside_grad(value: Value) -> tuple[tuple[int, int], ...]:

@@ -135,7 +135,7 @@ class StateFinder:
         for j, new in enumerate(self.graph.outputs):
             for old, lineage in lineages(new, self.ranges).items():
                 # The function may also close over a tracer.
-                if old not in places or _is_summed_up(lineage):
+                if old not in places or _is_summed_up(lineage) or _is_stacked(lineage):
                     continue
                 i = places[old]
                 if _is_count(old) and not lineage.is_update and len(self.old_keys[i]) == 1:
@@ -287,6 +287,12 @@ def _is_summed_up(lineage: Lineage) -> bool:
     opened = {step.params["loop"] for step in lineage.steps if step.op == "scan_in"}
     closed = {step.params["loop"] for step in lineage.steps if step.op == "scan_out"}
     return bool(opened - closed)
+
+
+def _is_stacked(lineage: Lineage) -> bool:
+    """Whether the input is among the rows of a new axis, as a trajectory's first point is."""
+    new, old = lineage.steps[0], lineage.steps[-1]
+    return len(new.shape) > len(old.shape) and lineage.has("concatenate", "scan_out")
 
 
 def _is_bias(lineage: Lineage) -> bool:

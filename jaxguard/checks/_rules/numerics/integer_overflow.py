@@ -14,7 +14,7 @@ Left alone:
 
 - Hashes, whose result is mixed with `^` or reduced with `%` or `&`.
 - Counters that are reset or reduced, or that end an episode, and a 32-bit counter that adds one.
-- A difference that a comparison guards.
+- A difference that a comparison guards, and an unsigned one that is only read as signed.
 - Shifts that pack, rotate or reach the sign bit.
 
 Bad:
@@ -314,10 +314,24 @@ def _is_meant(value: Value, ranges: Ranges) -> bool:
     is_data = not _is_independent_of_data(_bounds(value, ranges))
     if is_data and _has_small_data(value, ranges):
         return True
-    if _is_hash(value, ranges):
+    if _is_hash(value, ranges) or _is_read_as_signed(value, ranges):
         return True
     # As in `where(a > b, a - b, b - a)`.
     return any(search.is_guarded(value, operand) for operand in value.inputs)
+
+
+def _is_read_as_signed(value: Value, ranges: Ranges) -> bool:
+    """Whether an unsigned number that falls below zero is cast at once, which gives it back."""
+    signed = np.dtype(f"int{8 * value.dtype.itemsize}")
+    if value.dtype == signed or not intervals.of_dtype(signed).holds(_bounds(value, ranges)):
+        return False
+    users = [
+        user
+        for copy in search.downstream(value, ops.RESHAPES)
+        for user in copy.users
+        if user.op not in ops.RESHAPES
+    ]
+    return bool(users) and all(user.op == ops.CAST and user.dtype == signed for user in users)
 
 
 def _has_small_data(value: Value, ranges: Ranges) -> bool:
