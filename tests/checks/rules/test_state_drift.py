@@ -374,3 +374,14 @@ def test_the_first_point_of_a_trajectory_that_a_training_step_returns():
         return rate - 0.1 * gradient, solution
 
     return step, f32(), {"u": f32()}
+
+
+@clean
+def test_two_lists_that_share_only_their_numbering():
+    def solve(operands, shift):
+        matrix, _, right = operands
+        matrix += shift
+        solution = jax.grad(lambda x: jnp.sum((matrix @ x - right) ** 2))(jnp.ones(3))
+        return solution, [matrix, matrix.sum(0), jnp.sin(matrix)]
+
+    return solve, [f32(2, 3), f32(2, 3), f32(2)], f32(2, 3)

@@ -115,6 +115,9 @@ class StateFinder:
             pairs = [(place, new[keys]) for keys, place in old.items() if keys in new]
             if not _are_alike(len(pairs), len(old), len(new)):
                 continue
+            is_declared = is_declared_state(self.declared, self.old_keys[candidate.old])
+            if not is_declared and self._mostly_misfit(pairs, found):
+                continue
             taken_inputs.update(old.values())
             taken_outputs.update(new.values())
             slots = {
@@ -124,6 +127,16 @@ class StateFinder:
             }
             if slots:
                 yield Subtree(candidate.argument, candidate.result, slots)
+
+    def _mostly_misfit(
+        self, pairs: Sequence[tuple[int, int]], found: Container[tuple[int, int]]
+    ) -> bool:
+        """Whether two lists share only their numbering: most leaves are unrelated and unlike."""
+        inputs, outputs = self.graph.inputs, self.graph.outputs
+        unrelated = [(i, j) for i, j in pairs if (i, j) not in found]
+        if not all(isinstance(self.old_keys[i][-1], SequenceKey) for i, _ in unrelated):
+            return False
+        return 2 * sum(inputs[i].shape != outputs[j].shape for i, j in unrelated) > len(pairs)
 
     def _with_leaves(self, candidate: _Candidate) -> _Pairing:
         old = _leaves_under(candidate.argument, self.old_keys, candidate.old)
