@@ -444,3 +444,15 @@ def test_one_function_that_trains_in_only_one_branch(bug):
         return lax.cond(x[0, 0] > 0, lambda *args: update(*args, True), explore, params, x)
 
     return step, PARAMS, X
+
+
+@pair(KIND, severity="note")
+def test_a_last_write_to_a_scratch_array(bug):
+    def place(scores):
+        taken = jnp.zeros(4).at[0].set(1)
+        free = (scores - 9 * taken).argmax()
+        if bug:
+            taken = taken.at[free].set(1)  # here
+        return free
+
+    return place, f32(4)

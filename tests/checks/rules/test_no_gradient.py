@@ -231,3 +231,16 @@ def test_total_of_a_metric_that_is_switched_off():
         return w - 0.1 * grads, {"penalty": totals["penalty"] + penalty / x.sum()}
 
     return step, f32(4), {"penalty": f32()}, f32(4)
+
+
+@clean
+def test_a_step_size_whose_default_is_zero():
+    @jax.jit
+    def search(start, slope):
+        return jnp.where(slope < 0, jnp.minimum(-slope, 1.0), start * 2.0)
+
+    def update(w, state):
+        gradient = jax.grad(lambda w: jnp.sum(w**2))(w)
+        return gradient, {"size": search(0.0, gradient.sum())}
+
+    return update, f32(4), {"size": f32()}

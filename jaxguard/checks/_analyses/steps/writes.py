@@ -34,6 +34,18 @@ def is_lost(write: Value, program: Program) -> bool:
     return _is_read_afterwards(write) and not _may_be_returned(write, program)
 
 
+def is_left_over(write: Value, program: Program) -> bool:
+    """Whether the array is the function's own, and is not needed afterwards, old or new."""
+    array = write.inputs[0]
+    while array.op in ops.WRITES and not array.is_live:
+        array = array.inputs[0]
+    if leaf_of(array) is not None or array in program.graph.outputs:
+        return False
+    if write.is_forward or array.scope.loops != write.scope.loops:
+        return False  # The loss is dead under `grad`, and a later turn may read the array.
+    return not any(user.order > write.order and user.is_live for user in array.users)
+
+
 def _may_be_returned(write: Value, program: Program) -> bool:
     """Whether a helper may return `write` as its new state, which this caller does not need."""
     if leaf_of(write.inputs[0]) is not None and not ops.is_scalar(written_values(write)):

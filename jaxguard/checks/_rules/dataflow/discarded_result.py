@@ -3,7 +3,8 @@
 JAX changes nothing in place, so a result that is not returned or used is silently lost. The rule
 finds these results:
 
-- The array that `.at[].set` gives, while the old one is used or returned.
+- The array that `.at[].set` gives, while the old one is used or returned. If the function made
+  the array and has no more use for either, that is a note.
 - New optimizer state, a moving average of the weights, or one network's new parameters. If no
   parameter at all is updated, the finding is `lost_update`.
 - The new running statistics of a network that the step trains.
@@ -51,9 +52,10 @@ report = jg.check(step, jnp.ones(4), tx.init(jnp.ones(4)))
 import dataclasses
 from collections.abc import Iterator
 
-from jaxguard._core.findings import Source
+from jaxguard._core.findings import Severity, Source
 from jaxguard.checks._analyses.source import intent
 from jaxguard.checks._analyses.source.places import Place, place_in, stack
+from jaxguard.checks._analyses.steps import writes
 from jaxguard.checks._analyses.steps.dropped import dropped_results
 from jaxguard.checks._analyses.steps.successors import Dropped, LostResult
 from jaxguard.checks._program import Program
@@ -121,7 +123,10 @@ def find(program: Program) -> Iterator[Suspicion]:
             # An optimizer that is written out has a line for each moment, and loses them together.
             line = at["source"] or at["library"]
             at = first_places.setdefault((dropped.what, line and (line.file, line.function)), at)
+        is_write = dropped.what is LostResult.WRITE
+        is_dead_code = is_write and writes.is_left_over(dropped.value, program)
         yield DiscardedResult(
+            severity=Severity.NOTE if is_dead_code else Severity.WARNING,
             kind=RuleKind.DISCARDED_RESULT,
             message=f"{subject} computed and then dropped",
             path=program.path(dropped.leaf) if dropped.leaf else None,

@@ -269,7 +269,7 @@ def _returned_parameter(
     """The argument whose gradient one of these results is."""
     for index in results:
         result = program.graph.outputs[index]
-        if _has_another_gradient(result, flow):
+        if _has_another_gradient(result, flow) or _is_only_a_default(result, flow):
             continue
         # A literal zero may as well be a total that was reset, unless it stands among gradients.
         is_bare_zero = not result.shape and ops.is_literal(result)
@@ -281,6 +281,16 @@ def _returned_parameter(
         if bare := program.namesakes(index, bare=True):
             return min(bare, key=influence.is_smooth)
     return None
+
+
+def _is_only_a_default(result: Value, flow: set[Value]) -> bool:
+    """Whether the zero is one case of a choice, and a number that was computed is another."""
+    for value in search.reach([result], lambda each: flow.intersection(each.inputs)):
+        cases = value.inputs[1:] if value.op in ops.CHOICES else ()
+        others = [ops.original(case).op for case in cases if case not in flow]
+        if set(others) - {"constant", "input"}:
+            return True
+    return False
 
 
 def _is_among_gradients(index: int, program: Program) -> bool:
