@@ -146,6 +146,13 @@ class Scope:
         """The loops that it is or lies in, outermost first."""
         return [scope for scope in self.chain if scope.is_loop]
 
+    def excludes(self, other: "Scope") -> bool:
+        """Whether the two lie in different branches of one cond."""
+        pairs = zip(self.chain, other.chain, strict=False)
+        return any(
+            ours is not theirs and ours.operands is theirs.operands for ours, theirs in pairs
+        )
+
     @property
     def source(self) -> Source | None:
         return equation_source(self.enclosing[-1], *self.enclosing[:-1]) if self.eqn else None

@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -72,9 +72,7 @@ class Interception:
         return settings.ignoring(_silencing.configured_kinds(self.folder))
 
     def hear(self, call: "JittedCall", report: Report) -> None:
-        # What is wrong with the command's settings is judged at the end, when all rules are known.
-        faults = self.settings().faults if report.findings else ()
-        self.add(finding for finding in report.findings if finding not in faults)
+        self._add_trace(report.findings)
         for listener in self.on_trace:
             listener(call)
 
@@ -124,9 +122,14 @@ class Interception:
         from jaxguard.checks._registry import line_at_fault
 
         known = {(each.kind, line_at_fault(each)) for each in self._found.values()}
-        faults = self.settings().faults
-        new = (each for each in findings if (each.kind, line_at_fault(each)) not in known)
-        self.add(finding for finding in new if finding not in faults)
+        self._add_trace(
+            [each for each in findings if (each.kind, line_at_fault(each)) not in known]
+        )
+
+    def _add_trace(self, findings: Sequence[Finding]) -> None:
+        # What is wrong with the command's settings is judged at the end, when all rules are known.
+        faults = self.settings().faults if findings else ()
+        self.add(finding for finding in findings if finding not in faults)
 
     def report(self) -> Report:
         from jaxguard.checks import RuleKind

@@ -82,11 +82,11 @@ def upstream(value: Value, through: Collection[str]) -> Iterator[Value]:
     return reach([value], lambda each: each.inputs if each.op in through else ())
 
 
-def uses(value: Value) -> Iterator[Value]:
-    """Each user of `value` or of a copy of it."""
-    for copy in downstream(value, ops.COPIES):
+def uses(value: Value, through: Collection[str] = ops.COPIES) -> Iterator[Value]:
+    """Each user of `value`, or of a copy that these operations make of it."""
+    for copy in downstream(value, through):
         for user in copy.users:
-            if user.op not in ops.COPIES:
+            if user.op not in through:
                 yield user
 
 

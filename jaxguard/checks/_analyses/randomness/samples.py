@@ -47,10 +47,8 @@ def _are_alike(first: KeyUse, second: KeyUse) -> bool:
 
 def are_exclusive(first: KeyUse, second: KeyUse, graph: Graph) -> bool:
     """Whether two uses lie in different branches of a `cond`, or different cases of a `where`."""
-    for ours, theirs in zip(first.scope.chain, second.scope.chain, strict=False):
-        # The branches of one `cond` are different scopes that share their operands.
-        if ours is not theirs and ours.operands is theirs.operands:
-            return True
+    if first.scope.excludes(second.scope):
+        return True
     # Entering different cases is not enough: a sample may also go round the `where`.
     our_cases, their_cases = _cases_entered(first), _cases_entered(second)
     for condition, case in our_cases:

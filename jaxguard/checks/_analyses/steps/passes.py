@@ -74,13 +74,10 @@ def _is_validation(forward: Sequence[Value], leaf: Value, program: Program) -> b
 def _trains_in_another_branch(dead: Value, program: Program) -> bool:
     """Whether one function serves two branches of a `cond`, and is told to train in only one."""
     call = intent.gradient_call(dead)[-1:]
-    ours = {id(scope.operands): scope for scope in dead.scope.chain if scope.primitive == "cond"}
-    for other in program.values(dead.op) if ours else ():
-        # The branches of one `cond` are different scopes that share their operands.
-        is_elsewhere = any(ours.get(id(s.operands), s) is not s for s in other.scope.chain)
-        if is_elsewhere and other.is_backward and intent.gradient_call(other)[-1:] == call:
-            return True
-    return False
+    elsewhere = (other for other in program.values(dead.op) if dead.scope.excludes(other.scope))
+    return any(
+        other.is_backward and intent.gradient_call(other)[-1:] == call for other in elsewhere
+    )
 
 
 def _calls_inside_grad(value: Value) -> tuple[tuple[int, int], ...]:

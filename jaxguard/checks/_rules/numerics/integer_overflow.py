@@ -325,12 +325,7 @@ def _is_read_as_signed(value: Value, ranges: Ranges) -> bool:
     signed = np.dtype(f"int{8 * value.dtype.itemsize}")
     if value.dtype == signed or not intervals.of_dtype(signed).holds(_bounds(value, ranges)):
         return False
-    users = [
-        user
-        for copy in search.downstream(value, ops.RESHAPES)
-        for user in copy.users
-        if user.op not in ops.RESHAPES
-    ]
+    users = list(search.uses(value, through=ops.RESHAPES))
     return bool(users) and all(user.op == ops.CAST and user.dtype == signed for user in users)
 
 
